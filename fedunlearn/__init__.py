@@ -1,0 +1,1 @@
+"""Train federated models and make them forget."""

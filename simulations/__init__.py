@@ -1,0 +1,1 @@
+"""Federations on one machine: engines, scenarios and ready experiments."""

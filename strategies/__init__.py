@@ -1,0 +1,1 @@
+"""The Flower server side: strategies, the loop, unlearners and the commit pipeline."""
