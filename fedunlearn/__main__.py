@@ -1,0 +1,6 @@
+"""`python -m fedunlearn`."""
+
+from fedunlearn.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,49 @@
+"""The conditions under which the same work gives the same bytes."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from fedunlearn.errors import Refused
+from fedunlearn.settings.definition import Settings
+
+
+def device(settings: Settings) -> torch.device:
+    if settings.device == "cuda" and not torch.cuda.is_available():
+        raise Refused('the setting device is "cuda", but torch sees no GPU here.')
+    return torch.device(settings.device)
+
+
+@contextmanager
+def reproducible(settings: Settings) -> Iterator[None]:
+    """Fix the thread count and the GPU kernels, since both change how sums are rounded."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(settings.threads)
+    if settings.device == "cuda":
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed torch's global generators, which initial weights and dropout use, and put them back after."""
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    with torch.random.fork_rng(devices=gpus):
+        torch.default_generator.manual_seed(seed)
+        if gpus:
+            torch.cuda.manual_seed(seed)
+        yield
+
+
+def finite(tensor: torch.Tensor) -> bool:
+    """The extremes show any NaN or infinity, and finding them is several times faster than `isfinite`."""
+    if not tensor.is_floating_point() or not tensor.numel():
+        return True
+    return all(math.isfinite(extreme) for extreme in tensor.aminmax())

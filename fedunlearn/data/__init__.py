@@ -1,0 +1,1 @@
+"""From users' files to each client's rows."""

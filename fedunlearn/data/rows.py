@@ -1,0 +1,38 @@
+"""Rows as a model receives them."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fedunlearn import draws
+
+
+@dataclass(frozen=True)
+class Rows:
+    x: Tensor
+    y: Tensor
+    """Positions in the schema's class list."""
+    ids: NDArray[np.str_]
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    @cached_property
+    def keys(self) -> draws.Keys:
+        """What a row's draws depend on: its record id, not its place."""
+        return draws.keys_for(self.ids.tolist())
+
+    def take(self, rows: NDArray[Any]) -> "Rows":
+        index = torch.from_numpy(rows)
+        return Rows(self.x[index], self.y[index], self.ids[rows])
+
+    def without(self, ids: Collection[str], classes: Collection[int] = ()) -> "Rows":
+        if not ids and not classes:
+            return self
+        return self.take(~np.isin(self.ids, list(ids)) & ~np.isin(self.y.numpy(), list(classes)))

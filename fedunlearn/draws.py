@@ -1,0 +1,45 @@
+"""Randomness as a function of names, never of list position or of what was drawn before.
+
+Leaving a client or a row out therefore changes no other client's or row's draws.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+Keys = NDArray[np.uint64]
+
+
+def seed_for(*names: str | int) -> int:
+    """A 63-bit seed that stands for these names.
+
+    >>> seed_for(0, "shuffle", "3") == seed_for(0, "shuffle", "3") != seed_for(0, "shuffle", 3)
+    True
+    """
+    return int.from_bytes(hashlib.blake2b(json.dumps(names).encode(), digest_size=8).digest()) >> 1
+
+
+def generator(*names: str | int) -> np.random.Generator:
+    return np.random.default_rng(seed_for(*names))
+
+
+def keys_for(ids: Iterable[str]) -> Keys:
+    """A number for each id, so that many can be drawn for at once."""
+    digests = b"".join(hashlib.blake2b(name.encode(), digest_size=8).digest() for name in ids)
+    return np.frombuffer(digests, dtype="<u8")
+
+
+def uniform(keys: Keys, *names: str | int) -> NDArray[np.float64]:
+    """For each key, its own draw from [0, 1), by SplitMix64's mixing function."""
+    z = keys + np.uint64(seed_for(*names))
+    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return np.asarray(((z ^ (z >> np.uint64(31))) >> np.uint64(11)) / 2.0**53)
+
+
+def order(keys: Keys, *names: str | int) -> NDArray[np.intp]:
+    """A shuffle in which any two keys stand in the same order, whichever others are present."""
+    return np.argsort(uniform(keys, *names), kind="stable")

@@ -1,0 +1,138 @@
+"""What was asked, and the receipt that it grows into."""
+
+import secrets
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    SerializerFunctionWrapHandler,
+    ValidationError,
+    model_serializer,
+    model_validator,
+)
+
+from fedunlearn.errors import FedUnlearnError, Refused
+
+MAX_IDS = 1_000_000
+
+Guarantee = Literal["suppressed", "approximate", "exact"]
+Id = Annotated[str, Field(min_length=1, max_length=256)]
+Ids = Annotated[
+    tuple[Id, ...],
+    Field(min_length=1, max_length=MAX_IDS),
+    AfterValidator(lambda ids: tuple(sorted(set(ids)))),
+]
+
+
+class Target(BaseModel):
+    """Clients, rows of one client, a class, or transfer rows."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        coerce_numbers_to_str=True,
+        populate_by_name=True,
+        serialize_by_alias=True,
+    )
+
+    clients: Ids | None = None
+    samples: Ids | None = None
+    label: Id | None = Field(None, alias="class")
+    transfer_rows: Ids | None = None
+
+    @model_validator(mode="after")
+    def _one_thing(self) -> Self:
+        if sum(part is not None for part in (self.clients, self.label, self.transfer_rows)) != 1:
+            raise ValueError("name one thing to forget: clients, a class, or transfer rows")
+        if self.samples and len(self.clients or ()) != 1:
+            raise ValueError("samples belong to exactly one client")
+        return self
+
+    @model_serializer(mode="wrap")
+    def _only_what_was_named(self, serialize: SerializerFunctionWrapHandler):  # type: ignore[no-untyped-def]
+        return {name: value for name, value in serialize(self).items() if value is not None}
+
+    @property
+    def whole_clients(self) -> tuple[str, ...]:
+        return () if self.samples else self.clients or ()
+
+    @property
+    def items(self) -> frozenset[tuple[str, ...]]:
+        """Its smallest parts, by which two targets are compared."""
+        return frozenset(
+            [("client", client) for client in self.whole_clients]
+            + [("row", client, row) for client in self.clients or () for row in self.samples or ()]
+            + [("class", label) for label in [self.label] if label]
+            + [("transfer", row) for row in self.transfer_rows or ()]
+        )
+
+    def __str__(self) -> str:
+        names = ", ".join(f'"{client}"' for client in self.clients or ())
+        if self.samples:
+            return f"{len(self.samples)} rows of client {names}"
+        if self.clients:
+            return f"client{'s' * (len(self.clients) > 1)} {names}"
+        return f'class "{self.label}"' if self.label else f"{len(self.transfer_rows or ())} transfer rows"
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")
+
+
+class Request(BaseModel, frozen=True):
+    """A request in any state. Once `done` or `failed` it is a signed receipt, and never changes."""
+
+    id: str = Field(default_factory=lambda: secrets.token_hex(6))
+    state: Literal["queued", "running", "done", "failed"] = "queued"
+    action: Literal["forget", "restore", "follow-up", "commit"] = "forget"
+    refers_to: str | None = None
+    """The earlier request that a restore, follow-up or commit concerns."""
+    run: str = ""
+    target: Target
+    method: str | None = None
+    by_default: bool = False
+    """Whether the method was left to FedUnlearn."""
+    replay: int | None = Field(None, ge=0)
+    asked_by: str = ""
+    asked_at: str = Field(default_factory=now)
+    guarantee: Guarantee | None = None
+    """What the method promises until the request is done, and then what was achieved."""
+    model_before: str | None = None
+    model_after: str | None = None
+    """Set in the transaction that publishes the result, so a request that has it is never applied again."""
+    seconds: float | None = None
+    client_rounds: int | None = None
+    details: dict[str, Any] = {}
+    error: str | None = None
+    finished_at: str | None = None
+    previous: str | None = None
+    signature: str | None = None
+
+    @property
+    def finished(self) -> bool:
+        return self.state in ("done", "failed")
+
+    def but(self, **changes: object) -> "Request":
+        return self.model_copy(update=changes)
+
+    def or_raise(self) -> "Request":
+        if self.state == "failed":
+            raise FedUnlearnError(
+                f"request {self.id} failed: {self.error} The model is unchanged, and the request can be made again."
+            )
+        return self
+
+
+def ask_to_forget(client: str | int | Iterable[str | int], **options: object) -> Request:
+    """A request from a caller's own words, or a refusal that says what is wrong with them."""
+    clients = [client] if isinstance(client, str | int) else list(client)
+    try:
+        return Request.model_validate({"target": {"clients": clients or None}, **options})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise Refused(f"{problem['loc'][-1]}: {problem['msg'].removeprefix('Value error, ')}.") from None

@@ -1,0 +1,137 @@
+"""The round log: `checkpoint/t` is the model after round `t`, and `updates/t` is what led to it."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from fedunlearn import draws
+from fedunlearn.errors import FedUnlearnError
+from fedunlearn.ledger.folder import RunFolder
+from fedunlearn.ledger.quantised import StoredUpdates, quantise
+from fedunlearn.ledger.store import Artefact, Staged, client_source
+from fedunlearn.lmcleaner.propagation import Point
+
+
+@dataclass(frozen=True)
+class Share:
+    """One client's part in a round."""
+
+    rows: int
+    loss: float
+
+
+Cohort = Mapping[str, Share]
+"""A round's clients, in the order of its updates."""
+
+
+@dataclass(frozen=True)
+class Round:
+    number: int
+    cohort: Cohort
+    updates: Tensor
+    end: Point
+    dropped: Mapping[str, str] = field(default_factory=dict)
+    """Why each client that was asked, but is not in the cohort, was left out."""
+
+
+class RoundLog:
+    def __init__(self, folder: RunFolder, device: torch.device | None = None) -> None:
+        self._store, self._settings, self.layout = folder.store, folder.settings, folder.brief.layout
+        self._database, self.device = folder.database, device or torch.device("cpu")
+
+    @property
+    def rounds(self) -> int:
+        return int(self._database.execute("SELECT count(*) FROM artefacts WHERE kind = 'updates'")[0][0])
+
+    @property
+    def oldest(self) -> int:
+        """The first round whose updates are still stored."""
+        return self._oldest(self.rounds)
+
+    def cohort(self, number: int) -> Cohort:
+        return {client: Share(*share) for client, share in self._artefact("updates", number).notes.items()}
+
+    def updates(self, number: int) -> StoredUpdates:
+        return StoredUpdates(self._store.read(self._artefact("updates", number)), self.layout, self.device)
+
+    def checkpoint(self, number: int) -> Point:
+        stored = self._store.read(self._artefact("checkpoint", number))
+        tensors = {name: tensor.to(self.device) for name, tensor in stored.items()}
+        return Point(tensors.pop("weights"), tensors)
+
+    def rounds_of(self, clients: Iterable[str]) -> list[int]:
+        names = {name for client in clients for name in self._store.made_from(client_source(client))}
+        return sorted(int(name.removeprefix("updates/")) for name in names if name.startswith("updates/"))
+
+    def is_exact(self, number: int) -> bool:
+        """Whether a checkpoint came from real rounds alone, with no correction before it."""
+        return bool(self._artefact("checkpoint", number).notes["exact"])
+
+    def last_exact(self, at_most: int) -> int:
+        """The latest exact checkpoint that is still stored. The initial model always is."""
+        return next((t for t in range(at_most, max(self.oldest - 2, 0), -1) if self.is_exact(t)), 0)
+
+    def stage_start(self, start: Point, frozen: Mapping[str, Tensor]) -> list[Staged]:
+        return [
+            self._store.stage("frozen", 0, {name: tensor.clone() for name, tensor in frozen.items()}),
+            self._store.stage("checkpoint", 0, _tensors(start), notes={"exact": True}),
+        ]
+
+    def stage(self, done: Round, exact: bool) -> list[Staged]:
+        """Write a new or rewritten round. One that has already left the window keeps its records alone."""
+        number, oldest = done.number, self._oldest(max(self.rounds, done.number))
+        before = f"checkpoint/{number - 1}"
+        updates = self._store.stage(
+            "updates",
+            number,
+            self._encode(done) if number >= oldest else None,
+            made_from=[before, *map(client_source, done.cohort)],
+            notes={client: dataclasses.astuple(share) for client, share in done.cohort.items()},
+        )
+        checkpoint = self._store.stage(
+            "checkpoint",
+            number,
+            _tensors(done.end) if number >= oldest - 1 else None,
+            made_from=[before, updates.artefact.name],
+            notes={"exact": exact},
+        )
+        dropped = [
+            self._store.stage(
+                "dropped",
+                f"{number}/{client}",
+                made_from=[client_source(client)],
+                notes={"round": number, "client": client, "reason": reason},
+            )
+            for client, reason in done.dropped.items()
+        ]
+        return [updates, checkpoint, *dropped]
+
+    def trim(self) -> None:
+        """Let go of the round that the latest one pushed out of the window."""
+        if self.oldest > 1:
+            self._store.expire("updates", self.oldest - 1)
+            if self.oldest > 2:
+                self._store.expire("checkpoint", self.oldest - 2)
+            self._store.sweep()
+
+    def _oldest(self, rounds: int) -> int:
+        return max(1, rounds - self._settings.log.window + 1) if self._settings.log.window else 1
+
+    def _encode(self, done: Round) -> dict[str, Tensor]:
+        if self._settings.log.precision == "float32":
+            return {"values": done.updates}
+        # Seeded by the cohort too, so that the errors of successive rewrites are independent.
+        rng = draws.generator(self._settings.seed, "rounding", done.number, *done.cohort)
+        return quantise(done.updates, self.layout, rng)
+
+    def _artefact(self, kind: str, number: int) -> Artefact:
+        if artefact := self._store.get(kind, number):
+            return artefact
+        raise FedUnlearnError(f"the ledger has no {kind} for round {number}.")
+
+
+def _tensors(point: Point) -> dict[str, Tensor]:
+    return {"weights": point.weights, **point.state}

@@ -1,0 +1,70 @@
+"""From a model's name to a module that is known to fit the data."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from fedunlearn import plugins
+from fedunlearn.compute import seeded
+from fedunlearn.data.encoding import example
+from fedunlearn.data.schema import Schema
+from fedunlearn.errors import Refused, suggest
+from fedunlearn.ledger.manifest import Brief
+from fedunlearn.models.cnn import cnn, lenet
+from fedunlearn.models.mlp import mlp
+
+BUILT_IN: dict[str, Callable[[Schema], nn.Module]] = {"mlp": mlp, "cnn": cnn, "lenet": lenet}
+
+
+def build(name: str, schema: Schema, home: Path, seed: int) -> nn.Module:
+    """The model in evaluation mode, with initial weights that depend on `seed` alone."""
+    if name not in BUILT_IN and ":" not in name:
+        raise Refused(
+            f'unknown model "{name}".{suggest(name, BUILT_IN)} '
+            f'Use {", ".join(BUILT_IN)}, or your own "module:function".'
+        )
+    make = None if name in BUILT_IN else plugins.load(name, home)  # importing it may draw numbers
+    with seeded(seed):
+        model = BUILT_IN[name](schema) if make is None else _call(name, make)
+        check_fit(name, model.eval(), example(schema), schema)  # also makes lazy layers
+    return model
+
+
+def rebuild(brief: Brief, tensors: Mapping[str, Tensor] | None = None) -> nn.Module:
+    """A run's model: as it started, or holding `tensors`."""
+    name = brief.settings.model.name
+    model = build(name, brief.data, brief.home, brief.settings.seed)
+    shapes = {key: tuple(tensor.shape) for key, tensor in model.state_dict().items()}
+    wanted = {key: tuple(t.shape) for key, t in tensors.items()} if tensors else shapes
+    if shapes != wanted or any(shapes.get(slot.names[0]) != slot.shape for slot in brief.layout.spans):
+        raise Refused(f'"{name}" no longer builds the model that this run was started with.')
+    if tensors:
+        model.load_state_dict(tensors)
+    return model
+
+
+@torch.no_grad()
+def check_fit(name: str, model: nn.Module, x: Tensor, schema: Schema) -> None:
+    misfit = f'the model "{name}" does not fit the data'
+    try:
+        logits = model(x)
+    except Exception as error:
+        raise Refused(f"{misfit}, whose rows are {x.dtype} of shape {schema.shape}: {error}") from error
+    wanted = (len(x), len(schema.classes))
+    if not isinstance(logits, Tensor) or logits.shape != wanted:
+        got = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
+        raise Refused(
+            f"{misfit}: {wanted[0]} rows and {wanted[1]} classes need logits of shape {wanted}, but it returns {got}."
+        )
+
+
+def _call(name: str, make: Callable[[], object]) -> nn.Module:
+    try:
+        model = make()
+    except Exception as error:
+        raise Refused(f'calling "{name}" with no arguments failed: {error}') from error
+    if not isinstance(model, nn.Module):
+        raise Refused(f'"{name}" returned a {type(model).__name__}, not a torch.nn.Module.')
+    return model

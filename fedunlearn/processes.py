@@ -1,0 +1,43 @@
+"""Starting the programs that Flower is made of, and making sure that they end."""
+
+import os
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import IO, Any
+
+from fedunlearn.errors import FedUnlearnError
+
+START_SECONDS, STOP_SECONDS = 60, 5
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+@contextmanager
+def child(
+    command: Sequence[str], environment: Mapping[str, str], output: int | IO[Any] | None = None
+) -> Iterator["subprocess.Popen[bytes]"]:
+    """A program in a process group of its own, which ends with the block."""
+    process = subprocess.Popen(command, env=environment, stdout=output, stderr=output, process_group=0)
+    try:
+        yield process
+    finally:
+        for ending in (signal.SIGTERM, signal.SIGKILL):
+            with suppress(ProcessLookupError, subprocess.TimeoutExpired):
+                os.killpg(process.pid, ending)
+                process.wait(STOP_SECONDS)
+
+
+def wait_for_port(port: int, process: "subprocess.Popen[bytes]") -> None:
+    deadline = time.monotonic() + START_SECONDS
+    while process.poll() is None and time.monotonic() < deadline:
+        with suppress(OSError), socket.create_connection(("127.0.0.1", port), timeout=1):
+            return
+        time.sleep(0.1)
+    raise FedUnlearnError(f"{process.args!r} did not start listening on port {port}.")

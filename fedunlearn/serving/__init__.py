@@ -1,0 +1,1 @@
+"""The model that a run stands behind now: what `predict`, `export`, `status` and the service all mean."""

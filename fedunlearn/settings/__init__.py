@@ -1,0 +1,1 @@
+"""Settings: defined once in `definition`, and read from files, `--set` and Flower in `loading`."""

@@ -1,0 +1,90 @@
+"""From an experiment file and overrides to checked settings with absolute paths."""
+
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from fedunlearn.errors import Refused, suggest
+from fedunlearn.settings.definition import Settings, flatten
+
+BUILT_IN_SOURCES = ("digits",)
+PATHS = ("data.source", "data.test")
+MAY_CHANGE = ("rounds", "timeout")
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """Settings, and the folder that their `module:function` names are imported from."""
+
+    settings: Settings
+    home: Path
+
+
+def load(file: Path | None, overrides: Mapping[str, Any], stored: Experiment | None, home: Path) -> Experiment:
+    """The file's settings, or else the stored ones, or else the defaults; then the overrides."""
+    if file:
+        values, home = _read(file), file.absolute().parent
+    elif stored:
+        values, home = stored.settings.dotted(), stored.home
+    else:
+        values = {}
+    typed = flatten(dict(overrides))
+    values |= {key: str(value) if isinstance(value, Path) else value for key, value in typed.items()}
+    values = parse(values).dotted()
+    for key in PATHS:
+        if values[key] and values[key] not in BUILT_IN_SOURCES:
+            values[key] = str(_locate(values[key], home, typed=key in typed))
+    return Experiment(parse(values), home)
+
+
+def parse(values: Mapping[str, Any]) -> Settings:
+    """Check dotted keys, reading each value as its setting's own type.
+
+    >>> parse({"local.lr": "0.1", "exclude": 3}).local.lr
+    0.1
+    """
+    known = Settings().dotted()
+    nested: dict[str, Any] = {}
+    for key, value in values.items():
+        if key not in known:
+            misplaced = [name for name in known if name.endswith("." + key.rpartition(".")[2])]
+            hint = f' Did you mean "{misplaced[0]}"?' if misplaced else suggest(key, known)
+            raise Refused(f'unknown setting "{key}".{hint}')
+        section, _, name = key.rpartition(".")
+        (nested.setdefault(section, {}) if section else nested)[name] = value
+    try:
+        return Settings.model_validate(nested)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = ".".join(map(str, problem["loc"]))
+        raise Refused(f'setting "{key}" cannot be {problem["input"]!r}: {problem["msg"]}.') from None
+
+
+def refuse_changes(stored: Settings, wanted: Settings) -> None:
+    """A run's history only makes sense under the settings that made it."""
+    old, new = stored.dotted(), wanted.dotted()
+    changed = [f"{key} ({old[key]!r} to {new[key]!r})" for key in old if old[key] != new[key] and key not in MAY_CHANGE]
+    if changed:
+        raise Refused(
+            f"this run was started with other settings: {', '.join(changed)}. "
+            f"Only {', '.join(MAY_CHANGE)} may change; train into a new folder for the rest."
+        )
+
+
+def _read(file: Path) -> dict[str, Any]:
+    try:
+        return flatten(tomllib.loads(file.read_text(encoding="utf-8-sig")))
+    except OSError as error:
+        raise Refused(f"cannot read the experiment file {file}: {error.strerror}.") from None
+    except ValueError as error:
+        raise Refused(f"{file} is not valid TOML: {error}.") from None
+
+
+def _locate(name: str, home: Path, typed: bool) -> Path:
+    """A path from the experiment's folder. One typed at the prompt may also start at the working folder."""
+    path = Path(name).expanduser()
+    return (path if typed and not (home / path).exists() else home / path).resolve()
