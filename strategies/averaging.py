@@ -1,0 +1,150 @@
+"""The strategy that averages clients' updates over rounds, and logs them so that they can be taken back."""
+
+import logging
+import statistics
+from collections.abc import Iterable
+
+import torch
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.serverapp import Grid
+
+from fedunlearn import compute
+from fedunlearn.errors import FedUnlearnError
+from fedunlearn.ledger.folder import RunFolder
+from fedunlearn.ledger.rounds import Round, RoundLog, Share
+from fedunlearn.lmcleaner.propagation import Point
+from fedunlearn.messages import Evaluate, Evaluated, Train, Trained
+from fedunlearn.models import state
+from fedunlearn.models.building import rebuild
+from fedunlearn.rules import server_rule
+from strategies import calls, sampling
+from strategies.base import RunStrategy
+from strategies.calls import NoClientAnswered
+from strategies.publishing import publish
+
+logger = logging.getLogger("fedunlearn")
+
+HOPELESS_LOSS = 1e6
+"""A median loss that no healthy training reaches."""
+FAILED_ROUNDS = 3
+"""How many rounds in a row may lose all of a partial cohort before training stops."""
+
+
+class Averaging(RunStrategy):
+    """Its ArrayRecords hold one array, `weights`: the flat vector of the run's layout."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        super().__init__(folder)
+        self.log = RoundLog(folder, compute.device(folder.settings))
+        self._start = Point(torch.empty(0))
+        self._asked: list[str] = []
+        self._latest: Round | None = None
+        self._failed_rounds = 0
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> list[Message]:
+        self._start = Point(_weights(arrays).to(self.log.device), self._start.state)
+        self._asked = self._participants(server_round)
+        task = Train(round=server_round, weights=self._start.weights)
+        return calls.instructions(self.folder, dict.fromkeys(self._asked, task))
+
+    def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> tuple[ArrayRecord, MetricRecord]:
+        answers = calls.answers(self.folder, self._asked, replies, Trained, self._check_shape)
+        cohort = {client: Share(reply.rows, reply.loss) for client, reply in answers.usable.items()}
+        updates = torch.empty((len(cohort), self.log.layout.size), device=self.log.device)
+        for update, reply in zip(updates, answers.usable.values(), strict=True):
+            torch.sub(reply.weights.to(self.log.device), self._start.weights, out=update)
+        end = server_rule(self.log.layout, [share.rows for share in cohort.values()])(self._start, updates)
+        self._start, self._latest = end, Round(server_round, cohort, updates, end, answers.dropped)
+        return _arrays(end), MetricRecord({"clients": len(cohort), "dropped": len(answers.dropped)})
+
+    def configure_evaluate(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> list[Message]:
+        self._asked = sorted(self.folder.standing().eligible)
+        return calls.instructions(self.folder, dict.fromkeys(self._asked, Evaluate(weights=_weights(arrays))))
+
+    def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
+        scores = calls.answers(self.folder, self._asked, replies, Evaluated).usable.values()
+        rows = sum(score.rows for score in scores)
+        return MetricRecord({"accuracy": sum(min(s.correct, s.rows) for s in scores) / rows}) if rows else None
+
+    def summary(self) -> None:
+        settings = self.folder.settings
+        logger.info(
+            "%s, picking %g of %d clients",
+            settings.strategy,
+            settings.fraction,
+            len(self.folder.manifest.clients),
+        )
+
+    def prepare(self) -> None:
+        if self.folder.store.get("checkpoint", 0) is None:
+            tensors, layout = rebuild(self.folder.brief).state_dict(), self.log.layout
+            publish(
+                self.folder,
+                self.log.stage_start(Point(state.flatten(tensors, layout)), state.frozen(tensors, layout)),
+            )
+
+    def progress(self) -> tuple[int, int]:
+        return self.log.rounds, self.folder.settings.rounds
+
+    def advance(self, grid: Grid) -> None:
+        previous = self.log.rounds
+        done = self.run_round(grid, previous + 1, self.log.checkpoint(previous))
+        self._check_health(done)
+        publish(self.folder, self.log.stage(done, exact=self.log.is_exact(previous)))
+        self.log.trim()
+
+    def held_out_accuracy(self, grid: Grid) -> float | None:
+        number = self.log.rounds
+        messages = self.configure_evaluate(number, _arrays(self.log.checkpoint(number)), ConfigRecord(), grid)
+        metrics = self.aggregate_evaluate(number, grid.send_and_receive(messages, timeout=self.folder.settings.timeout))
+        return accuracy if metrics and isinstance(accuracy := metrics["accuracy"], float) else None
+
+    def run_round(self, grid: Grid, number: int, start: Point) -> Round:
+        """Train a new round, or a logged one again, without storing anything."""
+        self._start = start
+        messages = self.configure_train(number, _arrays(start), ConfigRecord(), grid)
+        self.aggregate_train(number, grid.send_and_receive(messages, timeout=self.folder.settings.timeout))
+        done, self._latest = self._latest, None
+        assert done is not None
+        return done
+
+    def _participants(self, number: int) -> list[str]:
+        settings, eligible = self.folder.settings, self.folder.standing().eligible
+        if number <= self.log.rounds:
+            return [client for client in self.log.cohort(number) if client in eligible]
+        picked = sampling.pick(self.folder.manifest.clients, settings.fraction, settings.seed, number)
+        return [client for client in picked if client in eligible]
+
+    def _check_shape(self, reply: Trained) -> None:
+        if reply.weights.shape != (self.log.layout.size,) or reply.weights.dtype != torch.float32:
+            raise ValueError(
+                f"weights: {reply.weights.dtype} of shape {tuple(reply.weights.shape)}, "
+                f"not float32 of shape ({self.log.layout.size},)"
+            )
+
+    def _check_health(self, done: Round) -> None:
+        kept = f"The run is kept as it was after round {done.number - 1}."
+        if done.cohort:
+            self._failed_rounds = 0
+            if statistics.median_low(share.loss for share in done.cohort.values()) > HOPELESS_LOSS:
+                raise FedUnlearnError(f"the loss diverged in round {done.number}; try a lower local.lr. {kept}")
+        elif done.dropped:
+            self._failed_rounds += 1
+            if self._failed_rounds >= FAILED_ROUNDS or self.folder.standing().eligible <= done.dropped.keys():
+                raise NoClientAnswered(
+                    f"every client failed in round {done.number}: {calls.first_reason(done.dropped)}. {kept}"
+                )
+        if done.dropped:
+            logger.warning("Round %d went on without %s.", done.number, calls.first_reason(done.dropped))
+
+
+def _arrays(point: Point) -> ArrayRecord:
+    return ArrayRecord({"weights": Array(point.weights)})
+
+
+def _weights(arrays: ArrayRecord) -> torch.Tensor:
+    return torch.from_numpy(arrays["weights"].numpy())

@@ -1,0 +1,34 @@
+"""The one way in which a run's stored state, and so its served model, changes."""
+
+from collections.abc import Iterable, Sequence
+
+from fedunlearn.compute import finite
+from fedunlearn.errors import FedUnlearnError
+from fedunlearn.ledger.folder import RunFolder
+from fedunlearn.ledger.store import Staged
+from fedunlearn.models import state
+from fedunlearn.serving.served import served
+
+
+def publish(folder: RunFolder, staged: Sequence[Staged], erased: Iterable[str] = ()) -> str:
+    """Name `staged` in the ledger, drop what descends from `erased`, and return the served model's hash.
+
+    A model that is not finite is refused, with nothing changed. The files of what was dropped stay until the
+    store is swept.
+    """
+    with folder.database.transaction():
+        folder.store.replace(staged, erased)
+        model = served(folder)
+        if broken := [name for name, tensor in model.tensors.items() if not finite(tensor)]:
+            raise FedUnlearnError(f"the new model is not finite in {broken[0]}, so it was not published.")
+        digest, before = state.sha256(model.tensors), folder.database.fact("served") or {}
+        still_true = before if before.get("sha256") == digest else {}
+        folder.database.set_fact(
+            "served", still_true | {"sha256": digest, "rounds": model.rounds, "details": model.details}
+        )
+        return digest
+
+
+def record_accuracy(folder: RunFolder, accuracy: float | None) -> None:
+    """It is shown for as long as the served model stays the same."""
+    folder.database.set_fact("served", folder.database.fact("served") | {"accuracy": accuracy})

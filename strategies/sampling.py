@@ -1,0 +1,17 @@
+"""Which clients a round picks."""
+
+from functools import lru_cache
+
+from fedunlearn import draws
+
+_keys = lru_cache(maxsize=2)(draws.keys_for)
+
+
+def pick(roster: tuple[str, ...], fraction: float, seed: int, number: int) -> list[str]:
+    """Drawn from the whole roster, so that a client who is left out is not replaced by another.
+
+    >>> pick(("a", "b", "c", "d"), 0.5, seed=0, number=1) == pick(("d", "c", "b", "a"), 0.5, seed=0, number=1)
+    True
+    """
+    order = draws.order(_keys(roster), seed, "pick", number)
+    return sorted(roster[position] for position in order[: max(1, round(fraction * len(roster)))])

@@ -1,0 +1,52 @@
+"""Making a run folder for an experiment, or checking that one may go on under it."""
+
+import secrets
+from pathlib import Path
+
+from fedunlearn import compute
+from fedunlearn.data.encoding import example
+from fedunlearn.data.sources import Survey
+from fedunlearn.errors import NotFound, Refused, suggest
+from fedunlearn.ledger.folder import RunFolder
+from fedunlearn.ledger.manifest import Brief, Manifest
+from fedunlearn.models import state
+from fedunlearn.models.building import build
+from fedunlearn.settings.definition import comma_list
+from fedunlearn.settings.loading import Experiment, refuse_changes
+
+
+def plan(experiment: Experiment, survey: Survey) -> Manifest:
+    """Everything that is fixed at the start. It refuses what does not fit, before anything is written."""
+    settings = experiment.settings
+    compute.device(settings)
+    excluded = comma_list(settings.exclude)
+    for client in excluded:
+        require_client(client, survey.clients, "exclude")
+    if not set(survey.clients).difference(excluded, survey.empty):
+        raise Refused("no client with data is left to train.")
+    with compute.reproducible(settings):
+        model = build(settings.model.name, survey.schema, experiment.home, settings.seed)
+        layout = state.find_layout(model, example(survey.schema))
+    brief = Brief(run=secrets.token_hex(8), settings=settings, home=experiment.home, data=survey.schema, layout=layout)
+    return Manifest(brief=brief, clients=survey.clients, empty=survey.empty)
+
+
+def require_client(client: str, roster: list[str], key: str) -> None:
+    if client not in roster:
+        raise NotFound(
+            f'{key} names "{client}", which is not one of the {len(roster)} clients.{suggest(client, roster)}'
+        )
+
+
+def stored_experiment(folder: RunFolder) -> Experiment:
+    return Experiment(folder.settings, Path(folder.brief.home))
+
+
+def resume(folder: RunFolder, experiment: Experiment) -> None:
+    """Take on the settings that may change. The caller holds the lock."""
+    refuse_changes(folder.settings, experiment.settings)
+    done = (folder.database.fact("served") or {}).get("rounds", 0)
+    if experiment.settings.rounds < min(done, folder.settings.rounds):
+        raise Refused(f"rounds cannot be {experiment.settings.rounds}: {folder.path.name} has already trained {done}.")
+    if experiment != stored_experiment(folder):
+        folder.amend(brief=folder.brief.model_copy(update={"settings": experiment.settings, "home": experiment.home}))

@@ -1,0 +1,1 @@
+"""Ways to answer a request, one file each. `table` lists them."""

@@ -1,0 +1,35 @@
+"""`retrain`: the exact reference, run again from the last round that is known to be clean."""
+
+from flwr.serverapp import Grid
+
+from fedunlearn.errors import FedUnlearnError
+from fedunlearn.ledger.folder import RunFolder
+from fedunlearn.ledger.request import Request
+from fedunlearn.ledger.store import Staged
+from strategies.averaging import Averaging
+from strategies.calls import first_reason
+from strategies.unlearners.base import Candidate, Unlearner
+
+
+class Retrain(Unlearner[Averaging]):
+    promise = "exact"
+    needs_clients = True
+
+    def refusal(self, folder: RunFolder, request: Request) -> str | None:
+        return None
+
+    def unlearn(self, strategy: Averaging, grid: Grid, request: Request) -> Candidate:
+        log = strategy.log
+        touched = log.rounds_of(request.target.clients or ())
+        clean = log.last_exact(at_most=touched[0] - 1 if touched else log.rounds)
+        point = log.checkpoint(clean)
+        staged: list[Staged] = []
+        for number in range(clean + 1, log.rounds + 1):
+            done = strategy.run_round(grid, number, point)
+            if done.dropped:
+                raise FedUnlearnError(
+                    f"retraining needs every retained client, and round {number} lost {first_reason(done.dropped)}."
+                )
+            staged += log.stage(done, exact=True)
+            point = done.end
+        return Candidate("exact", staged, log.rounds - clean, {"from_round": clean + 1})
