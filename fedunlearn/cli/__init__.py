@@ -1,0 +1,34 @@
+"""The `fedunlearn` command. Each subcommand imports its heavy parts only when it runs."""
+
+import os
+import sqlite3
+import sys
+
+import typer
+
+from fedunlearn.cli import demo, export, forget, predict, status, train
+from fedunlearn.console import log_to_stderr
+from fedunlearn.errors import FedUnlearnError, Refused
+
+app = typer.Typer(
+    help="Train federated models and make them forget.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (demo.demo, train.train, forget.forget, status.status, predict.predict, export.export):
+    app.command()(command)
+
+
+def main() -> None:
+    log_to_stderr()
+    try:
+        app()
+    except (FedUnlearnError, OSError, sqlite3.Error) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, Refused) else 1)
+    except SystemExit as stop:
+        if stop.code == 130:  # interrupted: a simulated client may still be inside torch, which aborts on exit
+            os._exit(130)
+        raise

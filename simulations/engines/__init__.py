@@ -1,0 +1,1 @@
+"""Where simulated clients run. Each engine is a set of workers behind the same packing grid."""

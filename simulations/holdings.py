@@ -1,0 +1,30 @@
+"""Simulated clients' rows, loaded once in each worker."""
+
+from dataclasses import replace
+
+from flwr.app import Context
+
+from fedunlearn.data.sources import Holding, Source, open_source
+from fedunlearn.ledger.manifest import Brief
+from simulations import scenarios
+
+
+def holding(source: Source, brief: Brief, client: str) -> Holding:
+    own = source.holding(client, brief.data)
+    return replace(own, train=scenarios.apply(brief.settings, brief.data, client, own.train))
+
+
+class Holdings:
+    """It keeps those of the latest run that it was asked about."""
+
+    def __init__(self) -> None:
+        self._run = ""
+        self._loaded: dict[str, Holding] = {}
+
+    def __call__(self, brief: Brief, context: Context) -> Holding:
+        if brief.run != self._run:
+            self._source, self._loaded, self._run = open_source(brief.settings), {}, brief.run
+        client = str(context.node_config["client-id"])
+        if client not in self._loaded:
+            self._loaded[client] = holding(self._source, brief, client)
+        return self._loaded[client]

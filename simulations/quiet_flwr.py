@@ -1,0 +1,49 @@
+"""`python -m simulations.quiet_flwr ARGS`: the `flwr` command, on a SuperLink that lasts only as long as it does.
+
+A bare `flwr run` leaves a SuperLink in the background that keeps the first run's folder and environment, installs
+the dependencies anew for each run, calls home, and exits with 0 when the run fails. This does none of that.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from fedunlearn import quiet
+from fedunlearn.processes import child, free_port, wait_for_port
+
+
+@contextmanager
+def superlink() -> Iterator[dict[str, str]]:
+    """Yields the environment in which `flwr` uses it."""
+    with tempfile.TemporaryDirectory() as scratch:
+        port = free_port()
+        environment = os.environ | quiet.ray_environment(Path(scratch))
+        environment |= {
+            "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
+            "HF_HOME": os.environ.get("HF_HOME", str(Path.home() / ".cache" / "huggingface")),
+            "FLWR_HOME": scratch,
+            "FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": str(port),
+        }
+        command = ["flower-superlink", "--insecure", "--simulation", "--host", "127.0.0.1", "--port", str(port)]
+        with child([*command, "--control-api-address", "127.0.0.1:0"], environment, subprocess.DEVNULL) as process:
+            wait_for_port(port, process)
+            yield environment
+
+
+def main(arguments: list[str]) -> int:
+    with superlink() as environment:
+        if code := subprocess.run(["flwr", *arguments], env=environment, check=False).returncode:
+            return code
+        listing = subprocess.check_output(["flwr", "list", "--format", "json"], env=environment)
+    states = [run["status"] for run in json.loads(listing)["runs"]]
+    print(*states, sep="\n")
+    return int(any(state != "finished:completed" for state in states))
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

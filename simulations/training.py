@@ -1,0 +1,71 @@
+"""Starting, resuming or extending a simulated run."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fedunlearn.data.sources import Source, open_source
+from fedunlearn.errors import Refused
+from fedunlearn.ledger import receipts
+from fedunlearn.ledger.folder import RunFolder, is_run, refuse_other_files
+from fedunlearn.ledger.manifest import Manifest
+from fedunlearn.models.building import check_fit, rebuild
+from fedunlearn.settings import loading
+from simulations import scenarios
+from simulations.engines.table import Engine, find
+from simulations.run import Run
+from strategies import starting
+from strategies.loop import Loop
+
+logger = logging.getLogger("fedunlearn")
+
+
+def train(
+    experiment: str | Path | None = None,
+    *,
+    out: str | Path,
+    settings: Mapping[str, Any] | None = None,
+    engine: str | Engine = "local",
+    home: str | Path | None = None,
+) -> Run:
+    """Train a federation into the folder `out`, or go on with the run that is there.
+
+    `settings` holds dotted keys, such as `{"local.lr": 0.1}`, and overrides the experiment file. Without a file,
+    relative paths and `module:function` names start from `home`, or else from the working folder.
+    """
+    out, connect = Path(out), find(engine)
+    folder = RunFolder(out) if is_run(out) else None
+    stored = starting.stored_experiment(folder) if folder else None
+    wanted = loading.load(Path(experiment) if experiment else None, settings or {}, stored, Path(home or "").absolute())
+    if folder is None:
+        refuse_other_files(out)
+        source = open_source(wanted.settings)
+        folder = RunFolder.create(out, _plan(wanted, source))
+    elif folder.manifest.deployed:
+        raise Refused(f"{out} belongs to a deployment, whose server trains it.")
+    else:
+        loading.refuse_changes(folder.settings, wanted.settings)
+        source = open_source(wanted.settings)
+    receipts.signing_key(folder.path)
+    test = source.test(folder.brief.data)
+    del source  # the workers load their own rows
+    with folder.hold():
+        starting.resume(folder, wanted)
+        with connect(folder) as grid:
+            Loop(folder, grid).train(test)
+    return Run(out, engine)
+
+
+def _plan(experiment: loading.Experiment, source: Source) -> Manifest:
+    settings, survey = experiment.settings, source.survey()
+    manifest = starting.plan(experiment, survey)
+    with_data = next(client for client in survey.clients if client not in survey.empty)
+    rows = source.holding(with_data, survey.schema).train
+    check_fit(settings.model.name, rebuild(manifest.brief), rows.x[:64], survey.schema)
+    if settings.scenario.name != "none":
+        starting.require_client(settings.scenario.client, survey.clients, "scenario.client")
+        scenarios.apply(settings, survey.schema, settings.scenario.client, rows)
+    if survey.empty:
+        logger.warning("These clients have no data, and take no part: %s.", ", ".join(survey.empty))
+    return manifest
