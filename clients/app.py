@@ -3,23 +3,19 @@
 from collections.abc import Callable
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
 
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
-from clients import training
+from clients.handlers import HANDLERS
 from clients.site import Site
 from fedunlearn import compute, wire
 from fedunlearn.data.sources import Holding
 from fedunlearn.ledger.manifest import Brief
-from fedunlearn.messages import Body, Evaluate, Task, Train
+from fedunlearn.messages import Omitted, Task
 
-Handler = Callable[[Site, Any], Body]
 Load = Callable[[Brief, Context], Holding]
 """Finds the rows of the client that a context belongs to."""
-
-HANDLERS: dict[type[Task], Handler] = {Train: training.train, Evaluate: training.evaluate}
 
 _brief = lru_cache(maxsize=4)(Brief.model_validate_json)
 
@@ -36,6 +32,7 @@ def build(load: Load) -> ClientApp:
 def _answer(load: Load, task: type[Task], message: Message, context: Context) -> Message:
     brief, node = _brief(wire.text(message.content, "brief")), context.node_config
     with compute.reproducible(brief.settings):
-        site = Site(str(node["client-id"]), brief, load(brief, context), Path(str(node["state"])))
+        omitted = Omitted.model_validate_json(wire.text(message.content, "omitted"))
+        site = Site(str(node["client-id"]), brief, load(brief, context), omitted, Path(str(node["state"])))
         body = HANDLERS[task](site, wire.decode(message.content, task))
     return Message(wire.encode(body), reply_to=message)

@@ -2,15 +2,18 @@
 
 import threading
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from torch import Tensor, nn
 
 from fedunlearn import compute
+from fedunlearn.data.rows import Rows
 from fedunlearn.data.sources import Holding
 from fedunlearn.errors import Refused
 from fedunlearn.ledger.manifest import Brief
+from fedunlearn.messages import UNKNOWN_ROWS, Omitted
 from fedunlearn.models import state
 from fedunlearn.models.building import rebuild
 from fedunlearn.settings.definition import Settings
@@ -23,6 +26,8 @@ class Site:
     id: str
     brief: Brief
     holding: Holding
+    """All that it holds, omitted rows too."""
+    omitted: Omitted
     folder: Path
     """For what must outlive a restart. It may not exist yet."""
     started: float = field(default_factory=time.monotonic)
@@ -30,6 +35,23 @@ class Site:
     @property
     def settings(self) -> Settings:
         return self.brief.settings
+
+    def kept(self, rows: Rows) -> Rows:
+        return rows.without(self.omitted.rows, self.omitted.classes)
+
+    def rows(self, number: int, again: bool = False) -> Rows:
+        """What it trains on in round `number`."""
+        rows, register = self.kept(self.holding.train), self.holding.register
+        if register and again:
+            return register.as_of(rows, number)
+        if register:
+            register.remember(number)
+        return rows
+
+    def check_rows(self, ids: Sequence[str]) -> None:
+        """Refuse a request whose ids might mean other rows, or none."""
+        if ids and (problem := self.holding.problem(ids)):
+            raise Refused(f"{UNKNOWN_ROWS}: {problem}")
 
     def model(self, weights: Tensor) -> nn.Module:
         """The worker's one copy of the run's model, holding `weights`."""

@@ -12,14 +12,14 @@ from clients.site import Site
 from fedunlearn import compute, draws
 from fedunlearn.data.rows import Rows
 from fedunlearn.errors import FedUnlearnError
-from fedunlearn.messages import DIVERGED, Evaluate, Evaluated, Train, Trained
+from fedunlearn.messages import DIVERGED, NO_ROWS, Evaluate, Evaluated, Train, Trained
 from fedunlearn.models import inference, state
 
 
 def train(site: Site, task: Train) -> Trained:
-    rows, settings = site.holding.train, site.settings
+    rows, settings = site.rows(task.round, task.again), site.settings
     if not rows:
-        raise FedUnlearnError("it has no rows to train on")
+        raise FedUnlearnError(NO_ROWS)
     model = site.model(task.weights).train()
     parameters: list[Tensor] = [p for p in model.parameters() if p.requires_grad]
     update, device = optimizer(parameters, settings.local), parameters[0].device
@@ -39,7 +39,7 @@ def train(site: Site, task: Train) -> Trained:
 
 
 def evaluate(site: Site, task: Evaluate) -> Evaluated:
-    rows = site.holding.held_out
+    rows = site.kept(site.holding.held_out)
     return Evaluated(rows=len(rows), correct=inference.correct(site.model(task.weights), rows))
 
 

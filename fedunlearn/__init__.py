@@ -8,17 +8,21 @@ from fedunlearn.errors import FedUnlearnError, NotFound, Refused
 if TYPE_CHECKING:
     from fedunlearn.ledger.request import Request as Receipt
     from fedunlearn.ledger.status import Status
+    from fedunlearn.lmcleaner.steps import LMCleaner
+    from fedunlearn.service.client import Client
     from simulations.run import Run
     from simulations.training import train
 
 _EXPORTS = {
+    "Client": "fedunlearn.service.client:Client",
+    "LMCleaner": "fedunlearn.lmcleaner.steps:LMCleaner",
     "Receipt": "fedunlearn.ledger.request:Request",
     "Run": "simulations.run:Run",
     "Status": "fedunlearn.ledger.status:Status",
     "train": "simulations.training:train",
 }
 
-__all__ = ["FedUnlearnError", "NotFound", "Receipt", "Refused", "Run", "Status", "train"]
+__all__ = ["Client", "FedUnlearnError", "LMCleaner", "NotFound", "Receipt", "Refused", "Run", "Status", "train"]
 
 
 def __getattr__(name: str) -> Any:

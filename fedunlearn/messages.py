@@ -6,6 +6,8 @@ from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
 
 MAX_ROWS = 10**9
+UNKNOWN_ROWS = "the request is void"
+NO_ROWS = "it has no rows to train on"
 DIVERGED = "its loss diverged; try a lower local.lr"
 """A reason for failure that blames the weights, not the client."""
 
@@ -20,9 +22,18 @@ class Task(Body):
     message_type: ClassVar[str]
 
 
+class Omitted(BaseModel, frozen=True):
+    """What a client must leave out. It comes with every task, so a restart cannot lose it."""
+
+    rows: tuple[str, ...] = ()
+    classes: tuple[int, ...] = ()
+
+
 class Train(Task):
     message_type = "train"
     round: int
+    again: bool = False
+    """Whether the round has been run before. Rows added since then take no part."""
     weights: Tensor
 
 

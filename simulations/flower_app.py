@@ -24,7 +24,7 @@ _worker = cache(Worker)
 
 @server_app.main()
 def main(grid: Grid, context: Context) -> None:
-    def engine(folder: RunFolder) -> nullcontext[Grid]:
+    def engine(folder: RunFolder) -> nullcontext[PackedGrid]:
         return nullcontext(PackedGrid(folder, Nodes(grid)))
 
     log_to_stderr()

@@ -1,6 +1,7 @@
 """Simulated clients' rows, loaded once in each worker."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from flwr.app import Context
 
@@ -9,8 +10,8 @@ from fedunlearn.ledger.manifest import Brief
 from simulations import scenarios
 
 
-def holding(source: Source, brief: Brief, client: str) -> Holding:
-    own = source.holding(client, brief.data)
+def holding(source: Source, brief: Brief, client: str, state: Path | None = None) -> Holding:
+    own = source.holding(client, brief.data, state)
     return replace(own, train=scenarios.apply(brief.settings, brief.data, client, own.train))
 
 
@@ -26,5 +27,5 @@ class Holdings:
             self._source, self._loaded, self._run = open_source(brief.settings), {}, brief.run
         client = str(context.node_config["client-id"])
         if client not in self._loaded:
-            self._loaded[client] = holding(self._source, brief, client)
+            self._loaded[client] = holding(self._source, brief, client, Path(str(context.node_config["state"])))
         return self._loaded[client]

@@ -1,107 +1,120 @@
-"""A run, from Python."""
+"""A run folder, from Python."""
 
 import getpass
 import time
-from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from torch import nn
 
-from fedunlearn.data import encoding, files
-from fedunlearn.data.sources import open_source
-from fedunlearn.data.table import Table, row_numbers
+from fedunlearn.data import encoding
+from fedunlearn.data.files import read_inputs
 from fedunlearn.errors import Refused
+from fedunlearn.federation import POLL_SECONDS, Federation, Sequel
 from fedunlearn.ledger import receipts, status
+from fedunlearn.ledger.ask import Ask
 from fedunlearn.ledger.folder import Busy, RunFolder
-from fedunlearn.ledger.request import Request, ask_to_forget
+from fedunlearn.ledger.request import Request
 from fedunlearn.ledger.status import Status
+from fedunlearn.ledger.verification import Verdict, verify_run
 from fedunlearn.models.inference import logits
+from fedunlearn.service.listener import listening
 from fedunlearn.serving import output
-from fedunlearn.serving.served import Served, served
+from fedunlearn.serving.served import current
 from simulations.engines.table import Engine, find
-from strategies import admission
+from simulations.preflight import Preflight
+from strategies.admission import Admission
+from strategies.grid import ClientGrid, NobodyOnline
 from strategies.loop import Loop
-from strategies.unlearners.table import UNLEARNERS
+from strategies.table import strategy_of
+from strategies.unlearners.choice import unlearner
 
-POLL_SECONDS = 0.05
 
-
-class Run:
-    """A run folder, whether it is finished or a live process is training it."""
+class Run(Federation):
+    """It may be finished, or a live process may be training it. `engine` runs any simulated clients' work."""
 
     def __init__(self, path: str | Path, engine: str | Engine = "local") -> None:
         self.folder = RunFolder(path)
-        self._connect = find(engine)
+        self._engine = find(engine)
+        self.admission = Admission(self.folder, self._preflight)
+        self._simulated = Preflight(self.folder)
 
     @property
     def path(self) -> Path:
         return self.folder.path
 
-    @property
-    def model_sha256(self) -> str | None:
-        return self.status().model_sha256
-
     def status(self) -> Status:
         return status.read(self.folder)
 
-    def forget(
-        self, client: str | int | Iterable[str | int], *, method: str | None = None, replay: int | None = None
-    ) -> Request:
-        """Forget one client or several, and return the signed receipt."""
-        return self.submit(ask_to_forget(client, method=method, replay=replay))
+    def submit(self, ask: Ask) -> Request:
+        return self.admission.submit(ask, _user())
 
-    def consider(self, request: Request) -> Request:
-        """The request as it would be accepted, or the refusal that it would get. Nothing is written."""
-        request = admission.consider(self.folder, request)
-        if not request.finished:
-            receipts.signing_key(self.path)
-            if UNLEARNERS[str(request.method)].needs_clients:
-                remaining = self.folder.standing().eligible.difference(request.target.whole_clients)
-                open_source(self.folder.settings).holding(min(remaining), self.folder.brief.data)
-        return request
+    def submit_sequel(self, action: Sequel, request_id: str) -> Request:
+        self._require_key()
+        return self.admission.submit_sequel(action, request_id, _user())
 
-    def submit(self, request: Request) -> Request:
-        """Queue a request and wait for its receipt. With no live process on the run, do the work here."""
-        self.consider(request)
-        request = admission.accept(self.folder, request.but(asked_by=f"user:{getpass.getuser()}"))
-        while not (request := self.folder.requests.get(request.id)).finished:
+    def wait(self, request_id: str) -> Request:
+        """With no live process on the run, the work is done here."""
+        while not (request := self.folder.requests.get(request_id)).finished:
             try:
-                with self.folder.hold(), self._connect(self.folder) as grid:
+                with self.folder.hold(), self._connect() as grid:
                     Loop(self.folder, grid).serve()
             except Busy:
                 time.sleep(POLL_SECONDS)
-        return request.or_raise()
+        return request
+
+    def serve(self, address: str = "127.0.0.1:8470", certificate: str | Path = "", key: str | Path = "") -> None:
+        """Take requests over HTTP until interrupted, without training."""
+        receipts.signing_key(self.path)
+        tls = {"serve_certificate": str(certificate), "serve_key": str(key)} if certificate or key else {}
+        settings = self.folder.settings.model_copy(update={"serve": address, **tls})
+        with listening(settings) as listener, self.folder.hold(), self._connect() as grid:
+            Loop(self.folder, grid).run(None, listener, self.admission, train=False)
+
+    def verify(self, public_key: str | Path | None = None, head: str | None = None, recompute: bool = False) -> Verdict:
+        """Check the receipts and stored files. With `recompute`, also redo what the server can redo alone."""
+        key = receipts.public_key(Path(public_key or self.path / receipts.PUBLIC_KEY))
+        verdict = verify_run(self.folder, key, head)
+        if verdict.ok and recompute and (problems := strategy_of(self.folder)(self.folder).recompute()):
+            return verdict.model_copy(update={"ok": False, "problems": problems})
+        return verdict
 
     def model(self) -> nn.Module:
         """The served model, in evaluation mode. It maps a batch to logits."""
-        return self._served().module()
+        return current(self.folder).module()
 
     def predict(self, data: str | Path | ArrayLike, out: str | Path | None = None) -> NDArray[np.float32]:
         """Probabilities, rows × sorted classes, for a data file or an array; also saved to `out` if given."""
-        schema = self.folder.brief.data
+        brief = self.folder.brief
         if out:
             output.check_target(Path(out), ".npy", ".csv")
-        if isinstance(data, str | Path):
-            contents = files.read(data, self.folder.settings.data)
-            table = contents.test or contents.rows
-        else:
-            x: NDArray[Any] = np.atleast_1d(data)
-            table = Table("the array", x, None, row_numbers(len(x)))
-        probabilities = logits(self.model(), encoding.features(table, schema)).softmax(1).numpy()
+        x = encoding.features(read_inputs(data, brief.settings, brief.data), brief.data)
+        probabilities = logits(self.model(), x).softmax(1).numpy()
         if out:
-            output.write_predictions(Path(out), probabilities, schema)
+            output.write_predictions(Path(out), probabilities, brief.data)
         return probabilities
 
     def export(self, path: str | Path) -> None:
         """Write `.safetensors` weights, or a `.pt2` program that `torch.export.load` opens without FedUnlearn."""
         output.check_target(Path(path), ".safetensors", ".pt2")
-        output.export(Path(path), self._served(), self.folder.brief.data)
+        output.export(Path(path), current(self.folder), self.folder.brief.data)
 
-    def _served(self) -> Served:
-        model = served(self.folder)
-        if not model.tensors:
-            raise Refused(f"{self.path} has no model yet. Train it first.")
-        return model
+    def _connect(self) -> AbstractContextManager[ClientGrid]:
+        return nullcontext(NobodyOnline()) if self.folder.manifest.deployed else self._engine(self.folder)
+
+    def _preflight(self, request: Request) -> None:
+        self._require_key()
+        if not self.folder.manifest.deployed:
+            self._simulated(request)
+        elif unlearner(self.folder, request.method).needs_clients(request) and not self.folder.is_held():
+            raise Refused(f"{request.method} needs the sites for this, and the server is not running. Start it first.")
+
+    def _require_key(self) -> None:
+        if not self.folder.is_held():  # or else the holder signs
+            receipts.signing_key(self.path)
+
+
+def _user() -> str:
+    return f"user:{getpass.getuser()}"

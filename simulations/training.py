@@ -11,6 +11,7 @@ from fedunlearn.ledger import receipts
 from fedunlearn.ledger.folder import RunFolder, is_run, refuse_other_files
 from fedunlearn.ledger.manifest import Manifest
 from fedunlearn.models.building import check_fit, rebuild
+from fedunlearn.service.listener import listening
 from fedunlearn.settings import loading
 from simulations import scenarios
 from simulations.engines.table import Engine, find
@@ -38,23 +39,25 @@ def train(
     folder = RunFolder(out) if is_run(out) else None
     stored = starting.stored_experiment(folder) if folder else None
     wanted = loading.load(Path(experiment) if experiment else None, settings or {}, stored, Path(home or "").absolute())
-    if folder is None:
-        refuse_other_files(out)
-        source = open_source(wanted.settings)
-        folder = RunFolder.create(out, _plan(wanted, source))
-    elif folder.manifest.deployed:
+    if folder and folder.manifest.deployed:
         raise Refused(f"{out} belongs to a deployment, whose server trains it.")
-    else:
+    if folder:
         loading.refuse_changes(folder.settings, wanted.settings)
+    else:
+        refuse_other_files(out)
+    with listening(wanted.settings) as listener:
         source = open_source(wanted.settings)
-    receipts.signing_key(folder.path)
-    test = source.test(folder.brief.data)
-    del source  # the workers load their own rows
-    with folder.hold():
-        starting.resume(folder, wanted)
-        with connect(folder) as grid:
-            Loop(folder, grid).train(test)
-    return Run(out, engine)
+        if folder is None:
+            RunFolder.create(out, _plan(wanted, source))
+        run = Run(out, engine)
+        receipts.signing_key(run.path)
+        test = source.test(run.folder.brief.data)
+        del source  # the workers load their own rows
+        with run.folder.hold():
+            starting.resume(run.folder, wanted)
+            with connect(run.folder) as grid:
+                Loop(run.folder, grid).run(test, listener, run.admission)
+    return run
 
 
 def _plan(experiment: loading.Experiment, source: Source) -> Manifest:
@@ -66,6 +69,9 @@ def _plan(experiment: loading.Experiment, source: Source) -> Manifest:
     if settings.scenario.name != "none":
         starting.require_client(settings.scenario.client, survey.clients, "scenario.client")
         scenarios.apply(settings, survey.schema, settings.scenario.client, rows)
+    for client, ids in manifest.excluded_rows.items():
+        if problem := source.holding(client, survey.schema).problem(ids):
+            raise Refused(f'exclude-samples names rows of client "{client}", but {problem}')
     if survey.empty:
         logger.warning("These clients have no data, and take no part: %s.", ", ".join(survey.empty))
     return manifest

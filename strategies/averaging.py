@@ -46,7 +46,7 @@ class Averaging(RunStrategy):
     ) -> list[Message]:
         self._start = Point(_weights(arrays).to(self.log.device), self._start.state)
         self._asked = self._participants(server_round)
-        task = Train(round=server_round, weights=self._start.weights)
+        task = Train(round=server_round, again=server_round <= self.log.rounds, weights=self._start.weights)
         return calls.instructions(self.folder, dict.fromkeys(self._asked, task))
 
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> tuple[ArrayRecord, MetricRecord]:

@@ -5,7 +5,9 @@ from abc import abstractmethod
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
+from fedunlearn.errors import Refused
 from fedunlearn.ledger.folder import RunFolder
+from fedunlearn.ledger.manifest import Manifest
 
 
 class RunStrategy(Strategy):
@@ -13,6 +15,10 @@ class RunStrategy(Strategy):
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
+
+    @classmethod
+    def check(cls, manifest: Manifest) -> None:
+        """Refuse a run that this strategy could not train, before its folder is made."""
 
     @abstractmethod
     def prepare(self) -> None:
@@ -29,3 +35,10 @@ class RunStrategy(Strategy):
     @abstractmethod
     def held_out_accuracy(self, grid: Grid) -> float | None:
         """The served model's accuracy on the rows that clients hold out, if they hold out any."""
+
+    def conclude(self, grid: Grid) -> None:
+        """What follows the last step. It is called again whenever a finished run is resumed."""
+
+    def recompute(self) -> list[str]:
+        """Redo what the server can redo alone, and say where the bytes differ from those stored."""
+        raise Refused("only a purge run can be recomputed without its clients. Compare with `--method retrain`.")

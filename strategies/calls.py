@@ -10,7 +10,7 @@ from flwr.serverapp import Grid
 from fedunlearn import wire
 from fedunlearn.errors import FedUnlearnError
 from fedunlearn.ledger.folder import RunFolder
-from fedunlearn.messages import Task
+from fedunlearn.messages import Omitted, Task
 from fedunlearn.wire import B
 from strategies.grid import node_id
 
@@ -33,10 +33,16 @@ def instructions(folder: RunFolder, tasks: Mapping[str, Task]) -> list[Message]:
     """Clients that are given the same task share one copy of it."""
     brief = wire.text_record(folder.brief.model_dump_json())
     encoded = {key: wire.encode(task) for key, task in {id(task): task for task in tasks.values()}.items()}
-    return [
-        Message(RecordDict({**encoded[id(task)], "brief": brief}), node_id(client), task.message_type)
-        for client, task in tasks.items()
-    ]
+    standing = folder.standing()
+    classes = tuple(sorted(standing.omitted_classes))
+    usual = wire.text_record(Omitted(classes=classes).model_dump_json())
+    messages = []
+    for client, task in tasks.items():
+        rows = standing.omitted_rows.get(client)
+        omitted = wire.text_record(Omitted(rows=sorted(rows), classes=classes).model_dump_json()) if rows else usual
+        content = RecordDict({**encoded[id(task)], "brief": brief, "omitted": omitted})
+        messages.append(Message(content, node_id(client), task.message_type))
+    return messages
 
 
 def answers(

@@ -43,6 +43,10 @@ class ClientGrid(Grid):
     def deliver(self, messages: Sequence[tuple[str, Message]], timeout: float | None) -> Iterable[Message]:
         """Take each message to its client, and return the replies that came in time, made with `reply_to`."""
 
+    def ready(self) -> bool:
+        """Whether enough clients are there to train. Requests are served either way."""
+        return True
+
     def get_node_ids(self) -> list[int]:
         return [node_id(client) for client in self.online()]
 
@@ -77,3 +81,13 @@ class ClientGrid(Grid):
     @property
     def run(self) -> Run:
         return self._run
+
+
+class NobodyOnline(ClientGrid):
+    """A deployed run, seen from any process but its server."""
+
+    def online(self) -> Iterable[str]:
+        return ()
+
+    def deliver(self, messages: Sequence[tuple[str, Message]], timeout: float | None) -> Iterable[Message]:
+        return ()

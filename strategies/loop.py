@@ -1,44 +1,65 @@
-"""The loop that the holder of a run's lock runs, on any grid: serve waiting requests, then train a step."""
+"""The loop that the holder of a run's lock runs, on any grid: serve waiting requests, train a step, or wait."""
 
 import logging
+import signal
+import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 
-from flwr.serverapp import Grid
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from fedunlearn import compute
 from fedunlearn.audit.metrics import accuracy
 from fedunlearn.data.rows import Rows
+from fedunlearn.federation import POLL_SECONDS
 from fedunlearn.ledger.folder import RunFolder
+from fedunlearn.service.listener import Listener
 from fedunlearn.serving.served import served
 from strategies import pipeline
-from strategies.averaging import Averaging
-from strategies.base import RunStrategy
+from strategies.admission import Admission
+from strategies.calls import NoClientAnswered
+from strategies.grid import ClientGrid
 from strategies.publishing import record_accuracy
+from strategies.table import strategy_of
 
 logger = logging.getLogger("fedunlearn")
 
-STRATEGIES: dict[str, Callable[[RunFolder], RunStrategy]] = {"fedavg": Averaging}
 RETRY_SECONDS = 10.0
+"""Between tries at work that found no client to do it."""
 
 
 class Loop:
-    def __init__(self, folder: RunFolder, grid: Grid) -> None:
+    def __init__(self, folder: RunFolder, grid: ClientGrid) -> None:
         self.folder, self.grid = folder, grid
-        self.strategy = STRATEGIES[folder.settings.strategy](folder)
-        self.strategy.prepare()
-        self._next_follow_up = 0.0
+        self.strategy = strategy_of(folder)(folder)
+        with compute.reproducible(folder.settings):
+            self.strategy.prepare()
+        self._next_follow_up = self._next_step = 0.0
+
+    def run(
+        self, test: Rows | None, listener: Listener | None, admission: Admission | None = None, train: bool = True
+    ) -> None:
+        """Train what is left. With a listener, take calls meanwhile, and afterwards until interrupted."""
+        with listener.serving(admission or Admission(self.folder)) if listener else nullcontext():
+            if train:
+                self.train(test)
+            if listener:
+                with suppress(KeyboardInterrupt), _terminate_as_interrupt():
+                    logger.info("Waiting for requests.", extra={"fields": {"event": "waiting"}})
+                    while True:
+                        self.serve()
+                        time.sleep(POLL_SECONDS)
 
     def serve(self) -> None:
         """Answer what is waiting, and make up for erasures that had nobody to check them."""
-        owed = bool(self.folder.standing().unchecked)
         with compute.reproducible(self.folder.settings):
-            pipeline.serve_waiting(self.strategy, self.grid)
-            if owed and time.monotonic() > self._next_follow_up and any(self.grid.get_node_ids()):
-                pipeline.follow_up(self.strategy, self.grid)
+            if self.folder.requests.waiting():
+                pipeline.serve_waiting(self.strategy, self.grid)
+            elif self.folder.standing().unchecked and time.monotonic() > self._next_follow_up:
+                if any(self.grid.get_node_ids()):
+                    pipeline.follow_up(self.strategy, self.grid)
                 self._next_follow_up = time.monotonic() + RETRY_SECONDS
 
     def train(self, test: Rows | None) -> None:
@@ -50,22 +71,49 @@ class Loop:
                 show(done, planned)
                 if done >= planned:
                     break
-                self.strategy.advance(self.grid)
+                self._step()
+            self.strategy.conclude(self.grid)
             score = accuracy(served(self.folder).module(), test) if test else self.strategy.held_out_accuracy(self.grid)
             record_accuracy(self.folder, score)
+        self.serve()
+
+    def _step(self) -> None:
+        if time.monotonic() < self._next_step or not self.grid.ready():
+            time.sleep(POLL_SECONDS)
+            return
+        try:
+            self.strategy.advance(self.grid)
+        except NoClientAnswered as error:
+            if not self.folder.manifest.deployed:
+                raise
+            logger.warning("%s Trying again in %g s.", error, RETRY_SECONDS)  # real sites come back
+            self._next_step = time.monotonic() + RETRY_SECONDS
+
+
+@contextmanager
+def _terminate_as_interrupt() -> Iterator[None]:
+    """So that a service manager's stop ends a waiting service cleanly. Only the main thread gets signals."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 @contextmanager
 def _progress_bar() -> Iterator[Callable[[int, int], None]]:
-    """A bar on a terminal; elsewhere, a line of the log for each tenth."""
+    """A bar on a terminal; elsewhere, a line of the log for each fifth."""
     console = Console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("Training")
 
         def show(done: int, planned: int) -> None:
+            if bar.disable and planned and done * 5 // planned > bar.tasks[0].completed * 5 // planned:
+                logger.info("Trained %d of %d.", done, planned, extra={"fields": {"event": "trained", "done": done}})
             bar.update(task, completed=done, total=planned)
-            if bar.disable and done and done * 10 // planned > (done - 1) * 10 // planned:
-                logger.info("Trained %d of %d.", done, planned)
 
         yield show

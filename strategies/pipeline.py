@@ -1,7 +1,7 @@
 """From waiting requests to signed receipts: unlearn, publish, scrub, sign.
 
-A crash before the publishing transaction leaves the request to be done from the start. A crash after it leaves
-only the scrubbing and the signature, and both can be repeated.
+A crash before the publishing transaction leaves the request to be done from the start. A crash after it leaves only
+the scrubbing and the signature, and both can be repeated.
 """
 
 import itertools
@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from flwr.serverapp import Grid
 
-from fedunlearn.errors import FedUnlearnError
+from fedunlearn.errors import FedUnlearnError, Refused
 from fedunlearn.ledger import receipts
 from fedunlearn.ledger.folder import RunFolder
 from fedunlearn.ledger.request import Request, Target, now
@@ -21,9 +21,11 @@ from strategies.base import RunStrategy
 from strategies.calls import NoClientAnswered
 from strategies.publishing import publish
 from strategies.unlearners.base import Candidate
-from strategies.unlearners.table import UNLEARNERS, choose
+from strategies.unlearners.choice import OPTIONS, choose, unlearner
 
 logger = logging.getLogger("fedunlearn")
+
+HELD = "Nothing has been erased from disk: the old state is on hold until this request is committed or restored."
 
 
 def serve_waiting(strategy: RunStrategy, grid: Grid) -> None:
@@ -37,68 +39,95 @@ def serve_waiting(strategy: RunStrategy, grid: Grid) -> None:
 
 
 def follow_up(strategy: RunStrategy, grid: Grid) -> None:
-    """Replay and check the erasures that were made with nobody online, if anybody now answers."""
+    """Replay and check the erasures that were made with nobody online, if enough clients now answer."""
     folder, started = strategy.folder, time.perf_counter()
-    batch = [
-        Request(action="follow-up", state="running", refers_to=r.id, run=r.run, target=r.target, method=r.method,
-                asked_by=r.asked_by, details=r.details)
-        for r in folder.standing().unchecked
-    ]  # fmt: skip
-    earliest = min(batch, key=lambda request: request.details["from_round"])
+    owed = folder.standing().unchecked
+    batch = [request.sequel("follow-up", request.asked_by).but(state="running") for request in owed]
+    earliest = batch[0].but(details=min((r.details for r in owed), key=lambda details: details["from_round"]))
     try:
-        batch = _publish(folder, batch, UNLEARNERS[str(earliest.method)].unlearn(strategy, grid, earliest), started)
+        batch = _publish(folder, batch, unlearner(folder, earliest.method).unlearn(strategy, grid, earliest), started)
     except NoClientAnswered:
         folder.store.sweep()
         return
     except FedUnlearnError as error:
-        batch = [request.but(error=str(error), details={}) for request in batch]
+        batch = [request.but(error=str(error)) for request in batch]
     _close(folder, batch, started)
 
 
 def _share(first: Request, other: Request) -> bool:
     """Whether one piece of work answers both."""
-    kinds = [(r.action, r.method, r.by_default, r.replay, r.model_after) for r in (first, other)]
-    return kinds[0] == kinds[1] and bool(first.target.whole_clients and other.target.whole_clients)
+    alike = all(
+        getattr(first, name) == getattr(other, name) for name in ("method", "by_default", "model_after", *OPTIONS)
+    )
+    return alike and all(r.action == "forget" and r.target.whole_clients for r in (first, other))
 
 
 def _apply(strategy: RunStrategy, grid: Grid, batch: Sequence[Request]) -> list[Request]:
     folder, started = strategy.folder, time.perf_counter()
     with folder.database.transaction():
-        batch = [folder.requests.save(request.but(state="running")) for request in batch]
+        before = batch[0].model_before or folder.database.fact("served")["sha256"]
+        batch = [folder.requests.save(request.but(state="running", model_before=before)) for request in batch]
     joint = batch[0]
     if len(batch) > 1:
         joint = joint.but(target=Target(clients=[c for request in batch for c in request.target.whole_clients]))
     try:
-        joint = choose(folder, joint)  # again, as the window may have moved since it was accepted
-        candidate = UNLEARNERS[str(joint.method)].unlearn(strategy, grid, joint)
+        if joint.action == "forget":
+            joint = choose(folder, joint)  # again, as the window may have moved since it was accepted
+        candidate = _candidate(strategy, grid, joint)
         return _publish(folder, [request.but(method=joint.method) for request in batch], candidate, started)
     except FedUnlearnError as error:
-        return [request.but(error=str(error), guarantee=None) for request in batch]
+        details = {"void": True} if isinstance(error, Refused) and joint.target.samples else {}
+        return [request.but(error=str(error), details=details) for request in batch]
+
+
+def _candidate(strategy: RunStrategy, grid: Grid, request: Request) -> Candidate:
+    folder = strategy.folder
+    if request.refers_to and request.hold:
+        earlier = folder.requests.get(request.refers_to)
+        if earlier.state == "failed":
+            raise FedUnlearnError(f"request {earlier.id} failed, so nothing is on hold.")
+        return Candidate(earlier.guarantee if request.action == "commit" else None)
+    method = unlearner(folder, request.method)
+    if request.action == "forget" and (withdrawn := method.withdraw(strategy, request)):
+        publish(folder, [], withdrawn)
+    return method.unlearn(strategy, grid, request)
 
 
 def _publish(folder: RunFolder, batch: Sequence[Request], candidate: Candidate, started: float) -> list[Request]:
-    erased = [client_source(client) for request in batch for client in request.target.whole_clients]
+    first, details = batch[0], dict(candidate.details)
+    erased = list(candidate.retired)
+    if first.action == "forget" and candidate.guarantee != "suppressed":
+        erased += [client_source(client) for request in batch for client in request.target.whole_clients]
     with folder.database.transaction():
+        before = first.model_before or folder.database.fact("served")["sha256"]
+        if first.hold and first.action == "forget":
+            folder.store.hold()
+            details |= {"erased_from_disk": False, "hold": HELD}
+        elif first.hold and first.action in ("restore", "commit"):
+            folder.store.end_hold(restore=first.action == "restore")
         outcome = {
             "guarantee": candidate.guarantee,
             "client_rounds": candidate.client_rounds,
-            "details": dict(candidate.details),
-            "model_before": folder.database.fact("served")["sha256"],
+            "details": details,
+            "model_before": before,
+            "model_after": publish(folder, candidate.staged, erased),
+            "seconds": time.perf_counter() - started,
         }
-        outcome["model_after"] = publish(folder, candidate.staged, erased)
-        return [folder.requests.save(r.but(**outcome, seconds=time.perf_counter() - started)) for r in batch]
+        return [folder.requests.save(request.but(**outcome)) for request in batch]
 
 
 def _close(folder: RunFolder, batch: Sequence[Request], started: float) -> None:
     folder.store.sweep()
     for request in batch:
-        for client in () if request.error else request.target.whole_clients:
+        for client in request.target.whole_clients if request.erases_disk else ():
             folder.drop_site(client)
     key = receipts.signing_key(folder.path)
     with folder.database.transaction():
         for request in batch:
             seconds = round(max(time.perf_counter() - started, request.seconds or 0), 3)
             closed = request.but(state="failed" if request.error else "done", seconds=seconds, finished_at=now())
-            receipt = folder.requests.save(receipts.sign(closed, folder.database.fact("head") or receipts.FIRST, key))
+            receipt = receipts.sign(closed, folder.database.fact("head") or receipts.FIRST, key)
+            folder.requests.save(receipt)
             folder.database.set_fact("head", receipts.digest(json.loads(receipt.model_dump_json())))
-            logger.debug("Request %s is %s.", receipt.id, receipt.state)
+            fields = {"event": receipt.state, "request": receipt.id, "method": receipt.method, "seconds": seconds}
+            logger.debug("Request %s is %s.", receipt.id, receipt.state, extra={"fields": fields})

@@ -11,8 +11,10 @@ from fedunlearn.ledger.folder import RunFolder
 from fedunlearn.ledger.manifest import Brief, Manifest
 from fedunlearn.models import state
 from fedunlearn.models.building import build
-from fedunlearn.settings.definition import comma_list
+from fedunlearn.settings.definition import comma_list, sample_files
 from fedunlearn.settings.loading import Experiment, refuse_changes
+from fedunlearn.settings.record_ids import read_ids
+from strategies.table import strategy_named
 
 
 def plan(experiment: Experiment, survey: Survey) -> Manifest:
@@ -22,13 +24,30 @@ def plan(experiment: Experiment, survey: Survey) -> Manifest:
     excluded = comma_list(settings.exclude)
     for client in excluded:
         require_client(client, survey.clients, "exclude")
+    rows: dict[str, list[str]] = {}
+    for client, file in sample_files(settings.exclude_samples):
+        require_client(client, survey.clients, "exclude-samples")
+        rows.setdefault(client, []).extend(read_ids(Path(file)))
+    for label in comma_list(settings.exclude_classes):
+        survey.schema.class_index(label)
+    transfer_rows = read_ids(Path(settings.exclude_transfer_rows)) if settings.exclude_transfer_rows else []
+    if transfer_rows and settings.strategy != "purge":
+        raise Refused('exclude-transfer-rows needs strategy = "purge": no other has transfer rows.')
     if not set(survey.clients).difference(excluded, survey.empty):
         raise Refused("no client with data is left to train.")
     with compute.reproducible(settings):
         model = build(settings.model.name, survey.schema, experiment.home, settings.seed)
         layout = state.find_layout(model, example(survey.schema))
     brief = Brief(run=secrets.token_hex(8), settings=settings, home=experiment.home, data=survey.schema, layout=layout)
-    return Manifest(brief=brief, clients=survey.clients, empty=survey.empty)
+    manifest = Manifest(
+        brief=brief,
+        clients=survey.clients,
+        empty=survey.empty,
+        excluded_rows=rows,
+        excluded_transfer_rows=transfer_rows,
+    )
+    strategy_named(settings.strategy).check(manifest)
+    return manifest
 
 
 def require_client(client: str, roster: list[str], key: str) -> None:

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from fedunlearn.cli import demo, export, forget, predict, status, train
+from fedunlearn.cli import demo, export, forget, predict, restore, serve, status, token, train, verify
 from fedunlearn.console import log_to_stderr
 from fedunlearn.errors import FedUnlearnError, Refused
 
@@ -17,7 +17,19 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (demo.demo, train.train, forget.forget, status.status, predict.predict, export.export):
+for command in (
+    demo.demo,
+    train.train,
+    forget.forget,
+    restore.restore,
+    restore.commit,
+    status.status,
+    predict.predict,
+    export.export,
+    verify.verify,
+    serve.serve,
+    token.token,
+):
     app.command()(command)
 
 

@@ -3,18 +3,19 @@
 from collections import defaultdict
 from typing import TYPE_CHECKING
 
-from fedunlearn.cli.options import Json, RunPath
+from fedunlearn.cli.options import Json, RunOrUrl, is_url, open_federation
 
 if TYPE_CHECKING:
     from fedunlearn.ledger.status import Status
 
 
-def status(run: RunPath, json: Json = False) -> None:
+def status(run: RunOrUrl, json: Json = False) -> None:
     """Show a run's rounds, model, clients and requests."""
     from fedunlearn.ledger import status as ledger
     from fedunlearn.ledger.folder import RunFolder
 
-    show(ledger.read(RunFolder(run)), json)
+    # A folder is read directly, which spares the import of torch.
+    show(open_federation(run).status() if is_url(run) else ledger.read(RunFolder(run)), json)
 
 
 def show(run: "Status", json: bool) -> None:

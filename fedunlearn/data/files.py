@@ -4,11 +4,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fedunlearn.data.npz import read_npz
-from fedunlearn.data.table import Contents, Table, row_numbers
+from fedunlearn.data.schema import Schema
+from fedunlearn.data.settings import Data
+from fedunlearn.data.table import Contents, Table
 from fedunlearn.errors import Refused
-from fedunlearn.settings.definition import Data
+from fedunlearn.settings.definition import Settings
 
 READERS: dict[str, Callable[[Path, Data], Contents]] = {".npz": read_npz}
 
@@ -29,6 +32,14 @@ def read(name: str | Path, data: Data) -> Contents:
     return contents
 
 
+def read_inputs(data: str | Path | ArrayLike, settings: Settings, schema: Schema) -> Table:
+    """Rows to predict for: an array, or a file's test split, or else all of its rows."""
+    if not isinstance(data, str | Path):
+        return Table.of("the array", np.atleast_1d(data))
+    contents = read(data, settings.data)
+    return contents.test or contents.rows
+
+
 def client_files(folder: Path) -> dict[str, Path]:
     """Each data file in the folder, under its name less the suffix. Other files are ignored."""
     files: dict[str, Path] = {}
@@ -45,4 +56,4 @@ def _digits() -> Contents:
 
     digits = load_digits()
     images = (digits.images[:, None] / 16).astype(np.float32)
-    return Contents(Table("digits", images, digits.target, row_numbers(len(images))))
+    return Contents(Table.of("digits", images, digits.target))

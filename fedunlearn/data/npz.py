@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedunlearn.data.table import Contents, Table, row_numbers
+from fedunlearn.data.settings import Data
+from fedunlearn.data.table import Contents, Table
 from fedunlearn.errors import Refused
-from fedunlearn.settings.definition import Data
 
 
 def read_npz(path: Path, data: Data) -> Contents:
@@ -46,7 +46,7 @@ def _table(path: Path, arrays: dict[str, NDArray[Any]], suffix: str, id_name: st
     if ids is None and id_name != "id" and y is not None and suffix != "_test":
         raise Refused(f'{path} has no array "{id_name}", which data.id-column names.')
     origin = f"{path} (x{suffix})" if suffix else str(path)
-    return Table(origin, x, y, row_numbers(len(x)) if ids is None else ids.astype(str))
+    return Table.of(origin, x, y, ids)
 
 
 def _column(path: Path, arrays: dict[str, NDArray[Any]], name: str, rows: int) -> NDArray[Any] | None:

@@ -15,6 +15,16 @@ class Table:
     y: NDArray[Any] | None
     ids: NDArray[np.str_]
     """Each row's record id: the id column, or else its row number in the file."""
+    numbered: bool = False
+    """Whether the ids are row numbers."""
+
+    @classmethod
+    def of(
+        cls, origin: str, x: NDArray[Any], y: NDArray[Any] | None = None, ids: NDArray[Any] | None = None
+    ) -> "Table":
+        if ids is None:
+            return cls(origin, x, y, np.arange(len(x)).astype(f"U{len(str(len(x)))}"), numbered=True)
+        return cls(origin, x, y, ids.astype(str))
 
     def __len__(self) -> int:
         return len(self.x)
@@ -29,7 +39,3 @@ class Contents:
 
     rows: Table
     test: Table | None = None
-
-
-def row_numbers(count: int) -> NDArray[np.str_]:
-    return np.arange(count).astype(f"U{len(str(count))}")

@@ -84,6 +84,13 @@ class RunFolder:
             self.store.sweep()
             yield
 
+    def is_held(self) -> bool:
+        try:
+            with _locked(self.path, patience=0):
+                return False
+        except Busy:
+            return True
+
     def amend(self, **changes: object) -> None:
         _write_manifest(self.path, self.manifest.model_copy(update=changes))
 
@@ -120,10 +127,11 @@ def _write_manifest(path: Path, contents: Manifest) -> None:
 
 
 @contextmanager
-def _locked(path: Path) -> Iterator[None]:
+def _locked(path: Path, patience: float = 0.05) -> Iterator[None]:
+    """The default patience outlasts another process's look at whether the lock is held."""
     lock = FileLock(path / LOCK, mode=0o600)
     try:
-        lock.acquire(blocking=False)
+        lock.acquire(timeout=patience, poll_interval=0.01)
     except Timeout:
         raise Busy(f"another process is working on {path}. Wait for it, or stop it first.") from None
     try:

@@ -30,6 +30,9 @@ class Manifest(BaseModel, frozen=True):
     clients: tuple[str, ...]
     """The roster, excluded clients too."""
     empty: tuple[str, ...] = ()
+    excluded_rows: dict[str, tuple[str, ...]] = {}
+    excluded_transfer_rows: tuple[str, ...] = ()
+    """These two are what the `exclude` settings' files named at the start."""
     deployed: bool = False
     """Whether the clients are real sites, which only the deployed server can reach."""
 

@@ -1,7 +1,6 @@
 """What was asked, and the receipt that it grows into."""
 
 import secrets
-from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal, Self
 
@@ -11,16 +10,14 @@ from pydantic import (
     ConfigDict,
     Field,
     SerializerFunctionWrapHandler,
-    ValidationError,
     model_serializer,
     model_validator,
 )
 
-from fedunlearn.errors import FedUnlearnError, Refused
-
 MAX_IDS = 1_000_000
 
 Guarantee = Literal["suppressed", "approximate", "exact"]
+Action = Literal["forget", "restore", "follow-up", "commit"]
 Id = Annotated[str, Field(min_length=1, max_length=256)]
 Ids = Annotated[
     tuple[Id, ...],
@@ -88,8 +85,8 @@ class Request(BaseModel, frozen=True):
     """A request in any state. Once `done` or `failed` it is a signed receipt, and never changes."""
 
     id: str = Field(default_factory=lambda: secrets.token_hex(6))
-    state: Literal["queued", "running", "done", "failed"] = "queued"
-    action: Literal["forget", "restore", "follow-up", "commit"] = "forget"
+    state: Literal["queued", "running", "done", "failed", "dry-run"] = "queued"
+    action: Action = "forget"
     refers_to: str | None = None
     """The earlier request that a restore, follow-up or commit concerns."""
     run: str = ""
@@ -97,7 +94,10 @@ class Request(BaseModel, frozen=True):
     method: str | None = None
     by_default: bool = False
     """Whether the method was left to FedUnlearn."""
-    replay: int | None = Field(None, ge=0)
+    replay: int | None = None
+    hold: bool | None = None
+    epsilon: float | None = None
+    delta: float | None = None
     asked_by: str = ""
     asked_at: str = Field(default_factory=now)
     guarantee: Guarantee | None = None
@@ -120,19 +120,13 @@ class Request(BaseModel, frozen=True):
     def but(self, **changes: object) -> "Request":
         return self.model_copy(update=changes)
 
-    def or_raise(self) -> "Request":
-        if self.state == "failed":
-            raise FedUnlearnError(
-                f"request {self.id} failed: {self.error} The model is unchanged, and the request can be made again."
-            )
-        return self
+    def sequel(self, action: Action, asked_by: str) -> "Request":
+        """A new request that concerns this one."""
+        shared = {"run": self.run, "target": self.target, "method": self.method, "hold": self.hold}
+        return Request(action=action, refers_to=self.id, asked_by=asked_by, **shared)
 
-
-def ask_to_forget(client: str | int | Iterable[str | int], **options: object) -> Request:
-    """A request from a caller's own words, or a refusal that says what is wrong with them."""
-    clients = [client] if isinstance(client, str | int) else list(client)
-    try:
-        return Request.model_validate({"target": {"clients": clients or None}, **options})
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise Refused(f"{problem['loc'][-1]}: {problem['msg'].removeprefix('Value error, ')}.") from None
+    @property
+    def erases_disk(self) -> bool:
+        if self.error or self.guarantee == "suppressed":
+            return False
+        return self.action == ("commit" if self.hold else "forget")

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from fedunlearn.errors import NotFound, suggest
 from fedunlearn.ledger.manifest import Manifest
 from fedunlearn.ledger.request import Request
 from fedunlearn.settings.definition import comma_list
@@ -16,18 +17,76 @@ class Standing:
 
     @cached_property
     def in_force(self) -> list[Request]:
-        """Requests to forget, from the moment of acceptance. An erasure that failed still bars its target."""
-        return [request for request in self.requests if request.action == "forget"]
+        """Requests to forget, from the moment of acceptance until they are restored.
+
+        An erasure that failed is still owed, and keeps its target out, unless it named rows that do not exist.
+        """
+        restored = {r.refers_to for r in self.requests if r.action == "restore" and r.model_after}
+        return [
+            request
+            for request in self.requests
+            if request.action == "forget" and request.id not in restored and not request.details.get("void")
+        ]
+
+    @cached_property
+    def erasures(self) -> list[Request]:
+        return [request for request in self.in_force if request.guarantee != "suppressed"]
 
     @cached_property
     def states(self) -> dict[str, str]:
-        """`active`, `excluded` from the start, `barred` with its erasure still owed, or `forgotten`."""
+        """`active`, `excluded` from the start, `barred` while a request is owed, `suppressed` or `forgotten`."""
         states = dict.fromkeys(self.manifest.clients, "active")
         for request in self.in_force:
+            outcome = "suppressed" if request.guarantee == "suppressed" else "forgotten"
             for client in request.target.whole_clients:
                 if states[client] != "forgotten":
-                    states[client] = "forgotten" if request.state == "done" else "barred"
+                    states[client] = outcome if request.state == "done" else "barred"
         return states | dict.fromkeys(comma_list(self.manifest.brief.settings.exclude), "excluded")
+
+    @cached_property
+    def omitted_rows(self) -> dict[str, frozenset[str]]:
+        """For each client that has any, the record ids that it must not use."""
+        omitted = {client: frozenset(ids) for client, ids in self.manifest.excluded_rows.items()}
+        for target in (request.target for request in self.in_force):
+            for client in target.clients if target.clients and target.samples else ():
+                omitted[client] = omitted.get(client, frozenset()).union(target.samples or ())
+        return omitted
+
+    @cached_property
+    def omitted_classes(self) -> frozenset[int]:
+        """Erased classes, as positions in the class list. One that is only suppressed is still trained on."""
+        labels = comma_list(self.manifest.brief.settings.exclude_classes)
+        labels += [request.target.label for request in self.erasures if request.target.label]
+        return frozenset(map(self.manifest.brief.data.class_index, labels))
+
+    @cached_property
+    def omitted_transfer_rows(self) -> frozenset[str]:
+        named = (request.target.transfer_rows or () for request in self.in_force)
+        return frozenset(self.manifest.excluded_transfer_rows).union(*named)
+
+    @cached_property
+    def hidden_classes(self) -> frozenset[int]:
+        """Erased or suppressed."""
+        labels = (request.target.label for request in self.in_force if request.target.label)
+        return self.omitted_classes.union(map(self.manifest.brief.data.class_index, labels))
+
+    @cached_property
+    def held(self) -> Request | None:
+        """The erasure whose old state is on hold. There is at most one."""
+        return next((r for r in self.in_force if r.hold and r.state != "failed" and not self.sequel_of(r)), None)
+
+    def sequel_of(self, earlier: Request) -> Request | None:
+        """Its restore or commit, if one has been asked for and has not failed."""
+        return self._sequels.get(earlier.id)
+
+    def require(self, client: str) -> None:
+        if client not in self.states:
+            hint = suggest(client, self.states)
+            raise NotFound(f'no client "{client}" in this run.{hint} `fedunlearn status` lists all {len(self.states)}.')
+
+    @cached_property
+    def _sequels(self) -> dict[str | None, Request]:
+        return {r.refers_to: r for r in self.requests if r.action in ("restore", "commit") and r.state != "failed"}
 
     @cached_property
     def eligible(self) -> frozenset[str]:
@@ -38,10 +97,5 @@ class Standing:
     @cached_property
     def unchecked(self) -> list[Request]:
         """Erasures made with no client online, whose replay and check are still owed."""
-        owed: list[Request] = []
-        for request in self.requests:
-            if request.state == "done" and request.details.get("follow_up") == "owed":
-                owed.append(request)
-            elif request.action == "follow-up":
-                owed = [earlier for earlier in owed if earlier.id != request.refers_to]
-        return owed
+        followed = {request.refers_to for request in self.requests if request.action == "follow-up"}
+        return [r for r in self.in_force if r.state == "done" and "follow_up" in r.details and r.id not in followed]

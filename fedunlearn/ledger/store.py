@@ -135,8 +135,21 @@ class Store:
             "UPDATE artefacts SET file = NULL, sha256 = NULL WHERE kind = ? AND key = ?", kind, str(key)
         )
 
+    def hold(self) -> None:
+        """Remember the store as it is, and keep its files whatever is replaced from now on."""
+        for table in ("artefacts", "made_from"):
+            self._database.execute(f"INSERT INTO held_{table} SELECT * FROM {table}")
+
+    def end_hold(self, restore: bool) -> None:
+        for table in ("artefacts", "made_from"):
+            if restore:
+                self._database.execute(f"DELETE FROM {table}")
+                self._database.execute(f"INSERT INTO {table} SELECT * FROM held_{table}")
+            self._database.execute(f"DELETE FROM held_{table}")
+
     def strays(self) -> list[Path]:
-        named = {row[0] for row in self._database.execute("SELECT file FROM artefacts")}
+        rows = self._database.execute("SELECT file FROM artefacts UNION ALL SELECT file FROM held_artefacts")
+        named = {row[0] for row in rows}
         return [path for path in self.folder.iterdir() if path.name not in named]
 
     def sweep(self) -> None:

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
+from fedunlearn.errors import Refused
 from fedunlearn.ledger.folder import RunFolder
 from fedunlearn.serving.averaged import Averaged
 
@@ -27,9 +28,17 @@ class Served(Protocol):
         """In evaluation mode, mapping a batch to logits."""
 
 
-KINDS: dict[str, Callable[[RunFolder], Served]] = {"fedavg": Averaged}
+# By strategy. Any other is a server rule, and those all serve the latest checkpoint.
+KINDS: dict[str, Callable[[RunFolder], Served]] = {}
 
 
 def served(folder: RunFolder) -> Served:
     with folder.database.transaction(write=False):
-        return KINDS[folder.settings.strategy](folder)
+        return KINDS.get(folder.settings.strategy, Averaged)(folder)
+
+
+def current(folder: RunFolder) -> Served:
+    """The served model, for a caller that cannot do without one."""
+    if not (model := served(folder)).tensors:
+        raise Refused("this run has no model to serve yet. Train it first.")
+    return model

@@ -4,24 +4,11 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from fedunlearn.data.settings import Data
+from fedunlearn.errors import Refused
+from fedunlearn.models.settings import Model
+from fedunlearn.purge.settings import Purge
 from fedunlearn.settings.section import Section
-
-MAX_CLIENTS = 1_000_000
-
-
-class Data(Section):
-    source: str = "digits"
-    test: str = ""
-    test_share: float = Field(0.2, ge=0, lt=1)
-    id_column: str = ""
-    limit: int = Field(0, ge=0)
-    clients: int = Field(10, ge=1, le=MAX_CLIENTS)
-    partition: Literal["dirichlet", "iid"] = "dirichlet"
-    alpha: float = Field(0.5, gt=0)
-
-
-class Model(Section):
-    name: str = "mlp"
 
 
 class Local(Section):
@@ -47,10 +34,16 @@ class Scenario(Section):
 
 class Settings(Section):
     seed: int = Field(0, ge=0)
-    strategy: Literal["fedavg"] = "fedavg"
+    strategy: Literal["fedavg", "purge"] = "fedavg"
     rounds: int = Field(30, ge=1)
     fraction: float = Field(1.0, gt=0, le=1)
     exclude: str = ""
+    exclude_samples: str = ""
+    exclude_transfer_rows: str = ""
+    exclude_classes: str = ""
+    serve: str = ""
+    serve_certificate: str = ""
+    serve_key: str = ""
     timeout: float = Field(600.0, gt=0, le=1e6)
     threads: int = Field(1, ge=1, le=1024)
     device: Literal["cpu", "cuda"] = "cpu"
@@ -58,6 +51,7 @@ class Settings(Section):
     model: Model = Model()
     local: Local = Local()
     log: Log = Log()
+    purge: Purge = Purge()
     scenario: Scenario = Scenario()
 
     def dotted(self) -> dict[str, Any]:
@@ -82,3 +76,14 @@ def comma_list(text: str) -> list[str]:
     ['3', "St. Mary's"]
     """
     return [item.strip() for item in text.split(",") if item.strip()]
+
+
+def sample_files(text: str) -> list[tuple[str, str]]:
+    """
+    >>> sample_files("3:rows.txt, 4:more.txt")
+    [('3', 'rows.txt'), ('4', 'more.txt')]
+    """
+    pairs = [item.partition(":")[::2] for item in comma_list(text)]
+    if not all(client and file for client, file in pairs):
+        raise Refused(f'exclude-samples takes "CLIENT:FILE", separated by commas, not "{text}".')
+    return pairs

@@ -8,12 +8,12 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from fedunlearn.data.settings import is_path
 from fedunlearn.errors import Refused, suggest
-from fedunlearn.settings.definition import Settings, flatten
+from fedunlearn.settings.definition import Settings, flatten, sample_files
 
-BUILT_IN_SOURCES = ("digits",)
-PATHS = ("data.source", "data.test")
-MAY_CHANGE = ("rounds", "timeout")
+PATHS = ("data.source", "data.test", "purge.transfer", "exclude-transfer-rows", "serve-certificate", "serve-key")
+MAY_CHANGE = ("rounds", "timeout", "serve", "serve-certificate", "serve-key")
 
 
 @dataclass(frozen=True)
@@ -29,15 +29,19 @@ def load(file: Path | None, overrides: Mapping[str, Any], stored: Experiment | N
     if file:
         values, home = _read(file), file.absolute().parent
     elif stored:
-        values, home = stored.settings.dotted(), stored.home
+        values, home = stored.settings.dotted() | {"serve": ""}, stored.home  # staying up is asked for each time
     else:
         values = {}
     typed = flatten(dict(overrides))
     values |= {key: str(value) if isinstance(value, Path) else value for key, value in typed.items()}
     values = parse(values).dotted()
     for key in PATHS:
-        if values[key] and values[key] not in BUILT_IN_SOURCES:
+        if is_path(values[key]):
             values[key] = str(_locate(values[key], home, typed=key in typed))
+    values["exclude-samples"] = ",".join(
+        f"{client}:{_locate(name, home, typed='exclude-samples' in typed)}"
+        for client, name in sample_files(values["exclude-samples"])
+    )
     return Experiment(parse(values), home)
 
 

@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
-from flwr.serverapp import Grid
-
 from fedunlearn.errors import Refused
 from fedunlearn.ledger.folder import RunFolder
 from simulations.engines.actors import ray_grid
 from simulations.engines.local import local_grid
+from strategies.grid import ClientGrid
 
-Engine = Callable[[RunFolder], AbstractContextManager[Grid]]
+Engine = Callable[[RunFolder], AbstractContextManager[ClientGrid]]
 
 ENGINES: dict[str, Engine] = {"local": local_grid, "ray": ray_grid}
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 from flwr.serverapp import Grid
 
 from fedunlearn.ledger.folder import RunFolder
-from fedunlearn.ledger.request import Guarantee, Request
+from fedunlearn.ledger.request import Guarantee, Request, Target
 from fedunlearn.ledger.store import Staged
 from strategies.base import RunStrategy
 
@@ -19,9 +19,12 @@ S = TypeVar("S", bound=RunStrategy)
 class Candidate:
     """A result that is not yet live."""
 
-    guarantee: Guarantee
+    guarantee: Guarantee | None
+    """None for a restore."""
     staged: Sequence[Staged] = ()
     """Each replaces the artefact of its name, and whatever was made from that one goes."""
+    retired: Sequence[str] = ()
+    """Names of artefacts that go without a replacement."""
     client_rounds: int = 0
     details: Mapping[str, Any] = field(default_factory=dict)
     """For the receipt: figures and hashes, never tensors."""
@@ -31,13 +34,33 @@ class Unlearner(ABC, Generic[S]):
     """It keeps no state and changes nothing that is live: it reads the run, may ask clients for work, and
     returns a candidate. The target is already barred, so the strategy leaves it out of any round."""
 
+    name: ClassVar[str]
+    options: ClassVar[tuple[str, ...]] = ()
+    """Which of a request's options it takes."""
+    strategy: ClassVar[type[RunStrategy]]
+    """The kind of run that it works on."""
     promise: ClassVar[Guarantee]
-    needs_clients: ClassVar[bool] = False
-    """Whether it can do nothing with every client offline."""
 
     @abstractmethod
     def refusal(self, folder: RunFolder, request: Request) -> str | None:
         """Why it cannot answer this request on this run, if it cannot."""
 
+    def is_default_for(self, target: Target) -> bool:
+        """Whether a request that names no method may get this one."""
+        return True
+
+    def needs_clients(self, request: Request) -> bool:
+        """Whether it can do nothing for this request with every client offline."""
+        return request.target.samples is not None
+
+    def plan(self, folder: RunFolder, request: Request) -> dict[str, Any]:
+        """The work that the request would cost, for `--dry-run`."""
+        return {}
+
+    def withdraw(self, strategy: S, request: Request) -> Sequence[str]:
+        """Names of artefacts that must leave the served model at once, before the work starts."""
+        return ()
+
     @abstractmethod
-    def unlearn(self, strategy: S, grid: Grid, request: Request) -> Candidate: ...
+    def unlearn(self, strategy: S, grid: Grid, request: Request) -> Candidate:
+        """Raises `FedUnlearnError` where it fails, and `Refused` where the request turns out to be void."""

@@ -33,9 +33,14 @@ QUORUM = 2 / 3
 
 
 class LMCleaner(Unlearner[Averaging]):
+    name = "lmcleaner"
+    options = ("replay", "hold", "epsilon", "delta")
+    strategy = Averaging
     promise = "approximate"
 
     def refusal(self, folder: RunFolder, request: Request) -> str | None:
+        if not request.target.clients:
+            return "it forgets clients, or rows of a client."
         log = RoundLog(folder)
         first = min(log.rounds_of(request.target.clients or ()), default=None)
         if first and first < log.oldest:
@@ -88,7 +93,7 @@ class Erasure:
         rounds = self.sweep.rewrite(range(self.first, self.log.rounds + 1), strength=1.0)
         staged = [item for done in rounds for item in self.log.stage(done, exact=False)]
         details |= self._details(strength=1.0, replayed=0, checked=False, note=note)
-        return Candidate("approximate", staged, self.client_rounds, details)
+        return Candidate("approximate", staged, client_rounds=self.client_rounds, details=details)
 
     def replayed(self, replay: int) -> Candidate:
         for strength, rounds in self._ladder(replay):
@@ -143,7 +148,12 @@ class Erasure:
         if begin > self.first and not (verdict and verdict.passed):
             return None  # where every touched round was real, there is no correction to doubt
         details = self._details(**attempt, checked=True, absent=sorted(absent))
-        return Candidate("exact" if exact and not absent else "approximate", staged, self.client_rounds, details)
+        return Candidate(
+            "exact" if exact and not absent else "approximate",
+            staged,
+            client_rounds=self.client_rounds,
+            details=details,
+        )
 
     def _require_quorum(self, done: Round) -> None:
         logged = self.log.cohort(done.number)

@@ -12,11 +12,16 @@ from strategies.unlearners.base import Candidate, Unlearner
 
 
 class Retrain(Unlearner[Averaging]):
+    name = "retrain"
+    options = ("hold",)
+    strategy = Averaging
     promise = "exact"
-    needs_clients = True
+
+    def needs_clients(self, request: Request) -> bool:
+        return True
 
     def refusal(self, folder: RunFolder, request: Request) -> str | None:
-        return None
+        return "only a purge run has transfer rows." if request.target.transfer_rows else None
 
     def unlearn(self, strategy: Averaging, grid: Grid, request: Request) -> Candidate:
         log = strategy.log
@@ -32,4 +37,4 @@ class Retrain(Unlearner[Averaging]):
                 )
             staged += log.stage(done, exact=True)
             point = done.end
-        return Candidate("exact", staged, log.rounds - clean, {"from_round": clean + 1})
+        return Candidate("exact", staged, client_rounds=log.rounds - clean, details={"from_round": clean + 1})

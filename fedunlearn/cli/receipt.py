@@ -1,0 +1,32 @@
+"""Printing a receipt."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from fedunlearn.ledger.request import Request
+
+
+def show(receipt: "Request", json: bool) -> None:
+    if json:
+        print(receipt.model_dump_json())
+    elif receipt.state == "dry-run":
+        print(f"Would forget {receipt.target} with {receipt.method} ({receipt.guarantee}). Nothing was changed.")
+        for name, value in receipt.details.items():
+            print(f"  {name.replace('_', ' ')}: {value}")
+    else:
+        print(_headline(receipt), *(receipt.details[n] for n in ("note", "hold") if n in receipt.details), sep="\n")
+        print(f"model    {receipt.model_after}\nreceipt  {receipt.id}")
+
+
+def _headline(receipt: "Request") -> str:
+    if receipt.action == "restore":
+        return f"Restored {receipt.target}: request {receipt.refers_to} is no longer in force."
+    if receipt.action == "commit":
+        return f"Committed request {receipt.refers_to}: the old state is erased from disk."
+    if receipt.guarantee == "suppressed":
+        cure = "retrain" if receipt.target.label else "lmcleaner or retrain"
+        return f"Suppressed, not erased: the weights still hold {receipt.target}. To erase it, use --method {cure}."
+    return (
+        f"Forgot {receipt.target} with {receipt.method} ({receipt.guarantee}) in {receipt.seconds} s "
+        f"and {receipt.client_rounds} client rounds."
+    )

@@ -1,0 +1,7 @@
+"""The `[model]` settings."""
+
+from fedunlearn.settings.section import Section
+
+
+class Model(Section):
+    name: str = "mlp"

@@ -1,0 +1,1 @@
+"""PURGE: exact forgetting, by confining each client-teacher to one student."""

@@ -1,0 +1,174 @@
+"""The routes. They only read the ledger and queue requests; the loop does the work."""
+
+from typing import Annotated, Any, Protocol
+
+from fastapi import APIRouter, Depends, FastAPI, HTTPException, Response, Security
+from fastapi import Request as Call
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from fastapi.security import HTTPBearer
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from pydantic import BaseModel
+
+from fedunlearn.errors import FedUnlearnError, NotFound, Refused
+from fedunlearn.federation import Sequel
+from fedunlearn.ledger import status
+from fedunlearn.ledger.ask import Ask
+from fedunlearn.ledger.folder import RunFolder
+from fedunlearn.ledger.request import Request, Target
+from fedunlearn.service.gate import Caller, Gate
+from fedunlearn.service.metrics import exposition
+from fedunlearn.serving.output import safetensors_bytes
+from fedunlearn.serving.served import current
+
+
+class Desk(Protocol):
+    """Decides what is accepted, which depends on the methods, and so lies outside the core."""
+
+    @property
+    def folder(self) -> RunFolder: ...
+
+    def submit(self, ask: Ask, asked_by: str) -> Request: ...
+
+    def submit_sequel(self, action: Sequel, request_id: str, asked_by: str) -> Request: ...
+
+
+class Problem(BaseModel):
+    detail: str
+
+
+PROBLEMS = {
+    400: "The body cannot be read.",
+    401: "The token is missing or wrong.",
+    403: "The token does not give this right.",
+    404: "No such client, class, row or request.",
+    409: "It cannot be done on this run.",
+    413: "The body is too large.",
+    422: "The call is malformed.",
+    429: "Too many calls.",
+}
+
+
+def _problems(*codes: int) -> dict[int | str, dict[str, Any]]:
+    return {code: {"model": Problem, "description": PROBLEMS[code]} for code in codes}
+
+
+async def _caller(call: Call) -> Caller:
+    caller: Caller = call.state.caller
+    return caller
+
+
+async def _desk(call: Call) -> Desk:
+    desk: Desk = call.app.state.desk
+    return desk
+
+
+Who = Annotated[Caller, Depends(_caller)]
+TheDesk = Annotated[Desk, Depends(_desk)]
+
+
+async def _operator_only(caller: Who) -> None:
+    if caller.client is not None:
+        raise HTTPException(403, "this needs the operator's token.")
+
+
+def _may_see(caller: Caller, target: Target) -> bool:
+    return caller.client is None or target.clients == (caller.client,)
+
+
+_bearer = Security(HTTPBearer(auto_error=False))  # for the description: the gate has already checked it
+anyone = APIRouter(dependencies=[_bearer], responses=_problems(401, 403, 429))
+operator = APIRouter(dependencies=[_bearer, Depends(_operator_only)], responses=_problems(401, 403, 429))
+
+
+@anyone.post(
+    "/v1/requests",
+    status_code=202,
+    responses=_problems(400, 404, 409, 413, 422) | {200: {"model": Request, "description": "A dry run."}},
+)
+def ask_to_forget(ask: Ask, caller: Who, desk: TheDesk, response: Response) -> Request:
+    """Queue a request. It is on disk, and its target is barred, before the answer is sent."""
+    if not _may_see(caller, ask):
+        raise HTTPException(403, f'this token may ask only for client "{caller.client}".')
+    if caller.client is not None and (ask.replay is not None or ask.hold or ask.epsilon):
+        raise HTTPException(403, "replay, hold and epsilon shape everyone's model, and need the operator's token.")
+    request = desk.submit(ask, caller.name)
+    if ask.dry_run:
+        response.status_code = 200
+    else:
+        response.headers["Location"] = f"/v1/requests/{request.id}"
+    return request
+
+
+@anyone.get("/v1/requests")
+def list_requests(caller: Who, desk: TheDesk) -> list[Request]:
+    """Requests and receipts, oldest first. A client sees its own."""
+    return [request for request in desk.folder.requests.all() if _may_see(caller, request.target)]
+
+
+@anyone.get("/v1/requests/{request_id}", responses=_problems(404, 422))
+def get_request(request_id: str, caller: Who, desk: TheDesk) -> Request:
+    """One request. Once it is `done` or `failed`, this is its signed receipt."""
+    request = desk.folder.requests.get(request_id)
+    if not _may_see(caller, request.target):
+        raise HTTPException(403, f'this token may ask only about client "{caller.client}".')
+    return request
+
+
+@operator.post("/v1/requests/{request_id}/restore", status_code=202, responses=_problems(404, 409, 422))
+def restore(request_id: str, caller: Who, desk: TheDesk) -> Request:
+    """Lift a suppression, or undo an erasure that is on hold."""
+    return desk.submit_sequel("restore", request_id, caller.name)
+
+
+@operator.post("/v1/requests/{request_id}/commit", status_code=202, responses=_problems(404, 409, 422))
+def commit(request_id: str, caller: Who, desk: TheDesk) -> Request:
+    """End an erasure's hold, and delete the old state."""
+    return desk.submit_sequel("commit", request_id, caller.name)
+
+
+@operator.get("/v1/status")
+def get_status(desk: TheDesk) -> status.Status:
+    return status.read(desk.folder)
+
+
+@operator.get(
+    "/v1/model",
+    response_class=Response,
+    responses=_problems(409) | {200: {"content": {"application/octet-stream": {}}}},
+)
+def get_model(desk: TheDesk) -> Response:
+    """The served weights, as safetensors."""
+    weights = safetensors_bytes(current(desk.folder), desk.folder.brief.data)
+    return Response(weights, media_type="application/octet-stream")
+
+
+@operator.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
+def get_metrics(desk: TheDesk) -> Response:
+    return Response(exposition(status.read(desk.folder)), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+async def healthz() -> dict[str, str]:
+    return {"status": "ok"}
+
+
+def build(desk: Desk, operator_token: str) -> FastAPI:
+    # FastAPI's own documentation pages load scripts from other hosts.
+    app = FastAPI(title="FedUnlearn", version="1", docs_url=None, redoc_url=None)
+    app.state.desk = desk
+    app.get("/healthz")(healthz)
+    app.include_router(anyone)
+    app.include_router(operator)
+    app.add_middleware(Gate, folder=desk.folder, operator_token=operator_token)
+    app.add_exception_handler(FedUnlearnError, _explain)
+    app.add_exception_handler(RequestValidationError, _explain)
+    return app
+
+
+async def _explain(call: Call, error: Exception) -> Response:
+    if isinstance(error, RequestValidationError):
+        problem = error.errors()[0]
+        where = ".".join(ascii(part).strip("'") for part in problem["loc"])
+        return JSONResponse({"detail": f"{where}: {problem['msg'].removeprefix('Value error, ')}."}, 422)
+    code = 404 if isinstance(error, NotFound) else 409 if isinstance(error, Refused) else 500
+    return JSONResponse({"detail": str(error)}, code)

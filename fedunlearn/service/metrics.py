@@ -1,0 +1,34 @@
+"""A run's figures for Prometheus, read from the ledger at each scrape, so that they survive restarts."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from prometheus_client import generate_latest
+from prometheus_client.core import GaugeMetricFamily, Metric, SummaryMetricFamily
+from prometheus_client.registry import Collector
+
+from fedunlearn.ledger.status import Status
+
+
+@dataclass(frozen=True)
+class Figures(Collector):
+    status: Status
+
+    def collect(self) -> Iterator[Metric]:
+        run = self.status
+        yield GaugeMetricFamily("fedunlearn_rounds", "Completed rounds.", run.rounds)
+        yield GaugeMetricFamily("fedunlearn_dropped_replies", "Replies left out of a round.", len(run.dropped_replies))
+        clients = Counter(run.clients.values())
+        requests = dict.fromkeys(("queued", "running", "done", "failed"), 0) | Counter(r.state for r in run.requests)
+        for name, counts in (("clients", clients), ("requests", requests)):
+            family = GaugeMetricFamily(f"fedunlearn_{name}", f"{name.title()} in each state.", labels=["state"])
+            for state, count in counts.items():
+                family.add_metric([state], count)
+            yield family
+        seconds = [request.seconds or 0.0 for request in run.requests if request.finished]
+        yield SummaryMetricFamily("fedunlearn_request_seconds", "Work on requests.", len(seconds), sum(seconds))
+
+
+def exposition(status: Status) -> bytes:
+    return generate_latest(Figures(status))

@@ -1,0 +1,42 @@
+"""Which method a request gets."""
+
+from typing import Any
+
+from fedunlearn.errors import Refused, suggest
+from fedunlearn.ledger.folder import RunFolder
+from fedunlearn.ledger.request import Request
+from strategies.table import strategy_of
+from strategies.unlearners.base import Unlearner
+from strategies.unlearners.table import UNLEARNERS
+
+OPTIONS = ("replay", "hold", "epsilon", "delta")
+
+
+def unlearner(folder: RunFolder, name: str | None) -> Unlearner[Any]:
+    available = _available(folder)
+    if name in available:
+        return available[name]
+    known = {method.name for method in UNLEARNERS}
+    problem = (
+        f'{name} does not work on a run with strategy = "{folder.settings.strategy}".'
+        if name in known
+        else f'unknown method "{name}".{suggest(str(name), known)}'
+    )
+    raise Refused(f"{problem} This run's methods are {', '.join(available)}.")
+
+
+def choose(folder: RunFolder, request: Request) -> Request:
+    """The request with its method and that method's promise filled in, or else a refusal."""
+    defaults = [method for method in _available(folder).values() if method.is_default_for(request.target)]
+    refusals = []
+    for method in defaults if request.by_default else [unlearner(folder, request.method)]:
+        foreign = [name for name in OPTIONS if getattr(request, name) is not None and name not in method.options]
+        refusal = f"it does not take {foreign[0]}." if foreign else method.refusal(folder, request)
+        if refusal is None:
+            return request.but(method=method.name, guarantee=method.promise)
+        refusals.append(f"{method.name} cannot forget {request.target}: {refusal}")
+    raise Refused(refusals[0])
+
+
+def _available(folder: RunFolder) -> dict[str, Unlearner[Any]]:
+    return {method.name: method for method in UNLEARNERS if issubclass(strategy_of(folder), method.strategy)}

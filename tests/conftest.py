@@ -1,0 +1,86 @@
+import itertools
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+import fedunlearn
+from fedunlearn import quiet
+
+os.environ.update(quiet.SWITCHES)
+os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+settings.load_profile("seeded")
+
+ROOT = Path(__file__).parent.parent
+SMALL = {"rounds": 8, "data.clients": 5, "data.limit": 600, "local.lr": 0.1, "local.batch-size": 16}
+
+
+@pytest.fixture
+def train(tmp_path):
+    """Trains a small run on digits. Keywords are settings, with `__` for a dot and `_` for a hyphen."""
+    numbers = itertools.count()
+
+    def train(out=None, engine="local", **changes):
+        changes = {key.replace("__", ".").replace("_", "-"): value for key, value in changes.items()}
+        out = out or tmp_path / f"run{next(numbers)}"
+        return fedunlearn.train(out=out, settings=SMALL | changes, engine=engine, home=tmp_path)
+
+    return train
+
+
+@pytest.fixture(scope="session")
+def _trained_once(tmp_path_factory):
+    return fedunlearn.train(out=tmp_path_factory.mktemp("trained"), settings=SMALL).path
+
+
+@pytest.fixture
+def run(_trained_once, tmp_path):
+    """A copy of what `train()` gives."""
+    return fedunlearn.Run(shutil.copytree(_trained_once, tmp_path / "copied"))
+
+
+@pytest.fixture
+def small_flags():
+    """The settings of `train()`, for the command line."""
+    return [flag for key, value in SMALL.items() for flag in ("--set", f"{key}={value}")]
+
+
+@pytest.fixture
+def cli(tmp_path):
+    """Runs the installed command, checks its exit code, and returns what it printed; parsed, with `--json`."""
+
+    def cli(*arguments, code=0, env=None):
+        command = ["fedunlearn", *map(str, arguments)]
+        done = subprocess.run(
+            command,
+            cwd=tmp_path,
+            env=os.environ | (env or {}),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == code, done.stderr
+        assert "Traceback" not in done.stderr
+        return done.stderr if code else json.loads(done.stdout) if "--json" in command else done.stdout
+
+    return cli
+
+
+@pytest.fixture
+def snapshot():
+    """Every file under a folder, with its contents."""
+    return lambda folder: {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    folder = Path(os.environ.get("FEDUNLEARN_TEST_DATA") or ROOT.parent / "shared" / "data")
+    if not folder.is_dir():
+        pytest.skip(f"the public data sets are not in {folder}; name their folder in FEDUNLEARN_TEST_DATA")
+    return folder
