@@ -28,7 +28,7 @@ _SQUARE_ROOT_RANK = 16
 
 
 def flatten(tensors: Iterable[Tensor]) -> Tensor:
-    return torch.cat([tensor.reshape(-1) for tensor in tensors])
+    return torch.cat([(tensor.to_dense() if tensor.is_sparse else tensor).reshape(-1) for tensor in tensors])
 
 
 def unflatten(vector: Tensor, shapes: Sequence[torch.Size]) -> list[Tensor]:
@@ -88,9 +88,7 @@ class _Graph:
         self._scope = _Scope(model)
         self._tensors = {f"model.{name}": tensor for name, tensor in tensors.items()}
         self.outputs: list[Tensor] = []
-        with model.register_forward_hook(
-            lambda _, __, output, found=self.outputs: found.extend(_main(output))
-        ):
+        with model.register_forward_hook(lambda _, __, output, found=self.outputs: found.extend(_main(output))):
             self.loss = self._within(lambda: objective.loss(model))
 
     def _within(self, work: Callable[[], _T]) -> _T:
@@ -208,23 +206,17 @@ class Curvature:
         if min(self.rank, self.probes) < 1:
             raise Refused(f"The rank and the probes must be 1 or more, not {self.rank} and {self.probes}.")
 
-    def at(
-        self, objective: Objective, theta: Tensor, *, start: Tensor | None = None, seed: int = 0
-    ) -> Response:
+    def at(self, objective: Objective, theta: Tensor, *, start: Tensor | None = None, seed: int = 0) -> Response:
         """The linear map `v -> (H + λI) v` at `theta`. The global random state is used only by the model.
 
         `low_rank` is exact along `start`, so give it the vector that is about to be multiplied.
         """
         # The fused kernels for attention and recurrent layers have no second derivative.
         with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH), torch.backends.cudnn.flags(enabled=False):
-            product = self._product(
-                _Graph(objective, theta), theta, start, torch.Generator().manual_seed(seed)
-            )
+            product = self._product(_Graph(objective, theta), theta, start, torch.Generator().manual_seed(seed))
         return lambda v: product(v) + self.damping * v
 
-    def _product(
-        self, graph: _Graph, theta: Tensor, start: Tensor | None, generator: torch.Generator
-    ) -> Response:
+    def _product(self, graph: _Graph, theta: Tensor, start: Tensor | None, generator: torch.Generator) -> Response:
         match self.mode:
             case "exact":
                 return graph.hessian(graph.loss, graph.leaves)

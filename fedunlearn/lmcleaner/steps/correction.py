@@ -1,0 +1,104 @@
+"""Work out everything that serving some requests would change, without changing any of it."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from fedunlearn.errors import Refused
+from fedunlearn.lmcleaner.propagation import Point
+from fedunlearn.lmcleaner.steps import noise
+from fedunlearn.lmcleaner.steps.audit import Audit
+from fedunlearn.lmcleaner.steps.derivatives import Derivatives
+from fedunlearn.lmcleaner.steps.fidelity import FAITHFUL, check_log
+from fedunlearn.lmcleaner.steps.log import Snapshot, StepLog
+from fedunlearn.lmcleaner.steps.removal import Removal, in_order
+from fedunlearn.lmcleaner.steps.requests import Request, Ticket
+from fedunlearn.lmcleaner.steps.response import LinearResponse
+from fedunlearn.lmcleaner.steps.settings import Settings
+from fedunlearn.lmcleaner.steps.stability import C
+from fedunlearn.lmcleaner.steps.sweep import Sweep, choose_route
+from fedunlearn.lmcleaner.steps.training import Training
+
+
+@dataclass(frozen=True)
+class Correction:
+    """Read `audit`, then hand it to `apply_correction`. It holds a rewritten copy of the log's tail."""
+
+    audit: Audit
+    state: Snapshot = field(repr=False)
+    log: StepLog = field(repr=False)
+    revision: int = field(default=0, repr=False)
+    tickets: Sequence[Ticket] = field(default=(), repr=False)
+
+
+def compute(
+    training: Training,
+    derivatives: Derivatives,
+    log: StepLog,
+    removal: Removal,
+    settings: Settings,
+    *,
+    check: bool,
+) -> Correction:
+    ranks, now = training.ranks, training.read()
+    route = choose_route(training, log, removal, settings)
+    response = LinearResponse(derivatives, ranks, settings, removal.steps, damping=settings.damping)
+    with derivatives.session():
+        mismatch = check_log(training, derivatives, log, removal.steps[0]) if check else None
+        sweep = Sweep(training, derivatives, log, removal, route, response)
+        state = sweep.run(now)
+    if ranks.any(not state.point.weights.isfinite().all()):
+        raise Refused('The corrected weights are not finite, so nothing was changed. Try method="replay".')
+    v = ranks.whole(state.point.weights - now.point.weights)
+    norm = v.norm().item()
+    exact = route.replay and mismatch is not None and mismatch <= FAITHFUL
+    audit = Audit(
+        batches=in_order(removal.batches),
+        samples=in_order(removal.samples),
+        steps=removal.steps,
+        applied_at=log.step,
+        refeed=removal.refeed,
+        method="replay" if route.replay else "correct",
+        guarantee="exact" if exact else "approximate",
+        norm=norm,
+        sha256=hashlib.sha256(v.cpu().numpy().data).hexdigest(),
+        mismatch=mismatch,
+        stale_buffers=bool(training.buffer_names) and not route.buffers,
+        gradient_calls=sweep.gradient_calls,
+        bound=0.0 if exact else C * norm,
+    )
+    if not route.replay:
+        decay = response.decay
+        decay.record(norm, carried_with_curvature=False)
+        audit = replace(
+            audit,
+            mode=settings.mode,
+            curvature_calls=response.calls,
+            horizon=decay.steps,
+            initial_norm=decay.peak,
+            gamma=decay.gamma,
+            bound=decay.bound,
+            damping=response.damping,
+            damped_steps=response.damped_steps,
+        )
+    return Correction(audit, state, log.rewritten(sweep.entries, sweep.snapshots))
+
+
+def with_noise(
+    correction: Correction, training: Training, requests: Sequence[Request], earlier: Sequence[Audit]
+) -> Correction:
+    audit = noise.calibrate(correction.audit, requests, earlier)
+    if not audit.noise_std:
+        return replace(correction, audit=audit)
+    added, last, point = (
+        noise.draw(training, audit.noise_std),
+        correction.log.entries[-1],
+        correction.state.point,
+    )
+    logged = added if last.noise is None else added + last.noise.to(added)
+    return replace(
+        correction,
+        audit=audit,
+        state=replace(correction.state, point=Point(point.weights + added, point.state)),
+        log=correction.log.rewritten([replace(last, noise=logged)], {}),
+    )

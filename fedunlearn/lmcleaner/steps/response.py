@@ -1,0 +1,62 @@
+"""Estimate by curvature how a logged gradient changes when the weights are shifted by `v`."""
+
+from bisect import bisect_right
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from fedunlearn.lmcleaner.propagation import Response
+from fedunlearn.lmcleaner.steps.derivatives import Derivatives
+from fedunlearn.lmcleaner.steps.log import Entry
+from fedunlearn.lmcleaner.steps.ranks import Ranks
+from fedunlearn.lmcleaner.steps.settings import Settings
+from fedunlearn.lmcleaner.steps.stability import C, Decay, overshoot_rate, stabilise
+
+_DECAYED = 1e-4
+
+
+@dataclass
+class LinearResponse:
+    """`(H + λI) v` for the steps of one pass, in order, and nothing past the horizon."""
+
+    derivatives: Derivatives
+    ranks: Ranks
+    settings: Settings
+    deleted_steps: tuple[int, ...]
+    decay: Decay = field(default_factory=Decay)
+    calls: int = 0
+    damping: float = 0.0
+    damped_steps: int = 0
+    _operators: Iterable[Response] = ()
+
+    def __call__(self, entry: Entry, theta: Tensor, v: Tensor) -> Tensor:
+        settings, size = self.settings, self.ranks.norm(v)
+        wanted = C * size > settings.tolerance and size > _DECAYED * self.decay.peak
+        wanted = wanted and within_horizon(entry.step, self.deleted_steps, settings.horizon)
+        if wanted:
+            self._build(entry, theta, v)
+        self.decay.record(size, carried_with_curvature=wanted)
+        if not wanted:
+            return torch.zeros_like(v)
+        h = self.derivatives.product(self._operators, v)
+        dot = self.ranks.dot
+        damping, share = stabilise(size**2, dot(v, h), dot(h, h), overshoot_rate(entry), settings.damping)
+        self.damping = max(self.damping, damping)
+        self.damped_steps += damping > settings.damping or share < 1
+        return share * (h + damping * v)
+
+    def _build(self, entry: Entry, theta: Tensor, v: Tensor) -> None:
+        cost = {"diag": self.settings.probes, "low_rank": self.settings.rank}.get(self.settings.mode)
+        if cost is None or self.decay.steps % self.settings.refresh == 0:
+            # `g(θ + v) - g(θ)` is `H v` to second order with `H` at the midpoint, and only to first at `θ`.
+            operators = self.derivatives.curvature(self.settings.undamped, entry, theta + v / 2, v)
+            self._operators = operators if cost is None else list(operators)
+            self.calls += cost or 1
+
+
+def within_horizon(step: int, deleted_steps: tuple[int, ...], horizon: int) -> bool:
+    """Each deleted step gives a fresh nudge, so the count starts again at it."""
+    before = bisect_right(deleted_steps, step)
+    return before > 0 and step - deleted_steps[before - 1] <= horizon

@@ -1,0 +1,61 @@
+"""A logged optimiser step as a pure function. PyTorch's own optimiser does the arithmetic, on copies."""
+
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from fedunlearn.lmcleaner.curvature import unflatten
+from fedunlearn.lmcleaner.propagation import Point
+from fedunlearn.lmcleaner.steps.log import Entry
+from fedunlearn.lmcleaner.steps.training import Training
+
+
+class OptimizerRule:
+    def __init__(self, training: Training) -> None:
+        self._training = training
+        self._weights = training.weights()
+        self._parameters = unflatten(self._weights, training.shapes)
+        groups = [{"params": [self._parameters[i] for i in group]} for group in training.groups]
+        self._optimizer = type(training.optimizer)(groups)  # type: ignore[call-arg]
+
+    @torch.no_grad()
+    def __call__(self, entry: Entry, point: Point, gradient: Tensor) -> Point:
+        if entry.gradient is not None:
+            point = self._step(entry, point, gradient)
+        if entry.noise is None:
+            return point
+        return Point(point.weights + entry.noise.to(point.weights), point.state)
+
+    def trajectory(self, point: Point, entries: Iterable[Entry]) -> Iterator[Point]:
+        """`θ[s]` before each logged step and after the last, rebuilt from the logged gradients."""
+        yield point
+        for entry in entries:
+            point = self(entry, point, logged_gradient(entry, point.weights))
+            yield point
+
+    def _step(self, entry: Entry, point: Point, gradient: Tensor) -> Point:
+        optimizer, parameters = self._optimizer, self._parameters
+        self._weights.copy_(point.weights)
+        optimizer.state.clear()
+        for name, value in point.state.items():
+            place, key = name.split(".")
+            optimizer.state[parameters[int(place)]][key] = value.clone()
+        for group, logged in zip(optimizer.param_groups, entry.groups, strict=True):
+            group.update(logged, params=group["params"])
+        for i, piece in enumerate(unflatten(gradient, self._training.shapes)):
+            parameters[i].grad = None if i in entry.unused else piece.clone()
+        if entry.max_norm is not None:
+            norm = torch.nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
+            torch.nn.utils.clip_grads_with_norm_(parameters, entry.max_norm, self._training.ranks.total_norm(norm))
+        optimizer.step()
+        state = {
+            f"{i}.{key}": value
+            for i, parameter in enumerate(parameters)
+            for key, value in optimizer.state.get(parameter, {}).items()
+        }
+        return Point(self._weights.clone(), state)
+
+
+def logged_gradient(entry: Entry, like: Tensor) -> Tensor:
+    return torch.zeros_like(like) if entry.gradient is None else entry.gradient.unpack(like)

@@ -1,0 +1,120 @@
+"""One pass over the log without the deleted data: by exact replay, or by correction."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from fedunlearn.errors import Refused
+from fedunlearn.lmcleaner.propagation import Point, Step, propagate
+from fedunlearn.lmcleaner.steps.derivatives import Derivatives
+from fedunlearn.lmcleaner.steps.log import Entry, Snapshot, StepLog
+from fedunlearn.lmcleaner.steps.removal import Removal
+from fedunlearn.lmcleaner.steps.response import LinearResponse, within_horizon
+from fedunlearn.lmcleaner.steps.rule import OptimizerRule, logged_gradient
+from fedunlearn.lmcleaner.steps.settings import Settings
+from fedunlearn.lmcleaner.steps.storage import pack
+from fedunlearn.lmcleaner.steps.training import Training
+
+_GRADIENTS_A_PRODUCT = 3
+
+
+@dataclass(frozen=True)
+class Route:
+    replay: bool
+    begin: int
+    """The first step that is rerun. Logged gradients lead to it from the snapshot before."""
+    buffers: bool
+    """Whether running statistics are redone."""
+
+
+def choose_route(training: Training, log: StepLog, removal: Removal, settings: Settings) -> Route:
+    first = removal.steps[0]
+    entries = log.since(origin := log.origin(first))
+    # Statistics are saved only in snapshots, and a rounded gradient does not lead back to the same weights.
+    rounded = any(entry.storage != "full" for entry in entries[: first - origin])
+    begin = origin if training.ranks.any(rounded) or training.buffer_names else first
+    needed = [batch for entry in entries[begin - origin :] for batch in entry.batches if not removal.drops(batch)]
+    at_hand = not training.ranks.any(any(batch.data is None for batch in needed))
+    if settings.method == "replay" and not at_hand:
+        raise Refused(f'Replay needs every batch since step {begin}, but some were not kept. Use method="correct".')
+    products = sum(within_horizon(step, removal.steps, settings.horizon) for step in range(first + 1, log.step))
+    cheaper = log.step - begin <= _GRADIENTS_A_PRODUCT * products
+    buffers = at_hand and bool(training.buffer_names)
+    if settings.method == "replay" or (settings.method == "auto" and at_hand and cheaper):
+        return Route(True, begin, buffers)
+    return Route(False, origin if buffers else first, buffers)
+
+
+class Sweep:
+    """Leaves the model and the log as they are, and makes the rewritten entries and snapshots."""
+
+    def __init__(
+        self,
+        training: Training,
+        derivatives: Derivatives,
+        log: StepLog,
+        removal: Removal,
+        route: Route,
+        response: LinearResponse,
+    ) -> None:
+        self._training, self._derivatives, self._log = training, derivatives, log
+        self._removal, self._route, self._response = removal, route, response
+        self._rule = OptimizerRule(training)
+        self.entries: list[Entry] = []
+        self.snapshots: dict[int, Snapshot] = {}
+        self.gradient_calls = 0
+
+        origin = log.origin(route.begin)
+        base = log.snapshots[origin].to(training.device)
+        self._buffers = {name: buffer.clone() for name, buffer in base.buffers.items() if route.buffers}
+        self._trajectory = self._rule.trajectory(base.point, log.since(origin))
+        for _ in range(origin, route.begin + 1):
+            self._logged = next(self._trajectory)
+
+    def run(self, now: Snapshot) -> Snapshot:
+        """What `now`, the state after the last step, would be without the deleted data."""
+        route, log, point = self._route, self._log, self._logged
+        entries = [self._removal.kept(entry) for entry in log.since(route.begin)]
+        for entry, (gradient, after) in zip(entries, propagate(point, map(self._step, entries)), strict=True):
+            if not route.replay:
+                self._logged = next(self._trajectory)
+                if route.buffers:
+                    self._derivatives.advance(entry, point.weights, self._buffers)
+            self.entries.append(self._rewrite(entry, gradient))
+            point = after
+            if (old := log.snapshots.get(entry.step + 1)) is not None:
+                self.snapshots[entry.step + 1] = self._move(old, point).to(old.point.weights.device)
+        return self._move(now, point)
+
+    def _is_recomputed(self, entry: Entry) -> bool:
+        """Taking rows out of a gradient needs the rest of the batch, so that step is always run for real."""
+        return self._route.replay or entry.step in self._removal.steps
+
+    def _step(self, entry: Entry) -> Step:
+        rule, theta = partial(self._rule, entry), self._logged.weights
+        zero = theta.new_zeros(())
+        if entry.gradient is None:
+            return Step(zero, zero, torch.zeros_like, rule)
+        if self._is_recomputed(entry):
+            # Measured from the origin, the drift is the weights themselves, to the last bit.
+            self.gradient_calls += 1
+            buffers = self._buffers if self._route.replay else {}
+            return Step(zero, zero, lambda weights: self._derivatives.gradient(entry, weights, buffers), rule)
+        return Step(theta, logged_gradient(entry, theta), partial(self._response, entry, theta), rule)
+
+    def _rewrite(self, entry: Entry, gradient: Tensor) -> Entry:
+        recomputed = self._is_recomputed(entry)
+        if entry.gradient is None or (not recomputed and entry.step < self._removal.steps[0]):
+            return entry
+        packed = pack(gradient, entry.storage, entry.gradient.values.device)
+        return replace(entry, gradient=packed, estimated=not recomputed)
+
+    def _move(self, old: Snapshot, point: Point) -> Snapshot:
+        """Rounding in the log leads both trajectories astray alike, so a correction is their difference."""
+        weights = point.weights
+        if not self._route.replay:
+            weights = weights + (old.point.weights.to(weights) - self._logged.weights)
+        buffers = {name: buffer.clone() for name, buffer in self._buffers.items()}
+        return Snapshot(Point(weights, point.state), {**old.buffers, **buffers})

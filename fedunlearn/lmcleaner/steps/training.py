@@ -1,0 +1,124 @@
+"""The user's model and optimiser, read and written as flat vectors."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedunlearn.errors import Refused
+from fedunlearn.lmcleaner.curvature import flatten, unflatten
+from fedunlearn.lmcleaner.propagation import Point
+from fedunlearn.lmcleaner.steps.log import Snapshot
+from fedunlearn.lmcleaner.steps.ranks import ranks_of
+
+OPTIMIZERS = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
+
+
+class Training:
+    """Follows the parameters that the optimiser trains. Frozen ones are neither logged nor changed."""
+
+    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        if type(optimizer) not in OPTIMIZERS:
+            raise Refused(
+                f"LMCleaner cannot rerun the optimiser {type(optimizer).__name__}. Use torch.optim.SGD, Adam or AdamW."
+            )
+        self.optimizer, self.module = optimizer, _unwrap(model)
+        listed = [p for group in optimizer.param_groups for p in group["params"]]
+        trained = {p for p in listed if p.requires_grad}
+        named = {name: p for name, p in self.module.named_parameters() if p in trained}
+        if not trained or len(named) != len(trained):
+            raise Refused(
+                "The optimiser must train at least one parameter, and only this model's. Build it from "
+                "`model.parameters()`, after any sharding."
+            )
+        kinds = {(p.dtype, p.device) for p in trained}
+        if len(kinds) > 1 or not {dtype for dtype, _ in kinds} <= {torch.float32, torch.float64}:
+            raise Refused(
+                f"The trained parameters must be all float32 or all float64, on one device, not {kinds}. A "
+                "correction is lost in 16-bit rounding: use `torch.autocast` inside the loss function."
+            )
+        self.names, self.parameters = list(named), list(named.values())
+        self.device = self.parameters[0].device
+        self.ranks = ranks_of(model, self.parameters)
+        self.shapes = [self.ranks.local(p).shape for p in self.parameters]
+        place = {p: i for i, p in enumerate(self.parameters)}
+        self.groups = [[place[p] for p in group["params"] if p in place] for group in optimizer.param_groups]
+        self._frozen = [p for p in listed if p not in trained]
+        self._modules = list(self.module.modules())
+        saved = self.module.state_dict(keep_vars=True)
+        self.buffer_names = [name for name, _ in self.module.named_buffers() if name in saved]
+
+    def modes(self) -> tuple[bool, ...]:
+        return tuple([module.training for module in self._modules])
+
+    def random(self) -> tuple[Tensor, ...]:
+        if self.device.type == "cpu":
+            return (torch.get_rng_state(),)
+        return torch.get_rng_state(), torch.get_device_module(self.device).get_rng_state(self.device)
+
+    def set_random(self, states: tuple[Tensor, ...]) -> None:
+        torch.set_rng_state(states[0].cpu())
+        if self.device.type != "cpu" and states[1:]:
+            torch.get_device_module(self.device).set_rng_state(states[1].cpu(), self.device)
+
+    def settings(self) -> tuple[dict[str, Any], ...]:
+        groups = self.optimizer.param_groups
+        if len(groups) != len(self.groups) or any(p.grad is not None for p in self._frozen):
+            raise Refused(
+                "Parameters were added or unfrozen after the LMCleaner was made, so its log cannot follow "
+                "them. Call `close()`, and make a new one."
+            )
+        # A scheduler changes a tensor learning rate in place.
+        return tuple(
+            [
+                {**group, "params": None, "lr": lr.clone() if isinstance(lr := group["lr"], Tensor) else lr}
+                for group in groups
+            ]
+        )
+
+    def gradient(self) -> tuple[Tensor, tuple[int, ...]]:
+        """The flat gradient, and the places of the parameters that have none."""
+        pieces, unused = [], []
+        for i, parameter in enumerate(self.parameters):
+            if (grad := parameter.grad) is None:
+                unused.append(i)
+                grad = torch.zeros_like(parameter)
+            pieces.append(self.ranks.local(grad))
+        return flatten(pieces).detach(), tuple(unused)
+
+    def weights(self) -> Tensor:
+        return flatten(self.ranks.local(p.detach()) for p in self.parameters)
+
+    def read(self) -> Snapshot:
+        state = {
+            f"{i}.{key}": self.ranks.local(value).to_dense().clone(memory_format=torch.contiguous_format)
+            for i, parameter in enumerate(self.parameters)
+            for key, value in self.optimizer.state.get(parameter, {}).items()
+            if value is not None
+        }
+        buffers = {name: self.module.get_buffer(name).clone() for name in self.buffer_names}
+        return Snapshot(Point(self.weights(), state), buffers)
+
+    @torch.no_grad()
+    def write(self, snapshot: Snapshot) -> None:
+        self.ranks.barrier()
+        self.ranks.release()
+        for parameter, piece in zip(self.parameters, unflatten(snapshot.point.weights, self.shapes), strict=True):
+            self.ranks.local(parameter).copy_(piece)
+            self.optimizer.state.pop(parameter, None)
+        for name, value in snapshot.point.state.items():
+            i, key = name.split(".")
+            parameter = self.parameters[int(i)]
+            target = torch.empty_like(value if key == "step" else parameter)
+            self.ranks.local(target).copy_(value)
+            self.optimizer.state[parameter][key] = target
+        for name, value in snapshot.buffers.items():
+            self.module.get_buffer(name).copy_(value)
+        self.ranks.barrier()
+
+
+def _unwrap(model: nn.Module) -> nn.Module:
+    """DDP's and `torch.compile`'s wrappers cannot be differentiated twice."""
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        return _unwrap(model.module)
+    return _unwrap(compiled) if (compiled := getattr(model, "_orig_mod", None)) is not None else model

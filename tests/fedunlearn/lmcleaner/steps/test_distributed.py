@@ -1,0 +1,46 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import fedunlearn
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    script, store = Path(__file__).with_name("two_ranks.py"), tmp_path_factory.mktemp("ranks") / "store"
+    environment = os.environ | {
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "PYTHONPATH": str(Path(fedunlearn.__file__).parents[1]),
+    }
+    processes = [
+        subprocess.Popen([sys.executable, script, store.as_uri(), rank], env=environment, stdout=subprocess.PIPE)
+        for rank in "01"
+    ]
+    try:
+        return [json.loads(process.communicate(timeout=300)[0].splitlines()[-1]) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_a_request_on_one_rank_deletes_from_all(ranks, kind):
+    first, second = (rank[kind] for rank in ranks)
+    assert first["replay"] < 1e-4 and first["correct"] < 0.05
+    assert [audit[:2] for audit in first["replay audit"]] == [["exact", [3, 5]]]
+    for key in ("replay", "correct", "replay audit", "correct audit", "noisy"):
+        assert first[key] == second[key]
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_every_rank_refuses_an_unknown_id_and_trains_on(ranks, kind):
+    assert [rank[kind]["refused"] for rank in ranks] == [True, True]
+
+
+def test_under_fsdp_each_rank_logs_only_its_shard(ranks):
+    assert [rank["ddp"]["logged"] for rank in ranks] == [36, 36]
+    assert [rank["fsdp"]["logged"] for rank in ranks] == [24, 12]
