@@ -16,6 +16,10 @@ class NotFound(Refused):
     """The client, class or request that was named does not exist."""
 
 
+class Malformed(Refused):
+    """The request makes no sense on any run."""
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known word, or nothing where none is near.
 

@@ -4,13 +4,20 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
+import time
+from contextlib import ExitStack
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import settings
 
 import fedunlearn
+from clients import app
 from fedunlearn import quiet
+from simulations.engines.local import local_grid
+from simulations.holdings import Holdings
 
 os.environ.update(quiet.SWITCHES)
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
@@ -18,6 +25,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 ROOT = Path(__file__).parent.parent
+os.environ["PYTHONPATH"] = str(ROOT)  # so that other processes find tests.models
 SMALL = {"rounds": 8, "data.clients": 5, "data.limit": 600, "local.lr": 0.1, "local.batch-size": 16}
 
 
@@ -84,3 +92,61 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip(f"the public data sets are not in {folder}; name their folder in FEDUNLEARN_TEST_DATA")
     return folder
+
+
+@pytest.fixture
+def client_files(tmp_path):
+    """Writes one .npz for each named client, with two classes that the first feature tells apart."""
+
+    def write(*names, rows=40, ids=False):
+        folder = tmp_path / "clients"
+        folder.mkdir(exist_ok=True)
+        for name in names:
+            x = np.random.default_rng(list(name.encode())).normal(size=(rows, 4)).astype(np.float32)
+            named = {"id": np.array([f"r{row}" for row in range(rows)])} if ids else {}
+            np.savez(folder / f"{name}.npz", x=x, y=np.where(x[:, 0] > 0, "sick", "well"), **named)
+        return folder
+
+    return write
+
+
+@pytest.fixture
+def tampered():
+    """Makes an in-process engine whose ClientApp passes each call through `mod(message, context, call_next)`."""
+
+    def tampered(mod):
+        real = app.build(Holdings())
+        return lambda folder: local_grid(folder, lambda message, context: mod(message, context, real))
+
+    return tampered
+
+
+@pytest.fixture
+def wait_for():
+    def wait_for(condition, seconds=240):
+        deadline = time.monotonic() + seconds
+        while not (value := condition()):
+            assert time.monotonic() < deadline, "it never happened"
+            time.sleep(0.02)
+        return value
+
+    return wait_for
+
+
+@pytest.fixture
+def spawn(tmp_path):
+    """Starts the command in the background, with its log in `process.log`, and kills it at the end."""
+    with ExitStack() as stack:
+
+        def spawn(*arguments, env=None):
+            log = Path(tempfile.mkstemp(dir=tmp_path, suffix=".log")[1])
+            process = subprocess.Popen(
+                ["fedunlearn", *map(str, arguments)], cwd=tmp_path, env=os.environ | (env or {}), text=True,
+                stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=stack.enter_context(log.open("w")),
+            )  # fmt: skip
+            process.log = log
+            stack.enter_context(process)
+            stack.callback(process.kill)
+            return process
+
+        yield spawn

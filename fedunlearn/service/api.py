@@ -10,7 +10,7 @@ from fastapi.security import HTTPBearer
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic import BaseModel
 
-from fedunlearn.errors import FedUnlearnError, NotFound, Refused
+from fedunlearn.errors import FedUnlearnError, Malformed, NotFound, Refused
 from fedunlearn.federation import Sequel
 from fedunlearn.ledger import status
 from fedunlearn.ledger.ask import Ask
@@ -170,5 +170,5 @@ async def _explain(call: Call, error: Exception) -> Response:
         problem = error.errors()[0]
         where = ".".join(ascii(part).strip("'") for part in problem["loc"])
         return JSONResponse({"detail": f"{where}: {problem['msg'].removeprefix('Value error, ')}."}, 422)
-    code = 404 if isinstance(error, NotFound) else 409 if isinstance(error, Refused) else 500
+    code = {NotFound: 404, Malformed: 422}.get(type(error), 409 if isinstance(error, Refused) else 500)
     return JSONResponse({"detail": str(error)}, code)

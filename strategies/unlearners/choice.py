@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fedunlearn.errors import Refused, suggest
+from fedunlearn.errors import Malformed, Refused, suggest
 from fedunlearn.ledger.folder import RunFolder
 from fedunlearn.ledger.request import Request
 from strategies.table import strategy_of
@@ -22,7 +22,7 @@ def unlearner(folder: RunFolder, name: str | None) -> Unlearner[Any]:
         if name in known
         else f'unknown method "{name}".{suggest(str(name), known)}'
     )
-    raise Refused(f"{problem} This run's methods are {', '.join(available)}.")
+    raise (Refused if name in known else Malformed)(f"{problem} This run's methods are {', '.join(available)}.")
 
 
 def choose(folder: RunFolder, request: Request) -> Request:

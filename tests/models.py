@@ -1,0 +1,50 @@
+"""Users' models for tests, named as `tests.models:function`."""
+
+import os
+import time
+
+import torch
+from torch import nn
+
+
+class Awkward(nn.Module):
+    """A frozen layer, tied weights, BatchNorm, dropout, a constant buffer and a parameter that is never used."""
+
+    def __init__(self):
+        super().__init__()
+        self.frozen = nn.Linear(64, 200).requires_grad_(False)
+        self.first, self.second, self.third = nn.Linear(200, 24), nn.Linear(24, 24), nn.Linear(24, 24)
+        self.third.weight = self.second.weight
+        self.norm, self.drop, self.head = nn.BatchNorm1d(24), nn.Dropout(0.2), nn.Linear(24, 10)
+        self.unused = nn.Parameter(torch.zeros(()))
+        self.register_buffer("constant", torch.tensor([2**40 + 1]))
+
+    def forward(self, x):
+        x = self.norm(self.first(self.frozen(x.flatten(1)))).relu()
+        return self.head(self.drop(self.third(self.second(x).relu()).relu()))
+
+
+class Fragile(nn.Linear):
+    """Hangs on a row whose first value is 7, and takes its process down on one where it is 8."""
+
+    def __init__(self):
+        super().__init__(4, 2)
+
+    def forward(self, x):
+        if self.training and (x[:, 0] == 7).any():
+            time.sleep(300)
+        if self.training and (x[:, 0] == 8).any():
+            os._exit(1)
+        return super().forward(x)
+
+
+def too_narrow():
+    return nn.Linear(3, 10)
+
+
+def too_few_classes():
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, 3))
+
+
+def wide():
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, 2048), nn.ReLU(), nn.Linear(2048, 10))
