@@ -6,8 +6,9 @@ task identity and a message's id, are touched only here.
 
 import secrets
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
+from typing import TypeVar
 
 from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
@@ -15,6 +16,8 @@ from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
 from fedunlearn import draws
+
+T = TypeVar("T")
 
 
 @cache
@@ -46,6 +49,14 @@ class ClientGrid(Grid):
     def ready(self) -> bool:
         """Whether enough clients are there to train. Requests are served either way."""
         return True
+
+    def lanes(self) -> int:
+        """How many of the server's own jobs can run at once."""
+        return 1
+
+    def run_jobs(self, jobs: Sequence[Callable[[], T]]) -> list[T]:
+        """Do work of the server's own, never at a client. A job may be copied to another process."""
+        return [job() for job in jobs]
 
     def get_node_ids(self) -> list[int]:
         return [node_id(client) for client in self.online()]

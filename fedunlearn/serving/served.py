@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from fedunlearn.errors import Refused
 from fedunlearn.ledger.folder import RunFolder
+from fedunlearn.purge.served import ServedEnsemble
 from fedunlearn.serving.averaged import Averaged
 
 
@@ -29,7 +30,7 @@ class Served(Protocol):
 
 
 # By strategy. Any other is a server rule, and those all serve the latest checkpoint.
-KINDS: dict[str, Callable[[RunFolder], Served]] = {}
+KINDS: dict[str, Callable[[RunFolder], Served]] = {"purge": ServedEnsemble}
 
 
 def served(folder: RunFolder) -> Served:

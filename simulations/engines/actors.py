@@ -4,23 +4,29 @@ import logging
 import os
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from flwr.app import RecordDict
 
 from fedunlearn import quiet
+from fedunlearn.errors import FedUnlearnError
 from fedunlearn.ledger.folder import RunFolder
 from simulations.engines.packed import PackedGrid
 from simulations.engines.worker import Worker
+
+T = TypeVar("T")
 
 
 class Actor(Worker):
     def __init__(self, home: str) -> None:
         os.environ["HOME"] = home  # Ray was started with a scratch home, and users' code needs the real one
         super().__init__()
+
+    def do(self, job: Callable[[], T]) -> T:
+        return job()
 
 
 class Actors:
@@ -45,24 +51,53 @@ class Actors:
         pending = [actor.run.remote(packed) for actor, packed in zip(self._actors, packs, strict=False)]
         return [self._collect(position, result, deadline) for position, result in enumerate(pending)]
 
+    def do(self, jobs: Sequence[Callable[[], T]]) -> list[T]:
+        count = self.count()
+        pending = [self._actors[number % count].do.remote(job) for number, job in enumerate(jobs)]
+        try:
+            return list(self._ray.get(pending))
+        except self._ray.exceptions.RayTaskError as error:
+            raise error.cause from None
+        except self._ray.exceptions.RayError as error:
+            for position in range(count):
+                self._replace(position)
+            raise FedUnlearnError(f"a Ray worker died ({type(error).__name__}). Run this again to go on.") from None
+
     def _collect(self, position: int, result: object, deadline: float) -> RecordDict | None:
         try:
             packed: RecordDict = self._ray.get(result, timeout=max(0.1, deadline - time.monotonic()))
         except self._ray.exceptions.RayError:
-            self._ray.kill(self._actors[position])
-            self._actors[position] = self._spawn()
+            self._replace(position)
             return None
         return packed
+
+    def _replace(self, position: int) -> None:
+        self._ray.kill(self._actors[position])
+        self._actors[position] = self._spawn()
 
     def _spawn(self) -> Any:
         gpus = 0.99 / self._wanted if self._folder.settings.device == "cuda" else 0
         return self._ray.remote(Actor).options(num_cpus=1, num_gpus=gpus).remote(str(Path.home()))
 
 
+class RayGrid(PackedGrid):
+    """The actors run the server's own jobs too."""
+
+    def __init__(self, folder: RunFolder, actors: Actors) -> None:
+        super().__init__(folder, actors)
+        self._actors = actors
+
+    def lanes(self) -> int:
+        return self._actors.count()
+
+    def run_jobs(self, jobs: Sequence[Callable[[], T]]) -> list[T]:
+        return self._actors.do(jobs)
+
+
 @contextmanager
 def ray_grid(folder: RunFolder) -> Iterator[PackedGrid]:
     with ExitStack() as cleanup:
-        yield PackedGrid(folder, Actors(folder, cleanup))
+        yield RayGrid(folder, Actors(folder, cleanup))
 
 
 @contextmanager

@@ -4,9 +4,13 @@ from typing import Any
 
 from strategies.unlearners.base import Unlearner
 from strategies.unlearners.lmcleaner import LMCleaner
+from strategies.unlearners.purge import Purge
+from strategies.unlearners.purge_retrain import RetrainEnsemble
 from strategies.unlearners.retrain import Retrain
 
 UNLEARNERS: list[Unlearner[Any]] = [
     LMCleaner(),
     Retrain(),
+    Purge(),
+    RetrainEnsemble(),
 ]

@@ -1,0 +1,81 @@
+"""Training in slices, for teachers and students alike: the same checkpoint and rows give the same bytes."""
+
+import math
+from collections.abc import Callable, Mapping
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.optim.adam import adam
+
+from fedunlearn import compute, draws
+from fedunlearn.errors import FedUnlearnError
+from fedunlearn.ledger.manifest import Brief
+from fedunlearn.models.building import build
+
+MODEL = "model."
+
+
+class Learner:
+    """A model and its Adam state. `role` and `name` decide its initial weights, its batches and its dropout."""
+
+    def __init__(self, brief: Brief, architecture: str, role: str, name: str | int, lr: float) -> None:
+        settings = brief.settings
+        self._names, self._role = (settings.seed, role, name), role
+        self._lr, self._batch_size = lr, settings.purge.batch_size
+        self._device = compute.device(settings)
+        self.model = build(architecture, brief.data, brief.home, draws.seed_for(*self._names)).to(self._device)
+        self._parameters: list[Tensor] = [p for p in self.model.parameters() if p.requires_grad]
+        self._adam = [(torch.zeros_like(p), torch.zeros_like(p), p.new_zeros(()).float()) for p in self._parameters]
+
+    def checkpoint(self, last: bool) -> dict[str, Tensor]:
+        """Nothing is trained on from the last one, so it does without the optimiser's state."""
+        return {name: t.to("cpu", copy=True).contiguous() for name, t in self._state(last).items()}
+
+    def restore(self, checkpoint: Mapping[str, Tensor]) -> None:
+        state = self._state(last=all(name.startswith(MODEL) for name in checkpoint))
+        if {name: t.shape for name, t in state.items()} != {name: t.shape for name, t in checkpoint.items()}:
+            raise FedUnlearnError(f"the {self._role}'s model is no longer the one that this run was started with.")
+        for name, tensor in state.items():
+            tensor.copy_(checkpoint[name])
+
+    def fit(
+        self,
+        number: int,
+        epochs: int,
+        x: Tensor,
+        targets: Tensor,
+        keys: draws.Keys,
+        adjust: Callable[[Tensor], Tensor],
+    ) -> None:
+        """Train for slice `number` on the rows so far, with `adjust` applied to each batch's logits.
+
+        `targets` are classes or soft labels. On soft labels the loss is the KL divergence, plus a constant.
+        """
+        if not len(x):
+            return
+        x, targets = x.to(self._device), targets.to(self._device)
+        batches = max(1, min(math.ceil(len(x) / self._batch_size), len(x) // 2))
+        self.model.train(len(x) > 1)  # BatchNorm cannot take the variance of one row
+        with compute.seeded(draws.seed_for(*self._names, "dropout", number)):
+            for epoch in range(epochs):
+                order = torch.from_numpy(draws.order(keys, *self._names, number, epoch)).to(self._device)
+                for position, batch in enumerate(order.tensor_split(batches)):
+                    loss = F.cross_entropy(adjust(self.model(x[batch])), targets[batch])
+                    self._descend(loss, self._lr * (1 - (epoch + position / batches) / epochs))
+        if not all(compute.finite(parameter.detach()) for parameter in self._parameters):
+            raise FedUnlearnError(f"a {self._role}'s loss diverged; try a lower purge.{self._role}-lr.")
+
+    def _descend(self, loss: Tensor, lr: float) -> None:
+        for parameter in self._parameters:
+            parameter.grad = None
+        loss.backward()
+        reached = ((p, p.grad, *state) for p, state in zip(self._parameters, self._adam, strict=True))
+        moved, grads, means, squares, steps = map(list, zip(*(r for r in reached if r[1] is not None), strict=True))
+        with torch.no_grad():
+            adam(moved, grads, means, squares, [], steps, fused=True, lr=lr, beta1=0.9, beta2=0.999, eps=1e-8,
+                 weight_decay=0.0, amsgrad=False, maximize=False)  # fmt: skip
+
+    def _state(self, last: bool) -> dict[str, Tensor]:
+        moments = {f"adam.{i}.{j}": t for i, state in enumerate(self._adam) for j, t in enumerate(state)}
+        return self.model.state_dict(prefix=MODEL) | ({} if last else moments)

@@ -1,0 +1,50 @@
+"""A student's training, as a job that can run in any of the server's processes."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fedunlearn import compute, draws
+from fedunlearn.ledger.manifest import Brief
+from fedunlearn.purge.ensemble import MEAN_LABEL
+from fedunlearn.purge.learner import Learner
+
+
+@dataclass(frozen=True)
+class Lesson:
+    brief: Brief
+    student: int
+    x: Tensor
+    targets: Tensor
+    keys: draws.Keys
+    """These three are the shard's rows without its gaps, in the order of their slices."""
+    ends: Sequence[int]
+    """For each slice, how many rows there are up to its end."""
+    epochs: int
+    slices: range
+    """Those to train now."""
+    start: Mapping[str, Tensor] | None
+    """The checkpoint before the first of them."""
+
+    def __call__(self) -> list[dict[str, Tensor]]:
+        return list(self.checkpoints())
+
+    def checkpoints(self) -> Iterator[dict[str, Tensor]]:
+        settings = self.brief.settings
+        with compute.reproducible(settings):
+            learner = Learner(self.brief, settings.model.name, "student", self.student, settings.purge.student_lr)
+            if self.start:
+                learner.restore(self.start)
+            for number in self.slices:
+                rows, last = slice(self.ends[number]), number == len(self.ends) - 1
+                learner.fit(number, self.epochs, self.x[rows], self.targets[rows], self.keys[rows], self._soften)
+                yield learner.checkpoint(last) | ({MEAN_LABEL: self._mean_label()} if last else {})
+
+    def _soften(self, logits: Tensor) -> Tensor:
+        return logits / self.brief.settings.purge.temperature
+
+    def _mean_label(self) -> Tensor:
+        classes = self.targets.shape[1]
+        return self.targets.mean(0) if self.brief.settings.purge.corrections else torch.ones(classes) / classes

@@ -1,0 +1,129 @@
+"""Who teaches whom, and on which rows.
+
+Everything here follows from the roster, the seed and a row's own id. So a client that is left out leaves an empty
+slot, a row that is left out leaves a gap, and nothing else moves.
+"""
+
+import math
+from collections.abc import Container
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedunlearn import draws
+from fedunlearn.ledger.manifest import Manifest
+from fedunlearn.purge.settings import Purge
+from fedunlearn.settings.definition import Settings, comma_list
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A student's shard has a chunk for each slot of its group. Its slices are counted across chunks, from 0."""
+
+    roster: tuple[str, ...]
+    settings: Purge
+    seed: int
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> "Plan":
+        return cls(manifest.clients, manifest.brief.settings.purge, manifest.brief.settings.seed)
+
+    @cached_property
+    def students(self) -> range:
+        return range(min(self.settings.students, len(self.roster)))
+
+    @cached_property
+    def groups(self) -> list[tuple[str, ...]]:
+        """
+        >>> Plan(tuple("abcde"), Purge(students=2), seed=0).groups
+        [('a', 'b', 'c'), ('d', 'e')]
+        """
+        parts = np.array_split(np.arange(len(self.roster)), len(self.students))
+        return [self.roster[part[0] : part[-1] + 1] for part in parts]
+
+    @cached_property
+    def student_of(self) -> dict[str, int]:
+        return {client: student for student, group in enumerate(self.groups) for client in group}
+
+    def teachers(self, student: int) -> tuple[str, ...]:
+        """The clients that label its shard."""
+        return self.roster if self.settings.labels == "every-teacher" else self.groups[student]
+
+    def taught_by(self, client: str) -> range:
+        """The students whose shards it labels."""
+        student = self.student_of[client]
+        return self.students if self.settings.labels == "every-teacher" else range(student, student + 1)
+
+    def slices(self, student: int) -> int:
+        return len(self.groups[student]) * self.settings.slices
+
+    def epochs(self, student: int) -> int:
+        return epochs_per_slice(self.settings.student_epochs, self.slices(student))
+
+    def labellers(self, student: int, number: int, present: Container[str]) -> list[str]:
+        """Whose soft labels slice `number` gets. Where all its slots are empty, the first teacher left stands in.
+
+        >>> plan = Plan(tuple("abcd"), Purge(students=1), seed=0)
+        >>> ["".join(plan.labellers(0, number, present="bd")) for number in range(4)]
+        ['b', 'b', 'b', 'bd']
+        """
+        teachers, chunk = self.teachers(student), number // self.settings.slices
+        slots = {
+            "incremental": slice(chunk + 1),
+            "one-teacher": slice(chunk, chunk + 1),
+            "every-teacher": slice(None),
+        }[self.settings.labels]
+        return [c for c in teachers[slots] if c in present] or [c for c in teachers if c in present][:1]
+
+    def first_labelled(self, student: int, client: str, present: Container[str]) -> int:
+        """The first slice that changes when `client` joins the teachers that are present, or leaves them."""
+        teachers = self.teachers(student)
+        slot = teachers.index(client)
+        stands_in = not any(earlier in present for earlier in teachers[:slot])
+        return 0 if stands_in or self.settings.labels == "every-teacher" else slot * self.settings.slices
+
+    def shard_of(self, keys: draws.Keys) -> NDArray[np.int64]:
+        return deal(keys, len(self.students), self.seed, "shard")
+
+    def slice_of(self, student: int, keys: draws.Keys) -> NDArray[np.int64]:
+        return deal(keys, self.slices(student), self.seed, "slice")
+
+    def ends(self, student: int, keys: draws.Keys) -> list[int]:
+        """For each slice, how many of these rows of the shard there are up to its end."""
+        return list(np.bincount(self.slice_of(student, keys), minlength=self.slices(student)).cumsum().tolist())
+
+
+def deal(keys: draws.Keys, parts: int, *names: str | int) -> NDArray[np.int64]:
+    """Each row's part, by a draw of its own."""
+    return (draws.uniform(keys, *names) * parts).astype(np.int64)
+
+
+def teacher_models(settings: Settings) -> dict[str, str]:
+    """The architecture of each client that has its own, and under "" that of the rest.
+
+    >>> teacher_models(Settings(purge={"teacher-models": "cnn, 3=nets:small"}))
+    {'': 'cnn', '3': 'nets:small'}
+    """
+    pairs = (item.rpartition("=") for item in comma_list(settings.purge.teacher_models))
+    return {"": settings.model.name} | {client.strip(): name.strip() for client, _, name in pairs}
+
+
+def epochs_per_slice(epochs: int, slices: int) -> int:
+    """Training on all slices so far, after each, then costs what `epochs` over all of them would.
+
+    >>> epochs_per_slice(120, slices=1), epochs_per_slice(120, slices=4)
+    (120, 48)
+    """
+    return math.ceil(2 * epochs / (slices + 1))
+
+
+def speedup(students: int, chunks: int, slices: int) -> float:
+    """Mean saving on a teacher's request, against retraining every student.
+
+    >>> [round(speedup(students, 32 // students, slices=1), 1) for students in (8, 16, 32)]
+    [10.7, 19.2, 32.0]
+    """
+    c, r = chunks, slices
+    return students * (6 * c**2 * r + 6 * c) / (4 * c**2 * r + 3 * c * r + 3 * c - r + 3)

@@ -1,0 +1,68 @@
+"""The transfer set: the server's own rows, on which teachers pass on what they know."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fedunlearn import draws
+from fedunlearn.data import encoding, files
+from fedunlearn.data.sources import open_source
+from fedunlearn.errors import Refused
+from fedunlearn.ledger.manifest import Brief
+from fedunlearn.purge.plan import Plan
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One student's rows, in the order of their slices.
+
+    A row that is left out stays as a gap of zeros. How a teacher's sums are rounded depends on a row's place in its
+    batch, so the labels that it gave before are the very ones that it would give now.
+    """
+
+    x: Tensor
+    keys: draws.Keys
+    kept: NDArray[np.bool_]
+
+    @classmethod
+    def of(cls, tensors: Mapping[str, Tensor]) -> "Shard":
+        return cls(tensors["x"], tensors["keys"].numpy().view(np.uint64), tensors["kept"].numpy())
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {"x": self.x, "keys": torch.tensor(self.keys.view(np.int64)), "kept": torch.tensor(self.kept)}
+
+    def without(self, keys: draws.Keys) -> "Shard":
+        narrowed = replace(self, kept=self.kept & ~np.isin(self.keys, keys))
+        return replace(narrowed, x=narrowed.blank(self.x))
+
+    def blank(self, values: Tensor) -> Tensor:
+        """A copy of something that has an entry for each row, with zeros in the gaps."""
+        return values.index_fill(0, torch.from_numpy(np.flatnonzero(~self.kept)), 0)
+
+
+def read(brief: Brief) -> tuple[Tensor, draws.Keys]:
+    """Every transfer row, and its key."""
+    settings = brief.settings
+    if settings.purge.transfer:
+        table = files.read_inputs(settings.purge.transfer, settings, brief.data)
+        return encoding.features(table, brief.data), draws.keys_for(table.ids.tolist())
+    if not brief.data.source_sha256:
+        raise Refused(
+            "purge needs rows of the server's own, and never takes them from a client's file. "
+            "Name a file of them in purge.transfer; they need no labels."
+        )
+    if not (rows := open_source(settings).transfer(brief.data)):
+        raise Refused("too few transfer rows: none is set aside. Raise purge.transfer-share.")
+    return rows.x, rows.keys
+
+
+def shards(plan: Plan, x: Tensor, keys: draws.Keys) -> Iterator[Shard]:
+    owners = plan.shard_of(keys)
+    for student in plan.students:
+        rows = np.flatnonzero(owners == student)
+        rows = rows[np.lexsort((keys[rows], plan.slice_of(student, keys[rows])))]
+        yield Shard(x[torch.from_numpy(rows)], keys[rows], np.ones(len(rows), bool))

@@ -1,0 +1,48 @@
+"""Refusing a purge run that could not be trained, before its folder is made."""
+
+import logging
+
+import numpy as np
+
+from fedunlearn import draws
+from fedunlearn.data.register import unknown_rows
+from fedunlearn.errors import NotFound, Refused, suggest
+from fedunlearn.ledger.manifest import Manifest
+from fedunlearn.ledger.standing import Standing
+from fedunlearn.models.building import build
+from fedunlearn.purge import transfer
+from fedunlearn.purge.plan import Plan, teacher_models
+
+logger = logging.getLogger("fedunlearn")
+
+
+def check_teachers(manifest: Manifest) -> None:
+    brief = manifest.brief
+    models = teacher_models(brief.settings)
+    for client in models.keys() - {"", *manifest.clients}:
+        raise NotFound(f'purge.teacher-models names "{client}", which is no client.{suggest(client, manifest.clients)}')
+    for name in set(models.values()) - {brief.settings.model.name}:
+        if not (manifest.deployed and ":" in name):  # a site's own code may be at that site alone
+            build(name, brief.data, brief.home, brief.settings.seed)
+    if (students := brief.settings.purge.students) > (teachers := len(manifest.clients)):
+        logger.warning("purge.students is %d, but a student needs a teacher, so there are %d.", students, teachers)
+
+
+def check_transfer(manifest: Manifest) -> None:
+    plan, (_, keys) = Plan.of(manifest), transfer.read(manifest.brief)
+    if problem := unknown_rows(manifest.excluded_transfer_rows, keys):
+        raise NotFound(f"exclude-transfer-rows names rows of the transfer set, but {problem}")
+    sizes = np.bincount(plan.shard_of(keys), minlength=len(plan.students))
+    slices = sum(map(plan.slices, plan.students))
+    more = "Add rows to purge.transfer" if plan.settings.transfer else "Raise purge.transfer-share"
+    if len(keys) < slices or not sizes.all():
+        raise Refused(
+            f"too few transfer rows: {len(keys)} cannot fill {len(sizes)} students' shards and their {slices} slices. "
+            f"{more}, or lower purge.students or purge.slices."
+        )
+    standing = Standing(manifest, ())
+    kept = keys[~np.isin(keys, draws.keys_for(standing.omitted_transfer_rows))]
+    if all(standing.eligible.isdisjoint(plan.teachers(student)) for student in np.unique(plan.shard_of(kept))):
+        raise Refused("the exclude settings leave no student with both a teacher and transfer rows.")
+    if sizes.min() < len(manifest.brief.data.classes):
+        logger.warning("A student has %d transfer rows, fewer than there are classes. %s.", sizes.min(), more)

@@ -1,0 +1,84 @@
+"""Training students from the stored soft labels, on the server."""
+
+import math
+from collections.abc import Iterable, Iterator
+
+import torch
+from flwr.serverapp import Grid
+
+from fedunlearn.ledger.folder import RunFolder
+from fedunlearn.ledger.store import client_source
+from fedunlearn.models.state import sha256
+from fedunlearn.purge import labels
+from fedunlearn.purge.lesson import Lesson
+from fedunlearn.purge.plan import Plan
+from strategies.grid import ClientGrid, NobodyOnline
+from strategies.purge.draft import COUNTS, Draft
+from strategies.purge.stored import LABELS, Stored
+
+MOST_LESSONS = 8
+"""For one student. Each lesson reads all of its labels, so one with many slices takes several at a time."""
+
+
+def distil(draft: Draft, grid: Grid, students: Iterable[int]) -> bool:
+    """Give a lesson to as many of these students as can train at once. False where none is ready for one."""
+    ready = [student for student in students if not draft.awaits_teachers(student) and draft.left(student)]
+    host = grid if isinstance(grid, ClientGrid) and len(ready) > 1 else NobodyOnline()  # one job needs no workers
+    lessons = [
+        lesson(draft, student, draft.left(student)[: math.ceil(draft.plan.slices(student) / MOST_LESSONS)])
+        for student in ready[: host.lanes()]
+    ]
+    for given, checkpoints in zip(lessons, host.run_jobs(lessons), strict=True):
+        student, present = given.student, draft.present(given.student)
+        for number, checkpoint in zip(given.slices, checkpoints, strict=True):
+            draft.put(draft.checkpoint_name(student, number), checkpoint, _sources(draft, student, number, present))
+    return bool(ready)
+
+
+def lesson(stored: Stored, student: int, slices: range) -> Lesson:
+    store, plan = stored.folder.store, stored.plan
+    shard, ends, present = stored.shard(student), stored.ends(student), stored.present(student)
+    place = {client: position for position, client in enumerate(present)}
+    taught = [store.read(stored.artefacts[LABELS, client]) for client in place]
+    kept = torch.tensor(shard.kept)
+    soft = torch.stack([tensors[str(student)][kept] for tensors in taught])
+    counts = torch.stack([tensors[COUNTS] for tensors in taught])
+    targets = []
+    for number, (start, end) in enumerate(zip([0, *ends], ends[: slices.stop], strict=False)):
+        chosen = [place[client] for client in plan.labellers(student, number, present)]
+        targets.append(labels.mix(soft[chosen, start:end], counts[chosen]))
+    before = stored.artefacts[stored.checkpoint_name(student, slices.start - 1)] if slices.start else None
+    return Lesson(
+        stored.folder.brief, student, shard.x[kept], torch.cat(targets), shard.keys[shard.kept], ends,
+        plan.epochs(student), slices, store.read(before) if before else None,
+    )  # fmt: skip
+
+
+def recompute(folder: RunFolder) -> Iterator[str]:
+    """Train every student again from its first slice, and say where the bytes first differ from those stored."""
+    for student in Plan.of(folder.manifest).students:
+        with folder.database.transaction(write=False):  # a live process may be replacing the files
+            stored = Stored(folder)
+            if not (slices := range(stored.trained(student))):
+                continue
+            if not stored.present(student):
+                yield f"student {student} has checkpoints, but no teacher's soft labels."
+                continue
+            again = lesson(stored, student, slices)
+            expected = [sha256(folder.store.read(stored.artefacts[stored.checkpoint_name(student, n)])) for n in slices]
+        for number, checkpoint in enumerate(again.checkpoints()):
+            if sha256(checkpoint) != expected[number]:
+                yield (
+                    f"student {student} is not what its stored soft labels give, from slice {number + 1} on. "
+                    "Another kind of processor, or another version of torch, also gives other bytes."
+                )
+                break
+
+
+def _sources(stored: Stored, student: int, number: int, present: set[str]) -> list[str]:
+    """The checkpoint before, and the teachers that this slice adds to it."""
+    teachers = set(stored.plan.labellers(student, number, present))
+    if not number:
+        return [*map(client_source, teachers)]
+    added = teachers.difference(stored.plan.labellers(student, number - 1, present))
+    return [stored.artefacts[stored.checkpoint_name(student, number - 1)].name, *map(client_source, added)]

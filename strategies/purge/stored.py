@@ -1,0 +1,113 @@
+"""What a purge run has stored, and how that falls short of who and what must now be out.
+
+Every stored checkpoint is what the stored shard and soft labels give: whatever changes those deletes the checkpoints
+that they reach. So the ledger's notes alone say what is left to do.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from fedunlearn import draws
+from fedunlearn.ledger.folder import RunFolder
+from fedunlearn.ledger.request import Target
+from fedunlearn.ledger.standing import Standing
+from fedunlearn.ledger.store import Artefact
+from fedunlearn.purge.plan import Plan
+from fedunlearn.purge.served import STUDENT
+from fedunlearn.purge.transfer import Shard
+
+SHARD, LABELS, CHECKPOINT, DROPPED = "shard", "labels", "student-checkpoint", "dropped"
+
+Name = tuple[str, str]
+"""An artefact's kind and key."""
+
+
+class Stored:
+    def __init__(self, folder: RunFolder, standing: Standing | None = None) -> None:
+        self.folder, self.plan = folder, Plan.of(folder.manifest)
+        self.artefacts = {(a.kind, a.key): a for a in folder.store.all()}
+        self.heed(standing or folder.standing())
+
+    def heed(self, standing: Standing) -> None:
+        self.standing = standing
+        keys = draws.keys_for(standing.omitted_transfer_rows)
+        owners = self.plan.shard_of(keys)
+        self.gaps = [keys[owners == student] for student in self.plan.students]
+
+    def get(self, kind: str, key: str | int) -> Artefact | None:
+        return self.artefacts.get((kind, str(key)))
+
+    def shard(self, student: int) -> Shard:
+        return Shard.of(self.folder.store.read(self.artefacts[SHARD, str(student)]))
+
+    def ends(self, student: int) -> list[int]:
+        return list(self.artefacts[SHARD, str(student)].notes["ends"])
+
+    def checkpoint_name(self, student: int, number: int) -> Name:
+        """The last checkpoint is the student itself."""
+        last = number == self.plan.slices(student) - 1
+        return (STUDENT, str(student)) if last else (CHECKPOINT, f"{student}.{number}")
+
+    def trained(self, student: int) -> int:
+        """How many of its slices have their checkpoint."""
+        slices = self.plan.slices(student)
+        return next((n for n in range(slices) if self.checkpoint_name(student, n) not in self.artefacts), slices)
+
+    def present(self, student: int) -> set[str]:
+        """Its teachers whose soft labels are stored."""
+        return {c for c in self.plan.teachers(student) if (labels := self.get(LABELS, c)) and labels.file}
+
+    def left(self, student: int) -> range:
+        """The slices that it has yet to train. With no teacher, or no rows, there is no student."""
+        exists = self.present(student) and self.ends(student)[-1]
+        return range(self.trained(student), self.plan.slices(student) if exists else 0)
+
+    def awaits_teachers(self, student: int) -> bool:
+        """Whether any of its teachers has not been asked yet."""
+        teachers = self.standing.eligible.intersection(self.plan.teachers(student))
+        return not all(self.get(LABELS, client) or self.get(DROPPED, client) for client in teachers)
+
+    def outdated(self, client: str) -> bool:
+        """Whether it gave its labels under other omissions than those in force."""
+        labels = self.get(LABELS, client)
+        return labels is not None and labels.notes != omissions(self.standing, client)
+
+    def barred(self, client: str) -> bool:
+        """Whether its stored labels may not be served from: it is out, or some of the rows behind them are."""
+        if not (labels := self.get(LABELS, client)):
+            return False
+        return client not in self.standing.eligible or labels.notes["rows"] != omissions(self.standing, client)["rows"]
+
+    def has_new_gaps(self, student: int) -> bool:
+        return bool(self.artefacts[SHARD, str(student)].notes["gaps"] != len(self.gaps[student]))
+
+    def tainted(self, student: int) -> bool:
+        return self.has_new_gaps(student) or any(map(self.barred, self.plan.teachers(student)))
+
+    def first_new_gap(self, student: int) -> int:
+        """The first slice with a row that must go; one past the last where there is none."""
+        if not self.has_new_gaps(student):
+            return self.plan.slices(student)
+        shard = self.shard(student)
+        going = shard.keys[shard.kept & np.isin(shard.keys, self.gaps[student])]
+        return int(self.plan.slice_of(student, going).min(initial=self.plan.slices(student)))
+
+    def reached_by(self, target: Target) -> list[int]:
+        """The students that a target can have touched."""
+        if target.transfer_rows:
+            return sorted(set(self.plan.shard_of(draws.keys_for(target.transfer_rows)).tolist()))
+        return sorted({s for client in target.clients or self.plan.roster for s in self.plan.taught_by(client)})
+
+    def teachers_of(self, students: Iterable[int]) -> list[str]:
+        return list(dict.fromkeys(client for student in students for client in self.plan.teachers(student)))
+
+
+def omissions(standing: Standing, client: str) -> dict[str, Any]:
+    """What a teacher is told to leave out, as notes for the labels that it then gives."""
+    rows = standing.omitted_rows.get(client)
+    digest = hashlib.sha256(json.dumps(sorted(rows)).encode()).hexdigest() if rows else ""
+    return {"rows": digest, "classes": sorted(standing.omitted_classes)}

@@ -1,0 +1,173 @@
+"""`purge`: roll each affected student back to before the target, and train it on from there."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+from flwr.serverapp import Grid
+
+from fedunlearn.data.register import unknown_rows
+from fedunlearn.errors import FedUnlearnError, Refused
+from fedunlearn.ledger.folder import RunFolder
+from fedunlearn.ledger.request import Request, Target
+from fedunlearn.ledger.standing import Standing
+from fedunlearn.messages import UNKNOWN_ROWS
+from fedunlearn.purge.served import STUDENT
+from strategies.calls import first_reason
+from strategies.purge.distilling import distil
+from strategies.purge.draft import Draft
+from strategies.purge.stored import SHARD, Stored
+from strategies.purge.strategy import Distillation
+from strategies.purge.teaching import Teaching, go_on_without
+from strategies.unlearners.base import Candidate, Unlearner
+
+
+class Purge(Unlearner[Distillation]):
+    """A student is brought in line with every request that has been accepted, so several cost it one retraining."""
+
+    name = "purge"
+    strategy = Distillation
+    promise = "exact"
+    afresh = False
+    """Whether to do without checkpoints."""
+
+    def is_default_for(self, target: Target) -> bool:
+        return target.label is None
+
+    def refusal(self, folder: RunFolder, request: Request) -> str | None:
+        target, stored = request.target, _granted(folder, request)
+        if not self.is_default_for(target):
+            return "every teacher may have seen it. Use --method retrain."
+        if not stored.get(SHARD, 0):
+            return "this run has not started. Train it first."
+        if target.transfer_rows:
+            known = np.concatenate([stored.shard(student).keys for student in stored.reached_by(target)])
+            if problem := unknown_rows(target.transfer_rows, known):
+                return f"the transfer set is not as the request has it: {problem}"
+        if not any(_survives(stored, student) for student in stored.plan.students):
+            return "no student would be left with both a teacher and transfer rows. Delete the run folder instead."
+        return None
+
+    def plan(self, folder: RunFolder, request: Request) -> dict[str, Any]:
+        stored = _granted(folder, request)
+        students = self._students(stored, request)
+        slices = {
+            student: range(0 if self.afresh else _first_touched(stored, student), stored.plan.slices(student))
+            for student in students
+            if _survives(stored, student) and not stored.awaits_teachers(student)
+        }
+        return _work(stored, students, self._teachers(stored, request), slices)
+
+    def withdraw(self, strategy: Distillation, request: Request) -> Sequence[str]:
+        stored = Stored(strategy.folder)
+        return [served.name for s in stored.plan.students if (served := stored.get(STUDENT, s)) and stored.tainted(s)]
+
+    def unlearn(self, strategy: Distillation, grid: Grid, request: Request) -> Candidate:
+        if request.details.get("void"):  # it was interrupted while it put the student back
+            _call_off(strategy.folder, grid, request, str(request.error))
+        draft, target = Draft(strategy.folder), request.target
+        students, teachers = self._students(draft, request), self._teachers(draft, request)
+        named_rows = dict.fromkeys(target.clients or (), target.samples) if target.samples else {}
+        needed = self._needed(draft, request)
+        failed = _relabel(draft, grid, students, teachers, named_rows, self.afresh)
+        for client in named_rows.keys() & failed.keys():
+            if UNKNOWN_ROWS in failed[client]:
+                _call_off(strategy.folder, grid, request, f'client "{client}": {failed[client]}')
+        if missing := {client: reason for client, reason in failed.items() if client in needed}:
+            raise FedUnlearnError(
+                f"a teacher that must retrain did not: {first_reason(missing)}. "
+                "Any student that the rows reached stays out of the served model until then."
+            )
+        go_on_without(draft, failed)
+        for student in students if self.afresh else ():
+            draft.roll_back(student, 0)
+        slices = {s: draft.left(s) for s in students if not draft.awaits_teachers(s) and draft.present(s)}
+        while distil(draft, grid, students):
+            pass
+        relabelled = [client for client in teachers if client not in failed]
+        details = _work(draft, students, relabelled, slices) | ({"absent": sorted(failed)} if failed else {})
+        return Candidate("exact", draft.staged, draft.retired, client_rounds=int(bool(relabelled)), details=details)
+
+    def _students(self, stored: Stored, request: Request) -> Sequence[int]:
+        return stored.reached_by(request.target)
+
+    def _needed(self, stored: Stored, request: Request) -> frozenset[str]:
+        """The teachers without whose answer the request fails."""
+        return stored.standing.eligible.intersection(request.target.clients or ())
+
+    def _teachers(self, stored: Stored, request: Request) -> list[str]:
+        """Those, and any of the same students' that another request is waiting for."""
+        needed, eligible = self._needed(stored, request), stored.standing.eligible
+        teachers = stored.teachers_of(self._students(stored, request))
+        return [client for client in teachers if client in needed or (client in eligible and stored.barred(client))]
+
+
+def _granted(folder: RunFolder, request: Request) -> Stored:
+    """The store, under the standing that there is once the request has been accepted."""
+    return Stored(folder, Standing(folder.manifest, [*folder.requests.all(), request]))
+
+
+def _survives(stored: Stored, student: int) -> bool:
+    notes = stored.artefacts[SHARD, str(student)].notes
+    rows = notes["ends"][-1] + notes["gaps"] - len(stored.gaps[student])
+    return bool(rows) and not stored.standing.eligible.isdisjoint(stored.plan.teachers(student))
+
+
+def _first_touched(stored: Stored, student: int) -> int:
+    present = stored.present(student)
+    labelled = (stored.plan.first_labelled(student, client, present) for client in filter(stored.barred, present))
+    return min(stored.trained(student), stored.first_new_gap(student), *labelled)
+
+
+def _relabel(
+    draft: Draft,
+    grid: Grid,
+    students: Sequence[int],
+    teachers: Sequence[str],
+    named_rows: Mapping[str, tuple[str, ...]],
+    afresh: bool,
+) -> dict[str, str]:
+    """Bring these students' shards and labels up to date, and return the teachers that failed, with reasons."""
+    draft.scrub(students)
+    if not teachers:
+        return {}
+    teaching = Teaching(draft, teachers, named_rows, afresh)
+    failed = teaching.take(grid.send_and_receive(teaching.messages, timeout=draft.folder.settings.timeout))
+    draft.scrub(students)  # more requests may have come meanwhile
+    return failed
+
+
+def _call_off(folder: RunFolder, grid: Grid, request: Request, reason: str) -> NoReturn:
+    """A void request must change nothing, and its student has already been withdrawn. So put that back."""
+    folder.requests.save(request.but(details={"void": True}, error=reason))
+    draft = Draft(folder)
+    students = draft.reached_by(request.target)
+    teachers = [c for c in draft.teachers_of(students) if c in draft.standing.eligible and draft.barred(c)]
+    go_on_without(draft, _relabel(draft, grid, students, teachers, {}, afresh=False))
+    while distil(draft, grid, students):
+        pass
+    draft.publish()
+    raise Refused(reason)
+
+
+def _work(
+    stored: Stored, students: Sequence[int], teachers: Sequence[str], slices: Mapping[int, range]
+) -> dict[str, Any]:
+    """A pass is one transfer row through one student, forwards and backwards."""
+    plan = stored.plan
+    ends = {student: _ends(stored, student) for student in plan.students}
+    return {
+        "students": list(students),
+        "teachers_retrained": list(teachers),
+        "slices_retrained": {str(s): f"{len(slices.get(s, ()))} of {plan.slices(s)}" for s in students},
+        "passes": sum(plan.epochs(s) * ends[s][number] for s in slices for number in slices[s]),
+        "passes_for_every_student": sum(plan.epochs(s) * sum(ends[s]) for s in plan.students if _survives(stored, s)),
+    }
+
+
+def _ends(stored: Stored, student: int) -> list[int]:
+    """As they are once the shard has its new gaps."""
+    if not stored.has_new_gaps(student):
+        return stored.ends(student)
+    shard = stored.shard(student)
+    return stored.plan.ends(student, shard.keys[~np.isin(shard.keys, stored.gaps[student])])
