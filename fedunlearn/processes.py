@@ -1,17 +1,21 @@
 """Starting the programs that Flower is made of, and making sure that they end."""
 
+import ctypes
 import os
 import signal
 import socket
 import subprocess
+import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import IO, Any
 
 from fedunlearn.errors import FedUnlearnError
 
 START_SECONDS, STOP_SECONDS = 60, 5
+PR_SET_PDEATHSIG = 1
 
 
 def free_port() -> int:
@@ -23,8 +27,13 @@ def free_port() -> int:
 def child(
     command: Sequence[str], environment: Mapping[str, str], output: int | IO[Any] | None = None
 ) -> Iterator["subprocess.Popen[bytes]"]:
-    """A program in a process group of its own, which ends with the block."""
-    process = subprocess.Popen(command, env=environment, stdout=output, stderr=output, process_group=0)
+    """A program in a process group of its own, which ends with the block; on Linux, even if we are killed.
+
+    A pipe takes both of its streams, as `stdout`.
+    """
+    tie = partial(ctypes.CDLL(None).prctl, PR_SET_PDEATHSIG, int(signal.SIGTERM)) if sys.platform == "linux" else None
+    errors = subprocess.STDOUT if output == subprocess.PIPE else output
+    process = subprocess.Popen(command, env=environment, stdout=output, stderr=errors, process_group=0, preexec_fn=tie)
     try:
         yield process
     finally:
@@ -34,10 +43,10 @@ def child(
                 process.wait(STOP_SECONDS)
 
 
-def wait_for_port(port: int, process: "subprocess.Popen[bytes]") -> None:
+def wait_for_port(port: int, process: "subprocess.Popen[bytes] | None" = None) -> None:
     deadline = time.monotonic() + START_SECONDS
-    while process.poll() is None and time.monotonic() < deadline:
+    while (process is None or process.poll() is None) and time.monotonic() < deadline:
         with suppress(OSError), socket.create_connection(("127.0.0.1", port), timeout=1):
             return
         time.sleep(0.1)
-    raise FedUnlearnError(f"{process.args!r} did not start listening on port {port}.")
+    raise FedUnlearnError(f"{process.args if process else 'Flower'!r} did not start listening on port {port}.")

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from fedunlearn.cli import demo, export, forget, predict, restore, serve, status, token, train, verify
+from fedunlearn.cli import demo, deploy, export, forget, predict, restore, serve, status, token, train, verify
 from fedunlearn.console import log_to_stderr
 from fedunlearn.errors import FedUnlearnError, Refused
 
@@ -31,6 +31,7 @@ for command in (
     token.token,
 ):
     app.command()(command)
+app.add_typer(deploy.app, name="deploy")
 
 
 def main() -> None:

@@ -1,0 +1,77 @@
+"""The ClientApp of a real site. Its node's config names its `data`, its `state` folder, and its `model` and `code`."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from flwr.app import Context, Error, Message
+from flwr.clientapp import ClientApp
+from flwr.common.constant import ErrorCode
+
+from clients.app import build
+from clients.handlers import HANDLERS
+from fedunlearn import draws, wire
+from fedunlearn.data import sources
+from fedunlearn.deployment.description import Describe, Described
+from fedunlearn.errors import FedUnlearnError, Refused
+from fedunlearn.ledger.manifest import Brief
+from fedunlearn.models.building import BUILT_IN
+
+logger = logging.getLogger("fedunlearn")
+
+
+def _load(brief: Brief, context: Context) -> sources.Holding:
+    node = context.node_config
+    register = Path(str(node["state"])) / "runs" / f"{draws.seed_for(brief.run):016x}"
+    with _kept_at_the_site():
+        return sources.read_holding(Path(str(node["data"])), brief.settings, brief.data, register)
+
+
+def _describe(message: Message, context: Context) -> Message:
+    settings = wire.decode(message.content, Describe).settings
+    with _kept_at_the_site():
+        parts = sources.describe_file(Path(str(context.node_config["data"])), settings)
+    return Message(wire.encode(Described(parts=[schema for _, schema in parts])), reply_to=message)
+
+
+def _work(message: Message, context: Context) -> Message:
+    """The model's code is the bundle's, wherever the server keeps its own."""
+    brief, node = Brief.model_validate_json(wire.text(message.content, "brief")), context.node_config
+    if (name := brief.settings.model.name) not in (*BUILT_IN, node["model"]):
+        raise Refused(f'its bundle is for the model "{node["model"]}", so it will not run "{name}".')
+    local = brief.model_copy(update={"home": Path(str(node["code"]))})
+    message.content["brief"] = wire.text_record(local.model_dump_json())
+    return _handlers(message, context)
+
+
+def _answer(message: Message, context: Context) -> Message:
+    kind = message.metadata.message_type
+    try:
+        reply = (_describe if kind == Describe.message_type else _work)(message, context)
+    except FedUnlearnError as error:
+        reason = str(error)
+    except Exception as error:  # users' code failed, in words that may quote rows
+        logger.exception("Failed to answer %s.", kind)
+        reason = f"{type(error).__name__}, which the site's own log explains"
+    else:
+        logger.info("Answered %s.", kind, extra={"fields": {"event": "answered", "type": kind}})
+        return reply
+    logger.warning("Declined %s: %s", kind, reason, extra={"fields": {"event": "declined", "type": kind}})
+    return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason[:2000]), reply_to=message)
+
+
+@contextmanager
+def _kept_at_the_site() -> Iterator[None]:
+    """What is wrong with a file is said in its own cells, ids and path."""
+    try:
+        yield
+    except Refused as error:
+        logger.error("%s", error, extra={"fields": {"event": "bad-data"}})
+        raise Refused("its data cannot be used, as the site's own log explains.") from None
+
+
+_handlers, app = build(_load), ClientApp()
+for _kind in (Describe.message_type, *(task.message_type for task in HANDLERS)):
+    _category, _, _action = _kind.partition(".")
+    getattr(app, _category)(_action or "default")(_answer)

@@ -1,0 +1,73 @@
+"""The TOML files that describe a deployment's server and each of its sites."""
+
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+import tomli_w
+from pydantic import Field, IPvAnyAddress, ValidationError
+
+from fedunlearn.errors import Refused
+from fedunlearn.ledger import disk
+from fedunlearn.ledger.request import Id
+from fedunlearn.settings.section import Section
+
+Port = Annotated[int, Field(ge=1, le=65535)]
+
+
+class Config(Section):
+    @classmethod
+    def checked(cls, origin: object, values: dict[str, Any]) -> Self:
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise Refused(f"{origin}: {'.'.join(map(str, problem['loc']))}: {problem['msg']}.") from None
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            return cls.checked(path, tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        except ValueError as error:
+            raise Refused(f"{path} is not valid TOML: {error}.") from None
+
+    def write(self, path: Path) -> None:
+        disk.write(path, tomli_w.dumps(self.model_dump(mode="json")).encode())
+
+
+class ServerConfig(Config):
+    hosts: tuple[str, ...] = Field(min_length=1)
+    """The names on the certificate. Sites call the first."""
+    listen: IPvAnyAddress
+    port: Port
+    min_sites: int = Field(0, ge=0)
+    sites: dict[Id, str] = Field(default_factory=dict)
+    """Each client id's public key."""
+
+    def quorum(self, sites: int, begun: bool) -> int:
+        """How many of `sites` must be online to train. Unless it is set: all to begin, and most to go on."""
+        return min(self.min_sites or (sites // 2 + 1 if begun else sites), sites)
+
+
+class SiteConfig(Config):
+    client_id: Id
+    server: str
+    public_key: str
+    model: str
+    """The only `module:function` that the site will call."""
+
+
+class PrivacyLimits(Config):
+    """A site's own. They are in no bundle, since the server's operator makes those."""
+
+    privacy_budget: float = Field(gt=0)
+    privacy_epsilon: float = Field(gt=0)
+    privacy_delta: float = Field(gt=0, lt=1)
+
+
+def address(host: object, port: int) -> str:
+    """
+    >>> address("fl.example.org", 9092), address("::1", 9092)
+    ('fl.example.org:9092', '[::1]:9092')
+    """
+    return f"[{host}]:{port}" if ":" in str(host) else f"{host}:{port}"

@@ -1,0 +1,90 @@
+"""A site's programs: Flower's SuperNode, and the worker that answers its messages."""
+
+import base64
+import logging
+import ssl
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+import tomli_w
+
+from fedunlearn.deployment import bundle, keys
+from fedunlearn.deployment.authority import AUTHORITY
+from fedunlearn.deployment.config import PrivacyLimits, SiteConfig
+from fedunlearn.deployment.model_code import CODE
+from fedunlearn.deployment.supervisor import Group, supervise
+from fedunlearn.errors import Refused
+from fedunlearn.processes import free_port
+
+logger = logging.getLogger("fedunlearn")
+
+KNOCK_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Premises:
+    """Where things are on the site's machine. The server names none of them."""
+
+    bundle: Path
+    data: Path
+    key: Path
+    state: Path
+
+
+def run(premises: Premises, limits: PrivacyLimits) -> None:
+    """Work for the server until interrupted, waiting for it whenever it is away."""
+    config = bundle.read(premises.bundle)
+    if not premises.data.exists():
+        raise Refused(f"there is no file or folder {premises.data}.")
+    if not premises.key.exists():
+        raise Refused(f'there is no key {premises.key}. Name the private key of "{config.client_id}" with --key.')
+    if keys.public_of(premises.key) != config.public_key:
+        raise Refused(f'{premises.key} is not the key that "{config.client_id}" is bound to.')
+    try:
+        trust = ssl.create_default_context(cafile=premises.bundle / AUTHORITY)
+    except ssl.SSLError:
+        raise Refused(f"{premises.bundle / AUTHORITY} is not a certificate. Copy the bundle again.") from None
+    premises.state.mkdir(parents=True, exist_ok=True, mode=0o700)
+
+    def start(group: Group) -> None:
+        _await_server(config, trust)
+        _start(premises, config, limits, group)
+
+    supervise(premises.state, start)
+
+
+def _start(premises: Premises, config: SiteConfig, limits: PrivacyLimits, group: Group) -> None:
+    paths = {"data": premises.data, "state": premises.state, "code": premises.bundle / CODE}
+    node = {"client-id": config.client_id, "model": config.model} | {name: str(path) for name, path in paths.items()}
+    node_config, port = group.scratch / "node.toml", free_port()
+    node_config.write_text(tomli_w.dumps(node | limits.model_dump()), encoding="utf-8")
+    # It gives up on an absent server soon, since its own waits grow to 20 s and ours do not.
+    group.start_flower(
+        "flower-supernode", "--superlink", config.server, "--root-certificates", premises.bundle / AUTHORITY,
+        "--auth-supernode-private-key", premises.key, "--node-config", node_config, "--port", port, "--max-retries", 2,
+    )  # fmt: skip
+    group.start_module("clients.site_worker", port, group.secret)
+
+
+def _await_server(config: SiteConfig, trust: ssl.SSLContext) -> None:
+    headers = {"flwr-public-key": base64.b64encode(keys.as_pem(config.public_key)).decode()}
+    said = None
+    with httpx.Client(base_url=f"https://{config.server}", headers=headers, verify=trust) as server:
+        while reason := _obstacle(server):
+            if reason != said:
+                logger.warning("Waiting for %s: %s", config.server, reason, extra={"fields": {"event": "away"}})
+            said = reason
+            time.sleep(KNOCK_SECONDS)
+    logger.info('Joining %s as "%s".', config.server, config.client_id, extra={"fields": {"event": "joining"}})
+
+
+def _obstacle(server: httpx.Client) -> str | None:
+    try:
+        response = server.post("/v1/fleet/knock")
+    except httpx.TransportError as error:
+        return str(error) or type(error).__name__
+    if response.status_code == httpx.codes.FORBIDDEN:
+        return "it does not know this site's key. Its operator adds one with `fedunlearn deploy add`."
+    return None if response.is_success else f"it is not ready ({response.status_code})."

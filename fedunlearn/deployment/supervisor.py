@@ -1,0 +1,135 @@
+"""Keeping a group of programs running. When one ends they all start again, since all that matters is on disk."""
+
+import logging
+import os
+import re
+import secrets
+import shutil
+import signal
+import subprocess
+import sys
+import sysconfig
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+from filelock import FileLock, Timeout
+
+from fedunlearn import quiet
+from fedunlearn.console import log_to_stderr, structure_log
+from fedunlearn.errors import Refused
+from fedunlearn.ledger import disk
+from fedunlearn.processes import child
+
+logger = logging.getLogger("fedunlearn")
+
+REFUSAL = "refusal"
+"""The file in which one of our own programs says why starting again would not help."""
+LONGEST_PAUSE, STEADY_SECONDS = 30.0, 20.0
+
+
+class Group:
+    """Programs that live and end together, with a scratch folder that lasts as long as they do."""
+
+    def __init__(self, scratch: Path, stack: ExitStack) -> None:
+        self.scratch, self._stack = scratch, stack
+        self._running: dict[str, subprocess.Popen[bytes]] = {}
+        self.secret = scratch / "secret"
+        """Without it, other users of the machine could take Flower's tasks, and with them the messages."""
+        disk.write(self.secret, secrets.token_hex(32).encode())
+        direct = ",".join(filter(None, ["127.0.0.1", os.environ.get("no_proxy") or os.environ.get("NO_PROXY")]))
+        # Flower's own variables could open further ports, or change the size of its chunks.
+        self._environment = {name: value for name, value in os.environ.items() if not name.startswith("FLWR_")}
+        self._environment |= quiet.SWITCHES | {"FLWR_HOME": str(scratch), "FLWR_LOG_LEVEL": "ERROR", "no_proxy": direct}
+
+    def start(self, name: str, command: Sequence[str]) -> None:
+        """Another project's program. What it prints goes into our log."""
+        process = self._running[name] = self._stack.enter_context(child(command, self._environment, subprocess.PIPE))
+        threading.Thread(target=_relay, args=(name, process.stdout), daemon=True).start()
+
+    def start_flower(self, name: str, *arguments: object) -> None:
+        """It is left to run no apps, so that no code which reaches it over the network is ever run."""
+        program = shutil.which(name, path=os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()]))
+        isolation = ["--isolation", "process", "--superexec-auth-secret-file", str(self.secret)]
+        self.start(name, [program or name, *isolation, *map(str, arguments)])
+
+    def start_module(self, module: str, *arguments: object) -> None:
+        command = [sys.executable, "-P", "-m", module, *map(str, arguments)]
+        self._running[module] = self._stack.enter_context(child(command, self._environment))
+
+    def first_to_end(self) -> tuple[str, int]:
+        while True:
+            for name, process in self._running.items():
+                if process.poll() is not None:
+                    return name, process.returncode
+            time.sleep(0.1)
+
+
+def supervise(home: Path, start: Callable[[Group], None]) -> None:
+    """Until interrupted or terminated. Only one supervisor at a time may use the folder `home`."""
+    structure_log()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    pause = 0.0
+    with _alone_in(home), suppress(KeyboardInterrupt):
+        while True:
+            with _scratch(home / "scratch") as scratch, ExitStack() as stack:
+                group = Group(scratch, stack)
+                start(group)
+                started = time.monotonic()
+                name, code = group.first_to_end()
+                if (scratch / REFUSAL).exists():
+                    raise Refused((scratch / REFUSAL).read_text())
+            pause = 0.5 if time.monotonic() - started > STEADY_SECONDS else min(2 * pause or 0.5, LONGEST_PAUSE)
+            fields = {"event": "restarting", "program": name, "code": code}
+            logger.warning(
+                "%s ended with code %d. Starting again in %g s.", name, code, pause, extra={"fields": fields}
+            )
+            time.sleep(pause)
+
+
+@contextmanager
+def supervised(secret: Path) -> Iterator[None]:
+    """The frame of one of our own programs: it logs as its supervisor does, and hands any refusal up to it."""
+    log_to_stderr()
+    structure_log()
+    try:
+        yield
+    except Refused as error:
+        disk.write(secret.with_name(REFUSAL), str(error).encode())
+        sys.exit(2)
+    except KeyboardInterrupt:
+        pass
+    except Exception as error:
+        logger.exception("Stopped by %s: %s", type(error).__name__, error)
+        sys.exit(1)
+
+
+@contextmanager
+def _alone_in(home: Path) -> Iterator[None]:
+    try:
+        lock = FileLock(home / "supervisor.lock", mode=0o600).acquire(timeout=1)
+    except Timeout:
+        raise Refused(f"another process is already running from {home}. Stop it first.") from None
+    with lock:
+        yield
+
+
+@contextmanager
+def _scratch(path: Path) -> Iterator[Path]:
+    shutil.rmtree(path, ignore_errors=True)  # left by a kill
+    path.mkdir(mode=0o700)
+    try:
+        yield path
+    finally:
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def _relay(name: str, output: IO[bytes]) -> None:
+    with output:
+        for raw in output:
+            line = re.sub(r"\x1b\[\d+m", "", raw.decode(errors="replace")).strip()
+            if line and not line.startswith("INFO"):
+                logger.warning("%s", line, extra={"fields": {"program": name}})

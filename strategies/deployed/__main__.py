@@ -1,0 +1,21 @@
+"""`python -m strategies.deployed FOLDER LINK_PORT GATE_PORT SECRET`: the ServerApp, as its supervisor runs it."""
+
+import sys
+from pathlib import Path
+
+from fedunlearn.deployment.authority import AUTHORITY
+from fedunlearn.deployment.supervisor import supervised
+from fedunlearn.processes import wait_for_port
+from strategies.deployed.link import Link
+from strategies.server_app import app
+
+
+def main(folder: Path, link_port: int, gate_port: int, secret: Path) -> None:
+    with supervised(secret):
+        wait_for_port(link_port)
+        link = Link(f"127.0.0.1:{link_port}", (folder / AUTHORITY).read_bytes(), secret.read_bytes())
+        app(link, link.context(folder, gate_port))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), Path(sys.argv[4]))

@@ -1,0 +1,72 @@
+"""Learning the data's shape and classes, for a server that has no data."""
+
+import logging
+import time
+from pathlib import Path
+
+from flwr.app import Message, RecordDict
+
+from fedunlearn import wire
+from fedunlearn.data import encoding, sources
+from fedunlearn.data.schema import Schema
+from fedunlearn.data.sources import Survey
+from fedunlearn.deployment.description import Describe, Described
+from fedunlearn.errors import Refused
+from fedunlearn.federation import POLL_SECONDS
+from fedunlearn.settings.definition import Settings, comma_list
+from strategies.calls import LONGEST_REASON
+from strategies.deployed.grid import GRACE_SECONDS, say_awaited
+from strategies.deployed.switchboard import Outcome, Switchboard
+
+logger = logging.getLogger("fedunlearn")
+
+RETRY_SECONDS = 5.0
+
+
+def survey(settings: Settings, sites: Switchboard) -> Survey:
+    return Survey(_ask_until_agreed(settings, sites), list(sites.lines), [])
+
+
+def _ask_until_agreed(settings: Settings, sites: Switchboard) -> Schema:
+    """A bad file is for its site to mend, so the server says what is wrong and asks again."""
+    test = sources.describe_file(Path(settings.data.test), settings) if settings.data.test else []
+    content, said = wire.encode(Describe(settings=settings)), None
+    while True:
+        present, quorum = _await_sites(settings, sites)
+        messages = dict.fromkeys(present, Message(content, 1, Describe.message_type))
+        parts, problems = [], []
+        for client, outcome in sorted(sites.exchange(messages, settings.timeout).items()):
+            try:
+                parts += [(f'site "{client}"', schema) for schema in _described(outcome).parts]
+            except ValueError as error:
+                problems.append(f'site "{client}": {str(error)[:LONGEST_REASON]}')
+        try:
+            if len(present) - len(problems) >= quorum:
+                return encoding.agree([*parts, *test])
+        except Refused as error:
+            problems.append(str(error))
+        if problems != said:
+            logger.error("Training cannot begin: %s", "; ".join(problems), extra={"fields": {"event": "bad-data"}})
+        said = problems
+        time.sleep(RETRY_SECONDS)
+
+
+def _await_sites(settings: Settings, sites: Switchboard) -> tuple[set[str], int]:
+    """Those online once there are enough, and how many are enough."""
+    awaited, enough_since = None, time.monotonic()
+    while True:
+        named = set(sites.lines).difference(comma_list(settings.exclude))
+        present, quorum = sites.online() & named, sites.config.quorum(len(named), begun=False)
+        if present == named or (len(present) >= quorum and time.monotonic() - enough_since > GRACE_SECONDS):
+            return present, quorum
+        if len(present) < quorum:
+            enough_since = time.monotonic()
+            if awaited != (awaited := named - present):
+                say_awaited(awaited)
+        time.sleep(POLL_SECONDS)
+
+
+def _described(outcome: Outcome) -> Described:
+    if not isinstance(outcome, RecordDict):
+        raise ValueError(outcome)
+    return wire.decode(outcome, Described)
