@@ -1,74 +1,99 @@
 """Agreeing on a schema, and turning tables into rows under it."""
 
-from collections.abc import Iterable
-from typing import Any
+import math
+from collections.abc import Iterable, Sequence
 
 import numpy as np
+import pyarrow as pa
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from fedunlearn.data import arrays, images, labels, roles, tabular
 from fedunlearn.data.rows import Rows
-from fedunlearn.data.schema import Kind, Label, Schema
-from fedunlearn.data.table import Table
+from fedunlearn.data.schema import Column, Kind, Label, Schema, Tokens
+from fedunlearn.data.settings import Data
+from fedunlearn.data.table import Columns, Pictures, Table
 from fedunlearn.errors import Refused
+from fedunlearn.settings.definition import Settings, comma_list
+
+LARGEST_ROW = 1 << 24
 
 
-def describe(table: Table) -> Schema:
-    """The schema of one table alone."""
-    return Schema(classes=np.unique(_labels(table)).tolist(), shape=table.x.shape[1:], kind=_kind(table))
+def describe(table: Table, settings: Settings | None = None, tests: Sequence[Table | None] = ()) -> Schema:
+    """What one party tells the server. Of `tests`, only the labels count."""
+    settings = settings or Settings()
+    data, x = settings.data, table.x
+    if not len(table):
+        return Schema(classes=(), shape=(), kind="float")
+    classes = _stated_classes(data) or labels.class_list(v for t in (table, *tests) if t for v in labels.present(t))
+    if isinstance(x, Columns):
+        return roles.describe(table.origin, x, settings).model_copy(update={"classes": classes})
+    if isinstance(x, Pictures):
+        return Schema(classes=classes, shape=images.shape_for(table, x), kind="pixels", resized=True)
+    return Schema(classes=classes, shape=x.shape[1:], kind=arrays.kind_of(table.origin, x))
 
 
-def agree(described: Iterable[tuple[str, Schema]]) -> Schema:
-    """One schema for several parties, each named for error messages."""
+def agree(described: Iterable[tuple[str, Schema]], settings: Settings | None = None) -> Schema:
+    """One schema for several parties, each named for error messages. What `settings` state comes first."""
     parts = [(origin, schema) for origin, schema in described if schema.classes]
     if not parts:
         raise Refused("the data has no rows.")
-    first, shape = parts[0][0], parts[0][1].shape
-    for origin, schema in parts:
-        if schema.shape != shape:
-            raise Refused(f"rows have shape {shape} in {first}, but {schema.shape} in {origin}.")
-    labels: set[Label] = {label for _, schema in parts for label in schema.classes}
-    if any(isinstance(label, str) for label in labels):
-        labels = {str(label) for label in labels}
-    if len(labels) < 2:
-        raise Refused(f'every row has the label "{labels.pop()}"; a classifier needs two classes or more.')
-    kinds = {schema.kind for _, schema in parts}
-    kind: Kind = "pixels" if "pixels" in kinds else "float" if "float" in kinds else "integer"
-    return Schema(classes=sorted(labels), shape=shape, kind=kind)
+    data = (settings or Settings()).data
+    classes = _at_least_two(labels.class_list(label for _, schema in parts for label in schema.classes))
+    tables = [origin for origin, schema in parts if schema.tokens or schema.columns]
+    if tables and (other := next((origin for origin, s in parts if not (s.tokens or s.columns)), None)):
+        raise Refused(f"{tables[0]} is a table, but {other} holds arrays or images. Give every client the same kind.")
+    schema = roles.agree(parts) if tables else _agree_arrays(parts, data)
+    shape = data.stated_shape or schema.shape
+    if tables and (len(shape) != 1 if schema.tokens else math.prod(shape) != schema.shape[0]):
+        takes = (
+            "text takes one length" if schema.tokens else f"the columns of {tables[0]} give {schema.shape[0]} inputs"
+        )
+        raise Refused(f"data.shape is {shape}, but {takes}.")
+    return schema.model_copy(update={"classes": classes, "shape": _bounded(shape)})
+
+
+def stated(settings: Settings) -> Schema | None:
+    """The schema, where `data.classes` and `data.shape` give it without a look at any file."""
+    data = settings.data
+    if not data.classes or not data.shape:
+        return None
+    classes, shape = _at_least_two(_stated_classes(data)), _bounded(data.stated_shape)
+    if data.text:
+        columns = [Column(name=name, role="text") for name in comma_list(data.text)]
+        tokens = Tokens(tokenizer=settings.model.pretrained)
+        return Schema(classes=classes, shape=(math.prod(shape),), kind="integer", columns=columns, tokens=tokens)
+    usual: Kind = "pixels" if len(shape) > 1 else "float"
+    return Schema(classes=classes, shape=shape, kind=usual if data.kind == "auto" else data.kind)
 
 
 def encode(table: Table, schema: Schema) -> Rows:
-    present, positions = np.unique(_labels(table), return_inverse=True)
-    index = {str(label): position for position, label in enumerate(schema.classes)}
-    for label in present:
-        if str(label) not in index:
-            raise Refused(f'{table.origin} has the label "{label}", which is not in this run\'s class list.')
-    y = torch.tensor([index[str(label)] for label in present], dtype=torch.int64)[positions]
-    return Rows(features(table, schema), y, table.ids)
+    y = labels.encode(table, schema) if len(table) else np.empty(0, np.int64)
+    return Rows(features(table, schema), torch.from_numpy(y), table.ids)
 
 
 def features(table: Table, schema: Schema) -> Tensor:
     """A table's inputs, whether or not it has labels."""
-    x, kind = table.x if len(table) else np.zeros((0, *schema.shape), np.int64), _kind(table)
-    if x.shape[1:] != schema.shape:
-        raise Refused(f"{table.origin} has rows of shape {x.shape[1:]}, but this run takes {schema.shape}.")
-    if not len(x) or (schema.kind == "integer" and kind != "float"):
-        return torch.from_numpy(x.astype(np.int64 if schema.kind == "integer" else np.float32))
-    top = 1 if kind == "float" else 255
-    if schema.kind == "integer" or (schema.kind, kind) == ("float", "pixels"):
-        raise Refused(f"{table.origin} holds {x.dtype}, but this run takes {schema.kind} values.")
-    if schema.kind == "pixels" and not 0 <= x.min() <= x.max() <= top:
+    x = table.x
+    if not len(table):
+        return example(schema, 0)
+    if isinstance(x, Pictures):
+        x = images.decode(table, x, schema.shape)
+    if not isinstance(x, Columns) and schema.columns and not schema.tokens:
+        if x.shape[1:] != (len(schema.columns),):
+            raise Refused(
+                f"{table.origin} has rows of shape {x.shape[1:]}, not this run's {len(schema.columns)} columns."
+            )
+        arrays.kind_of(table.origin, x)
+        x = Columns(pa.table({str(n + 1): column for n, column in enumerate(x.T.astype(np.float64))}), named=False)
+    if not isinstance(x, Columns):
+        return torch.from_numpy(arrays.encode(table, x, schema))
+    if not schema.columns:
         raise Refused(
-            f"{table.origin} holds {x.dtype} from {x.min()} to {x.max()}, but this run takes pixels: "
-            "integers from 0 to 255, or floats from 0 to 1."
+            f"{table.origin} is a table, but this run takes arrays or images of shape {schema.shape}. "
+            "A run on tables learns their columns from the clients, or from data.reference."
         )
-    with np.errstate(over="ignore"):
-        values = x.astype(np.float32, order="C")
-    if kind == "float" and not np.isfinite(values).all():
-        row, column = np.argwhere(~np.isfinite(values.reshape(len(x), -1)))[0]
-        raise Refused(f"{table.origin}: row {table.ids[row]}, column {column} is not a finite number.")
-    return torch.from_numpy(values / np.float32(top) if schema.kind == "pixels" else values)
+    return torch.from_numpy(tabular.encode(table, x, schema))
 
 
 def example(schema: Schema, rows: int = 2) -> Tensor:
@@ -77,23 +102,32 @@ def example(schema: Schema, rows: int = 2) -> Tensor:
     return values.round().long() if schema.kind == "integer" else values
 
 
-def _kind(table: Table) -> Kind:
-    dtype = table.x.dtype
-    if dtype.kind not in "fiub":
-        raise Refused(f"{table.origin}: the inputs are {dtype}, not numbers.")
-    return "pixels" if dtype == np.uint8 else "integer" if dtype.kind in "iu" else "float"
+def _agree_arrays(parts: list[tuple[str, Schema]], data: Data) -> Schema:
+    fixed = [(origin, schema.shape) for origin, schema in parts if not schema.resized]
+    for origin, shape in fixed:
+        if shape != fixed[0][1] and not data.shape:
+            raise Refused(f"rows have shape {fixed[0][1]} in {fixed[0][0]}, but {shape} in {origin}.")
+    kinds = {schema.kind for _, schema in parts}
+    kind: Kind = "pixels" if "pixels" in kinds else "float" if "float" in kinds else "integer"
+    return Schema(
+        classes=(),
+        shape=fixed[0][1] if fixed else images.agree([schema.shape for _, schema in parts]),
+        kind=kind if data.kind == "auto" else data.kind,
+        resized=not fixed,
+    )
 
 
-def _labels(table: Table) -> NDArray[Any]:
-    """Whole numbers or text, however they were stored."""
-    if table.y is None:
-        raise Refused(f"{table.origin} has no labels.")
-    if table.y.dtype.kind in "US":
-        return table.y.astype(str)
-    whole = np.isfinite(table.y) & (table.y == np.round(table.y.astype(np.float64)))
-    if not whole.all():
-        row = whole.argmin()
-        raise Refused(
-            f"{table.origin}: row {table.ids[row]} has the label {table.y[row]}; labels are whole numbers or text."
-        )
-    return table.y.astype(np.int64)
+def _stated_classes(data: Data) -> tuple[Label, ...]:
+    return labels.class_list(map(labels.parse, comma_list(data.classes)))
+
+
+def _at_least_two(classes: tuple[Label, ...]) -> tuple[Label, ...]:
+    if len(classes) < 2:
+        raise Refused(f'the only label is "{"".join(map(str, classes))}"; a classifier needs two classes or more.')
+    return classes
+
+
+def _bounded(shape: tuple[int, ...]) -> tuple[int, ...]:
+    if not 0 < math.prod(shape) <= LARGEST_ROW:
+        raise Refused(f"rows have shape {shape}, but a row must hold from 1 to {LARGEST_ROW:,} values.")
+    return shape

@@ -1,59 +1,97 @@
-"""Which reader opens which file."""
+"""Which reader opens which file or folder."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+import pyarrow as pa
 
-from fedunlearn.data.npz import read_npz
+from fedunlearn.data import folders, idx, images
+from fedunlearn.data.columns import from_arrow, of_texts
+from fedunlearn.data.delimited import read_delimited
+from fedunlearn.data.npz import read_npy, read_npz
+from fedunlearn.data.parquet import read_json_lines, read_parquet
+from fedunlearn.data.published import read_digits, read_flower_dataset
 from fedunlearn.data.schema import Schema
-from fedunlearn.data.settings import Data
-from fedunlearn.data.table import Contents, Table
-from fedunlearn.errors import Refused
+from fedunlearn.data.settings import FLOWER_DATASETS, Data
+from fedunlearn.data.table import Contents, Pictures, Table, join
+from fedunlearn.errors import Refused, suggest
 from fedunlearn.settings.definition import Settings
 
-READERS: dict[str, Callable[[Path, Data], Contents]] = {".npz": read_npz}
+READERS: dict[str, Callable[[Path, Data], Contents]] = {
+    ".npz": read_npz,
+    ".npy": read_npy,
+    ".csv": read_delimited,
+    ".tsv": read_delimited,
+    ".txt": read_delimited,
+    ".data": read_delimited,
+    ".parquet": read_parquet,
+    ".jsonl": read_json_lines,
+}
+FORMATS = "NPZ, IDX, CSV, TSV, Parquet, JSON Lines, or a folder of images for each class"
 
 
 def read(name: str | Path, data: Data) -> Contents:
-    """A built-in data set by its name, or a file by its suffix."""
-    if name == "digits":
-        return _digits()
-    path = Path(name)
-    if not path.exists():
-        raise Refused(f"there is no file {path}.")
-    if path.suffix.lower() not in READERS:
-        raise Refused(f"cannot read {path}: the formats are {', '.join(READERS)}.")
-    contents = READERS[path.suffix.lower()](path, data)
-    ids, counts = np.unique(contents.rows.ids, return_counts=True)
-    if (counts > 1).any():
-        raise Refused(f'{path}: the record id "{ids[counts.argmax()]}" names {counts.max()} rows.')
+    """Rows to train on, each with a record id of its own."""
+    contents = _read(name, data)
+    rows = contents.rows
+    if not rows.numbered:
+        if (blank := rows.ids == "").any():
+            raise Refused(f"{name}: row {blank.argmax()} (counting from 0) has no record id.")
+        if len(set(rows.ids.tolist())) < len(rows):
+            ids, counts = np.unique(rows.ids, return_counts=True)
+            raise Refused(f'{name}: the record id "{ids[counts.argmax()]}" names {counts.max()} rows, not one.')
     return contents
 
 
-def read_inputs(data: str | Path | ArrayLike, settings: Settings, schema: Schema) -> Table:
-    """Rows to predict for: an array, or a file's test split, or else all of its rows."""
-    if not isinstance(data, str | Path):
-        return Table.of("the array", np.atleast_1d(data))
-    contents = read(data, settings.data)
-    return contents.test or contents.rows
+def read_inputs(data: Any, settings: Settings, schema: Schema) -> Table:
+    """Rows to predict for: an array, texts, named columns, or a file's test split, or else all of its rows."""
+    if isinstance(data, str | Path):
+        contents = _read(data, settings.data)
+        return contents.test or contents.rows
+    try:
+        if isinstance(data, Mapping) or hasattr(data, "columns"):
+            return from_arrow("the table", pa.table(data), settings.data)
+        x = np.atleast_1d(np.asarray(data, object) if schema.tokens and isinstance(data, list) else data)
+        return Table.of("the array", of_texts(x) if x.ndim == 1 and x.dtype.kind in "UO" else _numbers(x))
+    except (ValueError, TypeError) as error:
+        raise Refused(f"cannot take this {type(data).__name__} as rows: {error}") from None
 
 
-def client_files(folder: Path) -> dict[str, Path]:
-    """Each data file in the folder, under its name less the suffix. Other files are ignored."""
-    files: dict[str, Path] = {}
-    for path in sorted(folder.iterdir()):
-        if path.suffix.lower() in READERS and not path.name.startswith("."):
-            if path.stem in files:
-                raise Refused(f'{files[path.stem]} and {path} would both be client "{path.stem}".')
-            files[path.stem] = path
-    return files
+def _numbers(x: Any) -> Any:
+    return np.array(x.tolist()) if x.dtype == object else x
 
 
-def _digits() -> Contents:
-    from sklearn.datasets import load_digits
+def _read(name: str | Path, data: Data) -> Contents:
+    if name == "digits":
+        return read_digits()
+    if isinstance(name, str) and name.startswith(FLOWER_DATASETS):
+        return read_flower_dataset(name, data)
+    path = Path(name)
+    if path.is_dir():
+        return _folder(path, data)
+    if not path.exists():
+        beside = [other.name for other in path.parent.iterdir()] if path.parent.is_dir() else []
+        raise Refused(f"there is no file {path}.{suggest(path.name, beside)}")
+    if idx.IMAGES.fullmatch(path.name):
+        return idx.read_idx(path, data)
+    if path.suffix.lower() in images.SUFFIXES:
+        return Contents(Table.of(str(path), Pictures(np.array([path], object)), None, np.array([path.name])))
+    if path.suffix.lower() not in READERS:
+        raise Refused(f"cannot read {path}: save it as {FORMATS}.")
+    return READERS[path.suffix.lower()](path, data)
 
-    digits = load_digits()
-    images = (digits.images[:, None] / 16).astype(np.float32)
-    return Contents(Table.of("digits", images, digits.target))
+
+def _folder(folder: Path, data: Data) -> Contents:
+    def whole(paths: list[Path]) -> Table:
+        return join(str(folder), [_read(path, data).rows for path in paths])
+
+    if splits := folders.splits(folder):
+        test = next((whole(splits[name]) for name in folders.TEST_SPLITS if name in splits), None)
+        return Contents(whole(splits["train"]), test)
+    if folders.is_image_folder(folder):
+        return Contents(folders.read_images(folder))
+    if not (parts := folders.parts(folder)):
+        raise Refused(f"{folder} holds no data: {FORMATS}.")
+    return _read(parts[0], data) if len(parts) == 1 else Contents(whole(parts))

@@ -2,51 +2,66 @@
 
 import zipfile
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedunlearn.data.columns import of_texts
 from fedunlearn.data.settings import Data
 from fedunlearn.data.table import Contents, Table
 from fedunlearn.errors import Refused
 
 
 def read_npz(path: Path, data: Data) -> Contents:
-    arrays = _arrays(path)
+    with _refusing(path), path.open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as file:
+        arrays = {name.lower(): file[name] for name in file.files}
     splits = [suffix for suffix in ("", "_train", "_test") if f"x{suffix}" in arrays]
     if not splits:
         raise Refused(
             f"{path} holds {', '.join(arrays) or 'nothing'}. "
             "Save the arrays as x and y, or as x_train, y_train, x_test and y_test."
         )
-    tables = [_table(path, arrays, suffix, data.id_column.lower() or "id") for suffix in splits]
+    tables = [_table(path, arrays, suffix, data) for suffix in splits]
     return Contents(tables[0], tables[-1] if len(splits) > 1 and splits[-1] == "_test" else None)
 
 
-def _arrays(path: Path) -> dict[str, NDArray[Any]]:
+def read_npy(path: Path, data: Data) -> Contents:
+    """Inputs alone, to predict for."""
+    with _refusing(path), path.open("rb") as stream:
+        return Contents(_table(path, {"x": np.lib.format.read_array(stream, allow_pickle=False)}, "", data))
+
+
+@contextmanager
+def _refusing(path: Path) -> Iterator[None]:
     try:
-        with path.open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as file:
-            return {name.lower(): file[name] for name in file.files}
+        yield
     except ValueError as error:
         raise Refused(
             f"cannot read {path}: {error}. Pickle can run code, so it is never loaded: "
             "save numbers, or text as dtype=str."
         ) from None
     except (OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise Refused(f"cannot read {path} as an .npz file: {error}.") from None
+        raise Refused(f"cannot read {path} as an {path.suffix} file: {error}.") from None
 
 
-def _table(path: Path, arrays: dict[str, NDArray[Any]], suffix: str, id_name: str) -> Table:
+def _table(path: Path, arrays: dict[str, NDArray[Any]], suffix: str, data: Data) -> Table:
     x = np.atleast_1d(arrays[f"x{suffix}"])
-    y, ids = (_column(path, arrays, name + suffix, len(x)) for name in ("y", id_name))
-    if ids is None and suffix == "_train":
-        ids = _column(path, arrays, id_name, len(x))
-    if ids is None and id_name != "id" and y is not None and suffix != "_test":
-        raise Refused(f'{path} has no array "{id_name}", which data.id-column names.')
-    origin = f"{path} (x{suffix})" if suffix else str(path)
-    return Table.of(origin, x, y, ids)
+
+    def column(name: str) -> NDArray[Any] | None:
+        shared = suffix == "_train" and name + suffix not in arrays
+        return _column(path, arrays, name if shared else name + suffix, len(x))
+
+    ids, owners = column(data.id_column.lower() or "id"), column(data.owner_column.lower())
+    inputs = of_texts(x.astype(str)) if x.ndim == 1 and x.dtype.kind in "US" else x
+    table = Table.of(f"{path} (x{suffix})" if suffix else str(path), inputs, column("y"), ids)
+    if ids is None and data.id_column.lower() not in ("", "id") and suffix != "_test":
+        table = replace(table, lacks=f'{path} has no array "{data.id_column}", which data.id-column names.')
+    return replace(table, owners=None if owners is None else owners.astype(str))
 
 
 def _column(path: Path, arrays: dict[str, NDArray[Any]], name: str, rows: int) -> NDArray[Any] | None:

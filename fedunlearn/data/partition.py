@@ -5,18 +5,52 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedunlearn.data import labels
+from fedunlearn.data.settings import Data
+from fedunlearn.data.table import Columns, Table
+from fedunlearn.errors import Refused, suggest
+
 Parts = list[NDArray[np.intp]]
+
+
+def deal(table: Table, pool: NDArray[np.intp], data: Data, rng: np.random.Generator) -> dict[str, NDArray[np.intp]]:
+    """Each client's share of the rows in `pool`."""
+    if data.owner_column:
+        names, owner = np.unique(_owners(table, data), return_inverse=True)
+        return {str(name): pool[part] for name, part in zip(names, _grouped(owner[pool], len(names)), strict=True)}
+    present, positions = labels.distinct(table)
+    rank = {str(label): place for place, label in enumerate(labels.class_list(present))}
+    classes = np.array([rank[str(label)] for label in present], np.intp)[positions][pool]
+    even = data.partition == "iid"
+    parts = iid(len(pool), data.clients, rng) if even else dirichlet(classes, data.clients, data.alpha, rng)
+    return {str(number): pool[part] for number, part in enumerate(parts)}
 
 
 def iid(rows: int, clients: int, rng: np.random.Generator) -> Parts:
     return [np.sort(part) for part in np.array_split(rng.permutation(rows), clients)]
 
 
-def dirichlet(labels: NDArray[Any], clients: int, alpha: float, rng: np.random.Generator) -> Parts:
+def dirichlet(classes: NDArray[Any], clients: int, alpha: float, rng: np.random.Generator) -> Parts:
     """Share each class out in Dirichlet proportions. A small `alpha` leaves some clients empty."""
-    owner = np.empty(len(labels), np.intp)
-    for label in np.unique(labels):
-        rows = rng.permutation(np.flatnonzero(labels == label))
+    owner = np.empty(len(classes), np.intp)
+    for label in np.unique(classes):
+        rows = rng.permutation(np.flatnonzero(classes == label))
         shares = np.cumsum(rng.dirichlet(np.full(clients, alpha)))[:-1]
         owner[rows] = np.searchsorted(shares, (np.arange(len(rows)) + 0.5) / len(rows))
+    return _grouped(owner, clients)
+
+
+def _owners(table: Table, data: Data) -> NDArray[np.str_]:
+    if table.owners is None:
+        known = ["dirichlet", "iid", *(table.x.cells.column_names if isinstance(table.x, Columns) else ())]
+        raise Refused(
+            f'data.partition is "dirichlet", "iid" or a column, and {table.origin} has no column '
+            f'"{data.owner_column}".{suggest(data.owner_column, known)}'
+        )
+    if (blank := table.owners == "").any():
+        raise Refused(f'{table.place(blank.argmax())} belongs to no client: its "{data.owner_column}" is empty.')
+    return table.owners
+
+
+def _grouped(owner: NDArray[np.intp], clients: int) -> Parts:
     return np.split(np.argsort(owner, kind="stable"), np.cumsum(np.bincount(owner, minlength=clients))[:-1])

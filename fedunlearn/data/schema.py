@@ -1,27 +1,88 @@
 """What a federation agrees about its data before training. It is public, and `exclude` does not change it."""
 
+import unicodedata
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from fedunlearn.errors import NotFound, suggest
 
 Label = int | str
 Kind = Literal["float", "pixels", "integer"]
+Role = Literal["number", "category", "text", "identifier", "empty"]
+
+WORDS = 8192
+"""How many token ids words are hashed to."""
+
+
+class Scaling(BaseModel, frozen=True, allow_inf_nan=False):
+    centre: float = 0.0
+    """A whole multiple of `scale`."""
+    scale: float = Field(1.0, gt=0)
+    """A power of two."""
+
+
+class Column(BaseModel, frozen=True):
+    name: str
+    role: Role
+    """An agreed schema lists no `identifier` or `empty` column."""
+    width: int = Field(1, ge=1, le=64)
+    """How many of the model's inputs it fills."""
+    scaling: Scaling | None = None
+
+
+class Tokens(BaseModel, frozen=True):
+    tokenizer: str = ""
+    """A Hugging Face model's. Without one, words are hashed."""
 
 
 class Schema(BaseModel, frozen=True):
     classes: tuple[Label, ...]
     shape: tuple[int, ...]
-    """Of one row."""
+    """Of one row, as the model receives it."""
     kind: Kind
     """`pixels` are scaled from 0..255 to 0..1; `integer` reaches the model as int64."""
+    columns: tuple[Column, ...] = ()
+    """Those of a table that the model receives, in order."""
+    tokens: Tokens | None = None
+    """Set where the columns are text."""
+    resized: bool = False
+    """Whether the rows are image files, which are brought to `shape` whatever their own size."""
     source_sha256: str = ""
     """Of a source that is split: with other contents, the same client id would mean other rows."""
 
     def class_index(self, label: Label) -> int:
         names = [str(known) for known in self.classes]
         if str(label) not in names:
-            listing = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
-            raise NotFound(f'no class "{label}".{suggest(str(label), names)} The classes are {listing}.')
+            raise NotFound(f'no class "{label}".{suggest(str(label), names)} The classes are {listing(names)}.')
         return names.index(str(label))
+
+
+def listing(names: list[str]) -> str:
+    return ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
+
+
+def plain(name: str) -> str:
+    """The form in which names of columns and categories are compared.
+
+    >>> plain("  Blood  Type ")
+    'blood type'
+    """
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def channels_last(shape: tuple[int, ...]) -> bool:
+    """
+    >>> channels_last((32, 32, 3)), channels_last((3, 32, 32)), channels_last((28, 28))
+    (True, False, False)
+    """
+    return len(shape) == 3 and shape[2] <= 4 < shape[0]
+
+
+def channels_first(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """An image's channels, height and width, however it is laid out.
+
+    >>> channels_first((28, 20)), channels_first((28, 20, 3))
+    ((1, 28, 20), (3, 28, 20))
+    """
+    return (1, *shape) if len(shape) == 2 else (shape[2], *shape[:2]) if channels_last(shape) else shape

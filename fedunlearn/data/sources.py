@@ -1,20 +1,23 @@
-"""Who holds which rows: one data set dealt out, or a folder with a file for each client."""
+"""Who holds which rows: one data set dealt out, or a file, folder or Dataset for each client."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedunlearn import draws
-from fedunlearn.data import encoding, files, partition
+from fedunlearn.data import encoding, files, folders, partition
+from fedunlearn.data.functions import read_function
 from fedunlearn.data.register import Register, unknown_rows
 from fedunlearn.data.rows import Rows
 from fedunlearn.data.schema import Schema
-from fedunlearn.data.table import Table
+from fedunlearn.data.settings import is_function, is_path
+from fedunlearn.data.table import Columns, Contents, Table
 from fedunlearn.errors import Refused
 from fedunlearn.settings.definition import Settings
 
@@ -56,15 +59,49 @@ class Source(Protocol):
         """The share of a split source that is set aside for a `purge` run with no transfer file."""
 
 
-def open_source(settings: Settings) -> Source:
+def open_source(settings: Settings, home: Path | None = None) -> Source:
+    """`home` is the experiment's folder, where `module:function` names are looked up."""
     source = settings.data.source
-    return ClientFiles(settings) if Path(source).is_absolute() and Path(source).is_dir() else Split(settings)
+    separate = is_function(source) or (is_path(source) and folders.is_federation(Path(source)))
+    return (ClientFiles if separate else Split)(settings, home)
 
 
 def read_holding(path: Path, settings: Settings, schema: Schema, state: Path | None) -> Holding:
-    """A client's own file. Whether a row is held out depends on its record id alone."""
+    """A client's own file or folder."""
+    return _holding(files.read(path, settings.data), settings, schema, state)
+
+
+def describe_file(path: Path, settings: Settings) -> list[tuple[str, Schema]]:
+    """All that a site tells the server about its data, for `encoding.agree`."""
     contents = files.read(path, settings.data)
-    rows = encoding.encode(contents.rows.take(slice(settings.data.limit or None)), schema)
+    return [(path.name, encoding.describe(contents.rows, settings, [contents.test]))]
+
+
+def public_schema(settings: Settings) -> Schema | None:
+    """The schema, where the settings give it without a word from any client."""
+    if settings.data.reference:
+        return encoding.agree(describe_file(Path(settings.data.reference), settings), settings)
+    return encoding.stated(settings)
+
+
+def test_file(settings: Settings, home: Path | None = None) -> Table | None:
+    name = settings.data.test
+    if not name:
+        return None
+    if is_function(name):
+        return read_function(name, home, settings.seed).rows
+    contents = files.read(name, settings.data)
+    return contents.test or contents.rows
+
+
+def _schema(settings: Settings, parties: Iterable[Contents], test: Table | None) -> Schema:
+    described = ((own.rows.origin, encoding.describe(own.rows, settings, [own.test, test])) for own in parties)
+    return (public_schema(settings) if settings.data.reference else None) or encoding.agree(described, settings)
+
+
+def _holding(contents: Contents, settings: Settings, schema: Schema, state: Path | None) -> Holding:
+    """Whether a row is held out depends on its record id alone."""
+    rows = encoding.encode(contents.rows.first(settings.data.limit), schema)
     register = Register(state, rows, contents.rows.numbered) if state else None
     rows = register.rows if register else rows
     if contents.test is not None:
@@ -74,98 +111,98 @@ def read_holding(path: Path, settings: Settings, schema: Schema, state: Path | N
     return Holding(rows.take(~held), rows.take(held), register)
 
 
-def describe_file(path: Path, settings: Settings) -> list[tuple[str, Schema]]:
-    contents = files.read(path, settings.data)
-    return [(t.origin, encoding.describe(t)) for t in (contents.rows, contents.test) if t is not None]
-
-
-def test_file(settings: Settings) -> Table | None:
-    if not settings.data.test:
-        return None
-    contents = files.read(settings.data.test, settings.data)
-    return contents.test or contents.rows
-
-
 @dataclass(frozen=True)
 class ClientFiles:
+    """Each client has a file or folder of its own, or a Dataset from the user's function."""
+
     settings: Settings
-
-    @cached_property
-    def _paths(self) -> dict[str, Path]:
-        return files.client_files(Path(self.settings.data.source))
+    home: Path | None = None
 
     def survey(self) -> Survey:
-        if not self._paths:
-            raise Refused(f"{self.settings.data.source} holds no data files ({', '.join(files.READERS)}).")
-        described = [part for path in self._paths.values() for part in describe_file(path, self.settings)]
-        if test := test_file(self.settings):
-            described.append((test.origin, encoding.describe(test)))
-        schema = encoding.agree(described)
+        if not self._readers:
+            raise Refused(f"{self.settings.data.source} holds no data: {files.FORMATS}.")
+        parties = {client: read() for client, read in self._readers.items()}
+        schema = _schema(self.settings, parties.values(), self._test)
         self.test(schema)
-        empty = [client for client in self._paths if not self.holding(client, schema).train]
-        return Survey(schema, list(self._paths), empty)
+        empty = [client for client, own in parties.items() if not _holding(own, self.settings, schema, None).train]
+        return Survey(schema, list(parties), empty)
 
     def holding(self, client: str, schema: Schema, state: Path | None = None) -> Holding:
-        if client not in self._paths:
+        if client not in self._readers:
             raise Refused(f'{self.settings.data.source} has no file for client "{client}".')
-        return read_holding(self._paths[client], self.settings, schema, state)
-
-    def test(self, schema: Schema) -> Rows | None:
-        test = test_file(self.settings)
-        return encoding.encode(test, schema) if test else None
-
-    def transfer(self, schema: Schema) -> None:
-        return None  # rows are never drawn from a client's file
-
-
-class Split:
-    """Test rows are set aside first, and the rest is dealt to clients "0", "1", and so on."""
-
-    def __init__(self, settings: Settings) -> None:
-        data, rng = settings.data, draws.generator(settings.seed, "split")
-        contents = files.read(data.source, data)
-        pool = contents.rows.take(slice(data.limit or None))
-        test = test_file(settings) or contents.test
-        if test is None:
-            test, pool = _set_aside(pool, data.test_share, rng)
-        self._schema = encoding.agree((t.origin, encoding.describe(t)) for t in (pool, test))
-        self._transfer = None
-        if settings.strategy == "purge" and not settings.purge.transfer:
-            self._transfer, pool = _set_aside(pool, settings.purge.transfer_share, rng)
-        self._pool, self._test = pool, test
-        assert pool.y is not None  # `describe` refuses a table without labels
-        self._parts = (
-            partition.iid(len(pool), data.clients, rng)
-            if data.partition == "iid"
-            else partition.dirichlet(pool.y, data.clients, data.alpha, rng)
-        )
-        digest = hashlib.sha256()
-        for array in (pool.x, pool.y, pool.ids):
-            digest.update(np.ascontiguousarray(array).data)
-        self._sha256 = digest.hexdigest()
-
-    def survey(self) -> Survey:
-        schema = self._schema.model_copy(update={"source_sha256": self._sha256})
-        self.test(schema)
-        clients = [str(number) for number in range(len(self._parts))]
-        return Survey(schema, clients, [client for client in clients if not self.holding(client, schema).train])
-
-    def holding(self, client: str, schema: Schema, state: Path | None = None) -> Holding:
-        if schema.source_sha256 != self._sha256:
-            raise Refused(
-                f"{self._pool.origin} has changed since training, so it would be split differently. "
-                "Put the original file back."
-            )
-        rows = encoding.encode(self._pool.take(self._parts[int(client)]), schema)
-        return Holding(rows, rows.take(np.arange(0)))
+        return _holding(self._readers[client](), self.settings, schema, state)
 
     def test(self, schema: Schema) -> Rows | None:
         return encoding.encode(self._test, schema) if self._test else None
 
+    def transfer(self, schema: Schema) -> None:
+        return None  # rows are never drawn from a client's file
+
+    @cached_property
+    def _readers(self) -> dict[str, Callable[[], Contents]]:
+        data = self.settings.data
+        if is_function(data.source):
+            read = partial(read_function, data.source, self.home, self.settings.seed)
+            return {str(client): partial(read, str(client)) for client in range(data.clients)}
+        return {name: partial(files.read, path, data) for name, path in folders.clients(Path(data.source)).items()}
+
+    @cached_property
+    def _test(self) -> Table | None:
+        return test_file(self.settings, self.home)
+
+
+class Split:
+    """Test rows are set aside first, and the rest is dealt to clients "0", "1", and so on, or to its owners."""
+
+    def __init__(self, settings: Settings, home: Path | None) -> None:
+        data, rng = settings.data, draws.generator(settings.seed, "split")
+        contents = files.read(data.source, data)
+        self._settings, self._whole = settings, contents.rows.first(data.limit)
+        self._given_test = test_file(settings, home) or contents.test
+        pool = np.arange(len(self._whole))
+        self._test_rows, pool = _set_aside(pool, data.test_share, rng) if not self._given_test else (pool[:0], pool)
+        self._transfer_rows = pool[:0]
+        if settings.strategy == "purge" and not settings.purge.transfer and not data.owner_column:
+            self._transfer_rows, pool = _set_aside(pool, settings.purge.transfer_share, rng)
+        self._parts = partition.deal(self._whole, pool, data, rng)
+        digest = hashlib.sha256()
+        for chunk in self._whole.chunks():
+            digest.update(chunk)
+        self._sha256 = digest.hexdigest()
+        self._encoded: tuple[Schema, Rows] | None = None
+
+    def survey(self) -> Survey:
+        schema = _schema(self._settings, [Contents(self._whole)], self._given_test)
+        schema = schema.model_copy(update={"source_sha256": self._sha256})
+        self.test(schema)
+        self.transfer(schema)
+        return Survey(schema, list(self._parts), [name for name in self._parts if not self.holding(name, schema).train])
+
+    def holding(self, client: str, schema: Schema, state: Path | None = None) -> Holding:
+        if schema.source_sha256 != self._sha256:
+            raise Refused(
+                f"{self._whole.origin} has changed since training, so it would be split differently. "
+                "Put the original file back."
+            )
+        rows = self._rows(self._parts[client], schema)
+        return Holding(rows, rows.take(np.arange(0)))
+
+    def test(self, schema: Schema) -> Rows | None:
+        if self._given_test:
+            return encoding.encode(self._given_test, schema)
+        return self._rows(self._test_rows, schema) or None
+
     def transfer(self, schema: Schema) -> Rows | None:
-        return encoding.encode(self._transfer, schema) if self._transfer else None
+        return self._rows(self._transfer_rows, schema) or None
+
+    def _rows(self, rows: NDArray[np.intp], schema: Schema) -> Rows:
+        if not isinstance(self._whole.x, Columns):
+            return encoding.encode(self._whole.take(rows), schema)
+        if not self._encoded or self._encoded[0] is not schema:  # each column has a fixed cost, too high per client
+            self._encoded = schema, encoding.encode(self._whole, schema)
+        return self._encoded[1].take(rows)
 
 
-def _set_aside(table: Table, share: float, rng: np.random.Generator) -> tuple[Table, Table]:
-    aside = rng.permutation(len(table)) < round(share * len(table))
-    return table.take(aside), table.take(~aside)
+def _set_aside(rows: NDArray[np.intp], share: float, rng: np.random.Generator) -> tuple[NDArray[np.intp], ...]:
+    aside = rng.permutation(len(rows)) < round(share * len(rows))
+    return rows[aside], rows[~aside]

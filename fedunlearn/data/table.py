@@ -1,27 +1,74 @@
 """A file's contents as they were saved, before any schema is applied."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
+
+from fedunlearn.data.schema import plain
+from fedunlearn.errors import Refused
+
+Selection = NDArray[Any] | slice
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Each holds float64 numbers or text."""
+
+    cells: pa.Table
+    named: bool = True
+    """Without a header, they are called "1", "2", and so on."""
+    label: str = ""
+
+    def __len__(self) -> int:
+        return len(self.cells)
+
+    def __getitem__(self, rows: Selection) -> "Columns":
+        return replace(self, cells=self.cells.take(np.arange(len(self))[rows]))
+
+    @cached_property
+    def by_name(self) -> dict[str, pa.ChunkedArray]:
+        return dict(zip(map(plain, self.cells.column_names), self.cells.columns, strict=True))
+
+
+@dataclass(frozen=True)
+class Pictures:
+    """Image files, not yet decoded: each is a path, or the file's bytes."""
+
+    files: NDArray[np.object_]
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __getitem__(self, rows: Selection) -> "Pictures":
+        return Pictures(self.files[rows])
+
+
+Inputs = NDArray[Any] | Columns | Pictures
 
 
 @dataclass(frozen=True)
 class Table:
     origin: str
     """Where it came from, for error messages."""
-    x: NDArray[Any]
+    x: Inputs
     y: NDArray[Any] | None
     ids: NDArray[np.str_]
     """Each row's record id: the id column, or else its row number in the file."""
     numbered: bool = False
     """Whether the ids are row numbers."""
+    owners: NDArray[np.str_] | None = None
+    """The column that `data.partition` names."""
+    lacks: str = ""
+    """Why it cannot be trained on, though it may be predicted for."""
 
     @classmethod
-    def of(
-        cls, origin: str, x: NDArray[Any], y: NDArray[Any] | None = None, ids: NDArray[Any] | None = None
-    ) -> "Table":
+    def of(cls, origin: str, x: Inputs, y: NDArray[Any] | None = None, ids: NDArray[Any] | None = None) -> "Table":
         if ids is None:
             return cls(origin, x, y, np.arange(len(x)).astype(f"U{len(str(len(x)))}"), numbered=True)
         return cls(origin, x, y, ids.astype(str))
@@ -29,8 +76,34 @@ class Table:
     def __len__(self) -> int:
         return len(self.x)
 
-    def take(self, rows: NDArray[Any] | slice) -> "Table":
-        return replace(self, x=self.x[rows], y=None if self.y is None else self.y[rows], ids=self.ids[rows])
+    def take(self, rows: Selection) -> "Table":
+        y, owners = (None if column is None else column[rows] for column in (self.y, self.owners))
+        return replace(self, x=self.x[rows], y=y, ids=self.ids[rows], owners=owners)
+
+    def first(self, rows: int) -> "Table":
+        """All of it, where `rows` is 0."""
+        return self.take(slice(rows)) if 0 < rows < len(self) else self
+
+    def place(self, row: int | np.integer[Any]) -> str:
+        """How a message names a row."""
+        return f"{self.origin}: row {self.ids[row]}" + (" (counting from 0)" if self.numbered else "")
+
+    def chunks(self) -> Iterator[bytes | memoryview]:
+        """Its contents, to be hashed."""
+        arrays = [self.y, self.ids, self.owners]
+        if isinstance(self.x, Pictures):
+            yield from (file.read_bytes() if isinstance(file, Path) else file or b"" for file in self.x.files)
+        elif isinstance(self.x, Columns):
+            for _, column in sorted(self.x.by_name.items()):
+                if pa.types.is_floating(column.type):
+                    arrays.append(column.to_numpy())
+                else:
+                    coded = column.fill_null("").combine_chunks().dictionary_encode()
+                    arrays.append(coded.indices.to_numpy())
+                    yield "\0".join(coded.dictionary.to_pylist()).encode()
+        else:
+            arrays.insert(0, self.x)
+        yield from (np.ascontiguousarray(array).data for array in arrays if array is not None)
 
 
 @dataclass(frozen=True)
@@ -39,3 +112,28 @@ class Contents:
 
     rows: Table
     test: Table | None = None
+
+
+def join(origin: str, parts: Sequence[Table]) -> Table:
+    """Several files' rows as one table."""
+    first = parts[0]
+    if len(parts) == 1:
+        return first
+    inputs: list[Any] = [part.x for part in parts]
+    try:
+        x: Inputs
+        if isinstance(first.x, Columns):
+            x = replace(first.x, cells=pa.concat_tables(p.cells.select(first.x.cells.column_names) for p in inputs))
+        else:
+            x = Pictures(np.concatenate([p.files for p in inputs])) if isinstance(first.x, Pictures) else _stack(inputs)
+    except (ValueError, KeyError, AttributeError, TypeError) as error:
+        raise Refused(f"the files in {origin} do not hold the same kind of rows: {error}") from None
+    y, ids, owners = (
+        None if any(column is None for column in columns) else np.concatenate(columns)
+        for columns in zip(*((p.y, None if p.numbered else p.ids, p.owners) for p in parts), strict=True)
+    )
+    return replace(Table.of(origin, x, y, ids), owners=owners, lacks=max(part.lacks for part in parts))
+
+
+def _stack(arrays: list[NDArray[Any]]) -> NDArray[Any]:
+    return np.concatenate(arrays, casting="same_kind", dtype=arrays[0].dtype)

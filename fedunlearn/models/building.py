@@ -1,6 +1,8 @@
 """From a model's name to a module that is known to fit the data."""
 
+import inspect
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -12,30 +14,38 @@ from fedunlearn.data.encoding import example
 from fedunlearn.data.schema import Schema
 from fedunlearn.errors import Refused, suggest
 from fedunlearn.ledger.manifest import Brief
-from fedunlearn.models.cnn import cnn, lenet
+from fedunlearn.models.cnn import cnn, lenet, wide_cnn
 from fedunlearn.models.mlp import mlp
+from fedunlearn.models.pretrained import pretrained
+from fedunlearn.models.resnet import resnet
+from fedunlearn.models.settings import Model
+from fedunlearn.models.text import BagOfWords, Transformer
 
-BUILT_IN: dict[str, Callable[[Schema], nn.Module]] = {"mlp": mlp, "cnn": cnn, "lenet": lenet}
+BUILT_IN: dict[str, Callable[[Schema], nn.Module]] = {
+    "mlp": mlp,
+    "cnn": cnn,
+    "lenet": lenet,
+    "wide-cnn": wide_cnn,
+    "resnet": resnet,
+    "text": BagOfWords,
+    "transformer": Transformer,
+}
 
 
-def build(name: str, schema: Schema, home: Path, seed: int) -> nn.Module:
+def build(name: str | Model, schema: Schema, home: Path, seed: int) -> nn.Module:
     """The model in evaluation mode, with initial weights that depend on `seed` alone."""
-    if name not in BUILT_IN and ":" not in name:
-        raise Refused(
-            f'unknown model "{name}".{suggest(name, BUILT_IN)} '
-            f'Use {", ".join(BUILT_IN)}, or your own "module:function".'
-        )
-    make = None if name in BUILT_IN else plugins.load(name, home)  # importing it may draw numbers
+    settings = Model(name=name) if isinstance(name, str) else name
+    make = _maker(settings, schema, home)  # outside the seed, as importing a module may draw numbers
     with seeded(seed):
-        model = BUILT_IN[name](schema) if make is None else _call(name, make)
-        check_fit(name, model.eval(), example(schema), schema)  # also makes lazy layers
+        model = make()
+        check_fit(settings.name, model.eval(), example(schema), schema)  # also makes lazy layers
     return model
 
 
 def rebuild(brief: Brief, tensors: Mapping[str, Tensor] | None = None) -> nn.Module:
     """A run's model: as it started, or holding `tensors`."""
     name = brief.settings.model.name
-    model = build(name, brief.data, brief.home, brief.settings.seed)
+    model = build(brief.settings.model, brief.data, brief.home, brief.settings.seed)
     shapes = {key: tuple(tensor.shape) for key, tensor in model.state_dict().items()}
     wanted = {key: tuple(t.shape) for key, t in tensors.items()} if tensors else shapes
     if shapes != wanted or any(shapes.get(slot.names[0]) != slot.shape for slot in brief.layout.spans):
@@ -60,11 +70,32 @@ def check_fit(name: str, model: nn.Module, x: Tensor, schema: Schema) -> None:
         )
 
 
-def _call(name: str, make: Callable[[], object]) -> nn.Module:
+def _maker(settings: Model, schema: Schema, home: Path) -> Callable[[], nn.Module]:
+    name = settings.name
+    if settings.pretrained:
+        return pretrained(settings, schema)
+    if settings.tune != "head":
+        raise Refused(f'model.tune is for Hugging Face models, and "{name}" is not one. Leave it out.')
+    if name in BUILT_IN:
+        return partial(BUILT_IN[name], schema)
+    if ":" not in name:
+        raise Refused(
+            f'unknown model "{name}".{suggest(name, BUILT_IN)} '
+            f'Use {", ".join(BUILT_IN)}, a Hugging Face model as "hf:NAME", or your own "module:function".'
+        )
+    return partial(_call, name, plugins.load(name, home), schema)
+
+
+def _call(name: str, make: Callable[..., object], schema: Schema) -> nn.Module:
+    """A function that requires `shape` or `classes` is told them."""
+    known = {"shape": schema.shape, "classes": len(schema.classes)}
     try:
-        model = make()
+        required = [p.name for p in inspect.signature(make).parameters.values() if p.default is p.empty]
+        model = make(**{key: value for key, value in known.items() if key in required})
     except Exception as error:
-        raise Refused(f'calling "{name}" with no arguments failed: {error}') from error
+        raise Refused(
+            f'calling "{name}" failed: {error}. It may require `shape` and `classes`, and no more.'
+        ) from error
     if not isinstance(model, nn.Module):
         raise Refused(f'"{name}" returned a {type(model).__name__}, not a torch.nn.Module.')
     return model

@@ -1,17 +1,15 @@
-"""LeNet-sized convolutional networks, with and without BatchNorm."""
+"""Small convolutional networks: LeNet, with and without BatchNorm, and a wider one."""
+
+import math
 
 from torch import Tensor, nn
 
-from fedunlearn.data.schema import Schema
+from fedunlearn.data.schema import Schema, channels_first, channels_last
 from fedunlearn.errors import Refused
 
+__all__ = ["Images", "channels_last", "cnn", "lenet", "wide_cnn"]
 
-def channels_last(shape: tuple[int, ...]) -> bool:
-    """
-    >>> channels_last((32, 32, 3)), channels_last((3, 32, 32)), channels_last((28, 28))
-    (True, False, False)
-    """
-    return len(shape) == 3 and shape[2] <= 4 < shape[0]
+LARGEST_SIDE = 64
 
 
 class Images(nn.Module):
@@ -22,9 +20,7 @@ class Images(nn.Module):
         self.grey, self.last = len(shape) == 2, channels_last(shape)
         if len(shape) not in (2, 3):
             raise Refused(f'a convolutional model needs images, but rows have shape {shape}. Try "mlp".')
-        self.channels, self.height, self.width = (
-            (1, *shape) if self.grey else (shape[2], *shape[:2]) if self.last else shape
-        )
+        self.channels, self.height, self.width = channels_first(shape)
 
     def forward(self, x: Tensor) -> Tensor:
         return (x.unsqueeze(1) if self.grey else x.permute(0, 3, 1, 2) if self.last else x).float()
@@ -32,9 +28,9 @@ class Images(nn.Module):
 
 def cnn(schema: Schema, batch_norm: bool = True) -> nn.Module:
     images = Images(schema.shape)
-    sides = [images.height, images.width]
+    shrink, sides = _shrunk(images)
     padding = 2 if min(sides) < 20 else 0
-    layers: list[nn.Module] = [images]
+    layers: list[nn.Module] = [images, *shrink]
     for inputs, outputs in ((images.channels, 6), (6, 16)):
         layers.append(nn.Conv2d(inputs, outputs, 5, padding=padding))
         layers += [nn.BatchNorm2d(outputs)] if batch_norm else []
@@ -51,3 +47,21 @@ def cnn(schema: Schema, batch_norm: bool = True) -> nn.Module:
 
 def lenet(schema: Schema) -> nn.Module:
     return cnn(schema, batch_norm=False)
+
+
+def wide_cnn(schema: Schema) -> nn.Module:
+    images = Images(schema.shape)
+    shrink, sides = _shrunk(images)
+    layers: list[nn.Module] = [images, *shrink]
+    for inputs, outputs in ((images.channels, 32), (32, 64)):
+        layers += [nn.Conv2d(inputs, outputs, 3, padding=1), nn.MaxPool2d(2, ceil_mode=True), nn.ReLU()]
+        sides = [math.ceil(side / 2) for side in sides]
+    dense = nn.Linear(64 * sides[0] * sides[1], 128)
+    return nn.Sequential(*layers, nn.Flatten(), dense, nn.ReLU(), nn.Linear(128, len(schema.classes)))
+
+
+def _shrunk(images: Images) -> tuple[list[nn.Module], list[int]]:
+    """Large images are averaged down first, or the dense layer, which is logged each round, would be huge."""
+    sides = [images.height, images.width]
+    factor = math.ceil(max(sides) / LARGEST_SIDE)
+    return [nn.AvgPool2d(factor, ceil_mode=True)] * (factor > 1), [math.ceil(side / factor) for side in sides]

@@ -5,6 +5,7 @@ import math
 from torch import Tensor, nn
 
 from fedunlearn.data.schema import Schema
+from fedunlearn.models.text import BagOfWords
 
 
 class Flat(nn.Module):
@@ -13,6 +14,8 @@ class Flat(nn.Module):
 
 
 def mlp(schema: Schema) -> nn.Module:
+    if schema.tokens:  # a token id is a name, not a quantity
+        return BagOfWords(schema)
     return nn.Sequential(
         Flat(),
         nn.Linear(math.prod(schema.shape), 128),

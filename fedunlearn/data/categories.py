@@ -1,0 +1,42 @@
+"""Categories as codes hashed from their names, so that no list of them is ever sent or kept."""
+
+import contextlib
+import hashlib
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from fedunlearn.data.numbers import MISSING
+from fedunlearn.data.schema import plain
+
+NARROW, WIDE = 24, 64
+FEW = 16
+
+
+def width_for(distinct: int) -> int:
+    """With more signs than categories, the codes are independent, so a linear layer can tell them all apart."""
+    return NARROW if distinct <= FEW else WIDE
+
+
+def encode(column: pa.ChunkedArray, width: int) -> NDArray[Any]:
+    """Each category is `width` signs, of length 2 in all. A missing one is all zeros."""
+    coded = column.cast(pa.large_string()).fill_null("").combine_chunks().dictionary_encode()
+    names = [_canonical(name) for name in coded.dictionary.to_pylist()]
+    digests = b"".join(hashlib.blake2b(name.encode(), digest_size=WIDE // 8).digest() for name in names)
+    bits = np.unpackbits(np.frombuffer(digests, np.uint8)).reshape(len(names), WIDE)[:, :width]
+    codes = (bits.astype(np.float32) * 2 - 1) * np.float32(2 / width**0.5)
+    codes[np.array([name in MISSING for name in names], bool)] = 0
+    return np.asarray(codes[coded.indices.to_numpy()])
+
+
+def _canonical(name: str) -> str:
+    """One file may hold as text what another holds as a number.
+
+    >>> _canonical(" Ward  B"), _canonical("2") == _canonical("2.0")
+    ('ward b', True)
+    """
+    with contextlib.suppress(ValueError):
+        return repr(float(name))
+    return plain(name)

@@ -1,0 +1,156 @@
+"""CSV and TSV files as people save them: any of four separators, with or without a title and a header."""
+
+import csv
+import io
+import re
+from collections import Counter
+from dataclasses import dataclass
+from functools import reduce
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from fedunlearn.data.columns import LABELS, from_arrow
+from fedunlearn.data.numbers import MISSING
+from fedunlearn.data.schema import plain
+from fedunlearn.data.settings import Data
+from fedunlearn.data.table import Contents
+from fedunlearn.errors import Refused
+
+SEPARATORS = "\t;|,"
+"""The likeliest to be part of a value is last, and loses a tie."""
+SAMPLE_ROWS = 200
+BLOCK = 1 << 24
+"""No row may be longer."""
+NUMBER = re.compile(r"[-+−$€£]?[.,]?\d[\d.,]*([eE][-+]?\d+)?%?")
+
+
+@dataclass(frozen=True)
+class Line:
+    cells: list[str]
+    start: int
+    end: int
+    """Both count the file's lines, of which a row may fill several."""
+
+    @property
+    def filled(self) -> int:
+        return sum(map(bool, self.cells))
+
+
+def read_delimited(path: Path, data: Data) -> Contents:
+    try:
+        separator, lines = max(((s, _sample(path, s)) for s in SEPARATORS), key=lambda tried: _evenness(tried[1]))
+        if not lines:
+            raise Refused(f"{path} is empty.")
+        first, named = _first_row(lines, data)
+        cells = _cells(path, separator, first.end if named else first.start, len(first.cells))
+    except UnicodeError:
+        raise Refused(f'{path} is not UTF-8 text. Save it as that ("CSV UTF-8" in a spreadsheet).') from None
+    except (pa.ArrowInvalid, csv.Error) as error:
+        raise Refused(f"cannot read {path}: {error}. Save it as UTF-8 CSV, with every quote closed.") from None
+    return Contents(from_arrow(str(path), cells.rename_columns(first.cells) if named else cells, data, named))
+
+
+def _sample(path: Path, separator: str) -> list[Line]:
+    """The first rows that hold anything."""
+    csv.field_size_limit(max(csv.field_size_limit(), BLOCK))
+    lines: list[Line] = []
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        reader, start = csv.reader(file, delimiter=separator), 0
+        for cells in reader:
+            if any(cell.strip(SEPARATORS + " ") for cell in cells):
+                lines.append(Line([cell.strip() for cell in cells], start, reader.line_num))
+            if len(lines) == SAMPLE_ROWS:
+                break
+            start = reader.line_num
+    return lines
+
+
+def _width(lines: list[Line]) -> tuple[int, int]:
+    """The commonest number of cells, and how many rows have it."""
+    return max(Counter(len(line.cells) for line in lines).items(), key=lambda pair: pair[::-1], default=(0, 0))
+
+
+def _evenness(lines: list[Line]) -> tuple[bool, int]:
+    width, rows = _width(lines)
+    return width > 1 and 2 * rows > len(lines), rows
+
+
+def _first_row(lines: list[Line], data: Data) -> tuple[Line, bool]:
+    """The first row below any title, and whether it is a header."""
+    width = _width(lines)[0]
+    even = [line for line in lines if len(line.cells) == width]
+    full = next((index for index, line in enumerate(even) if 2 * line.filled > width), 0)
+    if data.header == "yes" or (data.header == "auto" and _is_header(even[full].cells, even[full + 1 :], data)):
+        return even[full], True
+    for line in lines:
+        if len(line.cells) != width and line.filled > 1 and line.start < even[0].start:
+            return line, _is_header(line.cells, [], data)  # no title, so the uneven rows are reported
+    titles = [line for line in even[:full] if line.filled == 1 and line.cells[0] and not _numeric(line.cells[0])]
+    return next(line for line in even if line not in titles), False
+
+
+def _is_header(cells: list[str], below: list[Line], data: Data) -> bool:
+    """A header is published in the schema, so a row is taken for one only on evidence."""
+    columns = [[line.cells[index] for line in below] for index in range(len(cells))]
+    known = {*LABELS, *(plain(name) for name in (data.label, data.id_column) if name and not name.isdigit())}
+    counted = [cell for cell in cells if _numeric(cell)]
+    for cell, column in zip(cells, columns, strict=True):
+        values = [value for value in column if plain(value) not in MISSING]
+        if plain(cell) in known and len(cell) > 1 and cell not in column:
+            return True
+        if values and all(map(_numeric, values)) and not _numeric(cell) and plain(cell) not in MISSING:
+            return len(counted) <= len(cells) / 2 or plain(cell) in known or _counts_up(counted)
+    if counted:
+        return len(counted) > 3 and _counts_up(counted)
+    return not any(
+        len(cell.split()) > 6 or (cell and cell in column) for cell, column in zip(cells, columns, strict=True)
+    )
+
+
+def _counts_up(cells: list[str]) -> bool:
+    """pandas names columns 0, 1, 2, and so on."""
+    return cells == [str(number) for number in range(len(cells))]
+
+
+def _numeric(cell: str) -> bool:
+    return bool(NUMBER.fullmatch(cell))
+
+
+def _cells(path: Path, separator: str, skip: int, width: int) -> pa.Table:
+    """Every cell as trimmed text, without the rows that are empty."""
+    names, uneven = [str(number + 1) for number in range(width)], []
+
+    def on_uneven(row: pyarrow.csv.InvalidRow) -> str:
+        if not row.text.strip(separator + ' \t"'):
+            return "skip"
+        uneven.append(row)
+        return "error"
+
+    with path.open(encoding="utf-8", newline="") as text:
+        offset = sum(len(text.readline().encode()) for _ in range(skip))
+        if not text.read(1):
+            return pa.table({name: pa.array([], pa.large_string()) for name in names})
+    try:
+        with pa.OSFile(str(path)) as file:
+            file.seek(offset, io.SEEK_SET)
+            table = pyarrow.csv.read_csv(
+                file,
+                pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=BLOCK),
+                pyarrow.csv.ParseOptions(delimiter=separator, newlines_in_values=True, invalid_row_handler=on_uneven),
+                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
+            )
+    except pa.ArrowInvalid:
+        if not uneven:
+            raise
+        raise Refused(
+            f"{path}: row {uneven[0].number - 1} (counting from 0) has {uneven[0].actual_columns} cells, but the table "
+            f'has {width} columns. Put quotes round any value that holds "{separator}", and delete any footnotes.'
+        ) from None
+    table = pa.table([pc.utf8_trim_whitespace(column) for column in table.columns], names)
+    filled = pc.not_equal(table[0], "")
+    if pc.all(filled).as_py():
+        return table
+    return table.filter(reduce(pc.or_, (pc.not_equal(column, "") for column in table.columns)))

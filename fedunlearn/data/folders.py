@@ -1,0 +1,112 @@
+"""What a folder is: one data set, or a file or folder for each client."""
+
+import logging
+import os
+import re
+import unicodedata
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from fedunlearn.data import idx, images
+from fedunlearn.data.table import Pictures, Table
+from fedunlearn.errors import Refused
+
+logger = logging.getLogger("fedunlearn")
+
+SUFFIXES = (".npz", ".csv", ".tsv", ".parquet", ".jsonl")
+SPLIT = re.compile(r"(?:.*[-_])??(train|test|t10k|val|valid|validation|dev)(?:ing)?(?:-\d+-of-\d+.*)?", re.IGNORECASE)
+TEST_SPLITS = ("test", "t10k", "validation", "valid", "val", "dev")
+
+
+def parts(folder: Path) -> list[Path]:
+    """The data files in a folder, and the folders that hold data. Anything else is ignored."""
+    found = [path for path in _entries(folder) if _is_data(path) or (path.is_dir() and _holds_data(path))]
+    return [path for path in found if not (path.suffix == ".gz" and path.with_suffix("") in found)]
+
+
+def splits(folder: Path) -> dict[str, list[Path]]:
+    """Its parts under `train`, `test` and so on, where they are one data set's splits; and else nothing."""
+    found = parts(folder)
+    if [path.name for path in found] == ["data"] and found[0].is_dir():  # as the Hugging Face hub lays it out
+        return splits(found[0])
+    matches = [match for path in found if (match := SPLIT.fullmatch(name_of(path)))]
+    if len(matches) < len(found) or len({match.string[: match.start(1)] for match in matches}) > 1:
+        return {}
+    named: dict[str, list[Path]] = {}
+    for path, match in zip(found, matches, strict=True):
+        named.setdefault(match[1].lower(), []).append(path)
+    return named if "train" in named else {}
+
+
+def is_image_folder(folder: Path) -> bool:
+    """Whether it holds a folder of images for each class, or only images."""
+    found = parts(folder)
+    if not found:
+        return bool(_images(folder))
+    return any(path.is_dir() and not parts(path) for path in found)
+
+
+def is_federation(folder: Path) -> bool:
+    if not folder.is_dir() or splits(folder):
+        return False
+    return any(path.is_file() for path in parts(folder)) or not is_image_folder(folder)
+
+
+def clients(folder: Path) -> dict[str, Path]:
+    """Each client's file or folder, under its name less the suffix."""
+    found: dict[str, Path] = {}
+    for path in parts(folder):
+        if path.is_dir() and not parts(path):
+            logger.warning("%s holds images in no class's folder, so it is not a client.", path)
+        elif found.setdefault(name_of(path), path) != path:
+            raise Refused(f'{found[name_of(path)]} and {path} would both be client "{name_of(path)}".')
+    return dict(sorted(found.items()))
+
+
+def name_of(path: Path) -> str:
+    """Composed, since macOS stores `ü` as two characters where a keyboard gives one."""
+    pair = idx.IMAGES.fullmatch(path.name)
+    return unicodedata.normalize("NFC", path.name if path.is_dir() else pair[1] if pair else path.stem)
+
+
+def read_images(folder: Path) -> Table:
+    """In order of class and name. A record id is the file's name, or its path where the name is not unique."""
+    classes = [path for path in parts(folder) if path.is_dir()]
+    files = [file for each in classes for file in _all_images(each)] if classes else _images(folder)
+    if classes and (loose := _images(folder)):
+        logger.warning("%d images in %s are in no class's folder, and are left out.", len(loose), folder)
+    paths = [unicodedata.normalize("NFC", file.relative_to(folder).as_posix()).split("/") for file in files]
+    names = Counter(path[-1] for path in paths)
+    ids = np.array([path[-1] if names[path[-1]] == 1 else "/".join(path) for path in paths])
+    table = Table.of(str(folder), Pictures(np.array(files, object)), np.array([path[0] for path in paths]), ids)
+    lacks = f"{folder} has no labels. Put its images in a folder for each class."
+    return table if classes else replace(table, y=None, lacks=lacks)
+
+
+def _entries(folder: Path) -> list[Path]:
+    """Without hidden files, spreadsheets' lock files, and what archivers and Python leave behind."""
+    return [folder / name for name in sorted(os.listdir(folder)) if not name.startswith((".", "~$", "__"))]  # noqa: PTH208
+
+
+def _is_data(path: Path) -> bool:
+    return (path.suffix.lower() in SUFFIXES or bool(idx.IMAGES.fullmatch(path.name))) and not path.is_dir()
+
+
+def _is_image(path: Path) -> bool:
+    return path.suffix.lower() in images.SUFFIXES
+
+
+def _holds_data(folder: Path) -> bool:
+    return any(_is_image(path) or _is_data(path) or (path.is_dir() and _holds_data(path)) for path in _entries(folder))
+
+
+def _images(folder: Path) -> list[Path]:
+    return [path for path in _entries(folder) if _is_image(path)]
+
+
+def _all_images(folder: Path) -> list[Path]:
+    inner = [path for path in _entries(folder) if not _is_image(path) and path.is_dir()]
+    return [*_images(folder), *(file for path in inner for file in _all_images(path))]

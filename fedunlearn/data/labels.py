@@ -1,0 +1,76 @@
+"""Users' own labels, and their places in the federation's one class list."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from fedunlearn.data.schema import Label, Schema, listing
+from fedunlearn.data.table import Columns, Table
+from fedunlearn.errors import Refused, suggest
+
+WHOLE = re.compile(r"(0|-?[1-9][0-9]{0,17})([.,]0{1,2}|\.0{4,}(e\+00)?)?")
+FRACTION = re.compile(r"-?\d*[.,]\d+([eE][-+]?\d+)?")
+
+
+def distinct(table: Table) -> tuple[list[Label], NDArray[Any]]:
+    """The labels that occur, as whole numbers or text, and which of them each row has."""
+    if table.lacks or table.y is None:
+        raise Refused(table.lacks or f"{table.origin} has no labels.")
+    y = table.y.astype(np.uint8) if table.y.dtype.kind == "b" else table.y
+    if y.dtype.kind in "US":
+        coded = pa.array(y.astype(str), pa.string())
+        coded = (coded.combine_chunks() if isinstance(coded, pa.ChunkedArray) else coded).dictionary_encode()
+        names, positions = coded.dictionary.to_pylist(), coded.indices.to_numpy()
+    else:
+        values, positions = np.unique(y, return_inverse=True)
+        names = [f"{value:.0f}" if value % 1 == 0 and y.dtype.kind == "f" else str(value) for value in values.tolist()]
+    labels = [parse(name) for name in names]
+    numeric = all(isinstance(label, int) or FRACTION.fullmatch(label) for label in labels)
+    for position, label in enumerate(labels):
+        if label in ("", "nan", "NaN", "inf", "-inf"):
+            raise Refused(f"{table.place(np.argmax(positions == position))} has no label. Add one, or remove the row.")
+        if numeric and isinstance(label, str):
+            place = table.place(np.argmax(positions == position))
+            raise Refused(f"{place} has a fraction for its label; labels are whole numbers or text.")
+    return labels, positions
+
+
+def present(table: Table) -> list[Label]:
+    """What a party tells the server, so it must not be a column of names or notes."""
+    labels = distinct(table)[0]
+    if isinstance(table.x, Columns) and len(labels) > max(20, 0.9 * len(table)):
+        raise Refused(
+            f'{table.origin}: column "{table.x.label}" has {len(labels)} different values in {len(table)} rows, so it '
+            "seems not to hold classes. Set data.label to the right column, or list the classes in data.classes."
+        )
+    return labels
+
+
+def parse(name: str) -> Label:
+    """
+    >>> parse("3"), parse("3.0"), parse("007"), parse("cat")
+    (3, 3, '007', 'cat')
+    """
+    return int(whole[1]) if (whole := WHOLE.fullmatch(name)) else name
+
+
+def class_list(labels: Iterable[Label]) -> tuple[Label, ...]:
+    """Sorted as numbers if all are numbers, and else as text."""
+    found = set(labels)
+    return tuple(sorted({str(label) for label in found} if any(isinstance(v, str) for v in found) else found))
+
+
+def encode(table: Table, schema: Schema) -> NDArray[np.int64]:
+    labels, positions = distinct(table)
+    index = {str(label): position for position, label in enumerate(schema.classes)}
+    for position, label in enumerate(labels):
+        if str(label) not in index:
+            raise Refused(
+                f'{table.place(np.argmax(positions == position))} has the label "{label}", which is not in this '
+                f"run's class list: {listing([*index])}.{suggest(str(label), index)}"
+            )
+    return np.asarray(np.array([index[str(label)] for label in labels], np.int64)[positions])

@@ -1,0 +1,101 @@
+"""Which columns of text are numbers, and whether a file writes 1,234.5 or 1.234,5."""
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fedunlearn.errors import Refused
+
+MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", ".")
+ORNAMENTS = r"[\s\x{a0}\x{202f}'’$€£%]"
+GLANCE = 200
+
+
+def _pattern(point: str, group: str) -> str:
+    whole = rf"(\d+|[1-9]\d{{0,2}}([{group}]\d{{3}})+)"
+    return rf"(?i)^[-+]?(({whole}([{point}]\d*)?|[{point}]\d+)(e[-+]?\d+)?|inf|infinity)$"
+
+
+PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
+
+
+def typed(origin: str, columns: dict[str, pa.ChunkedArray], decimal: str) -> dict[str, pa.ChunkedArray]:
+    """The columns, with each that holds only numbers or only ISO dates as float64. A missing number is null."""
+    simple = {name: values for name, column in columns.items() if (values := _simple(column)) is not None}
+    rest = {name: _bare(column) for name, column in columns.items() if name not in simple and _hopeful(column)}
+    marks = {name: _marks(column) for name, column in rest.items()}
+    needs_comma = any(fits == {","} for fits in marks.values())
+    unsure = [name for name in rest if len(marks[name]) == 2 and _holds(rest[name], "[.,]")]
+    if decimal == "," or needs_comma or unsure:  # then 1.234 may be a thousand and more
+        for name in [name for name in simple if _holds(columns[name], r"\.")]:
+            rest[name] = _bare(columns[name])
+            marks[name] = _marks(rest[name])
+    if decimal == "auto":
+        shown = {mark for fits in marks.values() if len(fits) == 1 for mark in fits}
+        if len(shown) != 1 and (unsure := [name for name in unsure if _holds(rest[name], ",")]):
+            raise Refused(
+                f'{origin}: column "{unsure[0]}" holds numbers like 1,234, whose comma may mark decimals or thousands. '
+                'Set data.decimal to "," or ".", whichever marks decimals.'
+            )
+        decimal = "," if shown == {","} else "."
+    read = {name: _read(rest[name], decimal if decimal in fits else min(fits)) for name, fits in marks.items() if fits}
+    return columns | simple | read
+
+
+def numeric(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """For each cell of text, whether it is a number; null where it is missing."""
+    bare = _bare(column)
+    return pc.or_(*(pc.match_substring_regex(bare, pattern) for pattern in PATTERNS.values()))
+
+
+def blanked(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    return pc.if_else(pc.is_in(pc.ascii_lower(column), pa.array(MISSING)), None, column)
+
+
+def days(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Dates and times as days since 1970."""
+    return pc.divide(column.cast(pa.timestamp("ms"), safe=False).cast(pa.int64()).cast(pa.float64()), 86_400_000.0)
+
+
+def _simple(column: pa.ChunkedArray) -> pa.ChunkedArray | None:
+    """The usual case, many times faster than a pattern. A failed cast is slow, so the first cells go first."""
+    for read in (
+        lambda cells: cells.cast(pa.float64()),
+        lambda cells: blanked(cells).cast(pa.float64()),
+        lambda cells: days(blanked(cells).cast(pa.timestamp("us"))),
+        lambda cells: days(blanked(cells).cast(pa.timestamp("us", "UTC"))),
+    ):
+        try:
+            read(column[:GLANCE])
+            return read(column)
+        except pa.ArrowInvalid:
+            continue
+    return None
+
+
+def _hopeful(column: pa.ChunkedArray) -> bool:
+    return bool(pc.all(numeric(column[:GLANCE]), min_count=0).as_py())
+
+
+def _bare(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    column = blanked(column)
+    if _holds(column, r"[^-0-9.,]"):
+        return pc.replace_substring(pc.replace_substring_regex(column, ORNAMENTS, ""), "−", "-")
+    return column
+
+
+def _holds(column: pa.ChunkedArray, pattern: str) -> bool:
+    return any(pc.any(pc.match_substring_regex(cells, pattern)).as_py() for cells in (column[:GLANCE], column))
+
+
+def _marks(column: pa.ChunkedArray) -> set[str]:
+    """The decimal marks under which every cell is a number."""
+    return {
+        mark
+        for mark, pattern in PATTERNS.items()
+        if all(pc.all(pc.match_substring_regex(c, pattern), min_count=0).as_py() for c in (column[:GLANCE], column))
+    }
+
+
+def _read(column: pa.ChunkedArray, decimal: str) -> pa.ChunkedArray:
+    ungrouped = pc.replace_substring(column, "," if decimal == "." else ".", "")
+    return pc.replace_substring(ungrouped, ",", ".").cast(pa.float64())

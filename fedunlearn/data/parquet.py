@@ -1,0 +1,31 @@
+"""Files whose columns are typed: Parquet, with Hugging Face's image layout, and JSON Lines."""
+
+from pathlib import Path
+
+import pyarrow as pa
+
+from fedunlearn.data.columns import from_arrow
+from fedunlearn.data.settings import Data
+from fedunlearn.data.table import Contents
+from fedunlearn.errors import Refused
+
+
+def read_parquet(path: Path, data: Data) -> Contents:
+    from pyarrow.parquet import ParquetFile
+
+    try:
+        with ParquetFile(path) as file:
+            cells = file.read(use_threads=False)
+    except (pa.ArrowException, OSError) as error:
+        raise Refused(f"cannot read {path} as a Parquet file: {error}") from None
+    return Contents(from_arrow(str(path), cells, data))
+
+
+def read_json_lines(path: Path, data: Data) -> Contents:
+    from pyarrow.json import read_json
+
+    try:
+        cells = read_json(path)
+    except (pa.ArrowException, OSError) as error:
+        raise Refused(f"cannot read {path} as one JSON object a line: {error}") from None
+    return Contents(from_arrow(str(path), cells, data))

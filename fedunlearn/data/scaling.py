@@ -1,0 +1,61 @@
+"""A numeric column's centre and scale: near enough to train on, and too coarse to show any row."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedunlearn.data.schema import Scaling
+
+FEWEST_ROWS = 10
+"""A party with fewer values says nothing about them."""
+LINEAR = 4.0
+LARGEST = 1e100
+
+
+def measure(values: NDArray[np.float64]) -> Scaling | None:
+    """One party's. Its most extreme values are pulled in first, so that no outlier shows.
+
+    >>> measure(np.array([*range(40, 80), 1e9]))
+    Scaling(centre=64.0, scale=16.0)
+    """
+    values = values[np.abs(values) < LARGEST]
+    if len(values) < FEWEST_ROWS:
+        return None
+    tail = max(2, len(values) // 100)
+    low, high = np.partition(values, [tail, -tail - 1])[[tail, -tail - 1]]
+    if low == high:  # a constant shows only its order of magnitude
+        return _coarse(0, abs(low))
+    inner = values.clip(low, high)
+    return _coarse(inner.mean(), inner.std())
+
+
+def combine(parts: Sequence[Scaling]) -> Scaling | None:
+    """Medians, so that one client with wild values leaves no lasting mark."""
+    if not parts:
+        return None
+    centre = float(np.median([part.centre for part in parts]))
+    return _coarse(centre, float(np.median([math.hypot(part.scale, part.centre - centre) for part in parts])))
+
+
+def apply(values: NDArray[np.float64], scaling: Scaling | None) -> NDArray[Any]:
+    """A missing value becomes the centre. Far values grow as a logarithm, so that none makes training diverge.
+
+    >>> apply(np.array([12, np.nan, 1e6]), Scaling(centre=8, scale=4)).round(1).tolist()
+    [1.0, 0.0, 16.4]
+    """
+    scaling = scaling or Scaling()
+    z: NDArray[np.float64] = (values.clip(-LARGEST, LARGEST) - scaling.centre) / scaling.scale
+    z[np.isnan(z)] = 0
+    far = np.abs(z) > LINEAR
+    z[far] = np.sign(z[far]) * (LINEAR + np.log1p(np.abs(z[far]) - LINEAR))
+    return z
+
+
+def _coarse(centre: float, spread: float) -> Scaling | None:
+    if spread < 1 / LARGEST:
+        return None
+    scale = 2.0 ** round(math.log2(spread))
+    return Scaling(centre=round(centre / scale) * scale, scale=scale)

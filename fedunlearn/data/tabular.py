@@ -1,0 +1,58 @@
+"""A table's cells as a model's inputs, under the agreed columns."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from fedunlearn.data import categories, numbers, scaling, text
+from fedunlearn.data.columns import no_column
+from fedunlearn.data.schema import Schema, listing, plain
+from fedunlearn.data.table import Columns, Table
+from fedunlearn.errors import Refused
+
+BLOCK = 1 << 14
+"""Rows filled at a time, so that the rows being written stay in the processor's cache."""
+
+
+def encode(table: Table, x: Columns, schema: Schema) -> NDArray[np.float32] | NDArray[np.int64]:
+    found = _find(table, x, schema)
+    if schema.tokens:
+        return text.encode(text.joined(found), schema.tokens, schema.shape[0])
+    values = np.empty((len(x), sum(column.width for column in schema.columns)), np.float32)
+    for start in range(0, len(x), BLOCK):
+        parts = [
+            categories.encode(cells[start : start + BLOCK], column.width)
+            if column.role == "category"
+            else scaling.apply(_numbers(table, column.name, cells, start), column.scaling)[:, None]
+            for column, cells in zip(schema.columns, found, strict=True)
+        ]
+        np.concatenate(parts, 1, out=values[start : start + BLOCK], casting="same_kind")
+    return values.reshape(len(x), *schema.shape)
+
+
+def _find(table: Table, x: Columns, schema: Schema) -> list[pa.ChunkedArray]:
+    names, present = [column.name for column in schema.columns], x.cells.column_names
+    if not x.named and (len(present) == len(names) or (schema.tokens and len(present) == 1)):
+        return list(x.cells.columns)
+    for name in names:
+        if plain(name) not in x.by_name and x.named:
+            raise Refused(no_column(table.origin, name, present, "this run takes"))
+        if plain(name) not in x.by_name:
+            raise Refused(f"{table.origin} has {len(present)} unnamed columns, but this run takes {listing(names)}.")
+    return [x.by_name[plain(name)] for name in names]
+
+
+def _numbers(table: Table, name: str, cells: pa.ChunkedArray, start: int) -> NDArray[np.float64]:
+    if not pa.types.is_floating(cells.type):
+        row = pc.index(numbers.numeric(cells), False).as_py()
+        if row < 0:
+            raise Refused(f'{table.origin}: column "{name}" mixes ways of writing numbers. Use one decimal mark.')
+        raise Refused(
+            f'{table.place(row)}, column "{name}" is not a number, as the rest of that column is. '
+            "Correct the cell or empty it, or put the column in data.categories."
+        )
+    values: NDArray[np.float64] = cells[start : start + BLOCK].to_numpy()
+    if (endless := np.isinf(values)).any():
+        raise Refused(f'{table.place(start + endless.argmax())}, column "{name}" is infinite. Correct it or empty it.')
+    return values

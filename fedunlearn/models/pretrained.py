@@ -1,0 +1,122 @@
+"""A Hugging Face text or image encoder under a new classifier. What does not train is never sent or logged."""
+
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fedunlearn import hub
+from fedunlearn.compute import seeded
+from fedunlearn.data.encoding import example
+from fedunlearn.data.schema import Schema
+from fedunlearn.errors import Refused
+from fedunlearn.models import state, tuning
+from fedunlearn.models.cnn import Images
+from fedunlearn.models.settings import Model
+
+REMEMBERED_ROWS = 250_000
+LENGTH = 6.0
+"""Of the vector that the classifier receives, whatever the encoder's width: the default learning rate suits it."""
+
+_remembered: dict[bytes, Tensor] = {}
+
+
+class TextEncoder(nn.Module):
+    def __init__(self, name: str, body: Any, schema: Schema) -> None:
+        super().__init__()
+        if schema.kind != "integer" or len(schema.shape) != 1:
+            raise Refused(f'"{name}" reads text, but the data is {schema.kind} rows of shape {schema.shape}.')
+        self.body = body.get_encoder() if body.config.is_encoder_decoder else body
+        self.padding = hub.tokenizer(name).pad_token_id
+
+    def forward(self, ids: Tensor) -> Tensor:
+        real = ids != self.padding
+        real[:, 0] = True  # an empty text must attend to something
+        if not torch.compiler.is_exporting():
+            used = int(real.any(0).nonzero().max()) + 1
+            ids, real = ids[:, :used], real[:, :used]
+        hidden: Tensor = self.body(input_ids=ids, attention_mask=real.long()).last_hidden_state
+        return torch.div((hidden * real[..., None]).sum(1), real.sum(1, keepdim=True))
+
+
+class ImageEncoder(nn.Module):
+    mean: Tensor
+    spread: Tensor
+
+    def __init__(self, name: str, body: Any, schema: Schema) -> None:
+        super().__init__()
+        with hub.loading(name) as transformers:
+            recipe = transformers.ImageProcessingMixin.get_image_processor_dict(name)[0]
+        size = recipe.get("crop_size") or recipe.get("size") or 224
+        self.images, self.body = Images(schema.shape), body
+        self.side = size if isinstance(size, int) else min(side for side in size.values() if side)
+        self.register_buffer("mean", torch.tensor(recipe.get("image_mean", [0.5] * 3)).view(-1, 1, 1))
+        self.register_buffer("spread", torch.tensor(recipe.get("image_std", [0.5] * 3)).view(-1, 1, 1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        pixels = F.interpolate(self.images(x), (self.side, self.side), mode="bilinear")
+        hidden: Tensor = self.body(pixel_values=(pixels - self.mean) / self.spread).last_hidden_state
+        return hidden.mean((2, 3) if hidden.dim() == 4 else 1)
+
+
+class Pretrained(nn.Module):
+    def __init__(self, encoder: nn.Module, x: Tensor, classes: int) -> None:
+        super().__init__()
+        self.encoder = encoder.eval()
+        with torch.no_grad():
+            self.classifier = nn.Linear(encoder(x).shape[1], classes)
+        self._fingerprint = b""
+        self.register_load_state_dict_post_hook(_forget_fingerprint)
+
+    def train(self, mode: bool = True) -> "Pretrained":
+        """The encoder keeps its pretrained statistics, and drops nothing out."""
+        super().train(mode)
+        self.encoder.eval()
+        return self
+
+    def forward(self, x: Tensor) -> Tensor:
+        live = (
+            x.requires_grad or torch.compiler.is_exporting() or any(p.requires_grad for p in self.encoder.parameters())
+        )
+        features = self.encoder(x) if live or not len(x) else torch.stack([self._recall(row) for row in x])
+        logits: Tensor = self.classifier(LENGTH * F.normalize(features))
+        return logits
+
+    @torch.no_grad()
+    def _recall(self, row: Tensor) -> Tensor:
+        """A frozen encoder sees each row once in a process. It sees it alone, as a batch would change the rounding."""
+        if not self._fingerprint:
+            self._fingerprint = state.sha256(self.encoder.state_dict()).encode()
+        conditions = f"{row.device} {torch.get_num_threads()} {tuple(row.shape)}".encode()
+        key = hashlib.sha256(self._fingerprint + conditions + row.cpu().numpy().tobytes()).digest()
+        if (features := _remembered.get(key)) is None:
+            features = self.encoder(row[None])[0]
+            if len(_remembered) < REMEMBERED_ROWS:
+                _remembered[key] = features
+        return features
+
+
+def _forget_fingerprint(model: Pretrained, _: object) -> None:
+    model._fingerprint = b""
+
+
+def pretrained(settings: Model, schema: Schema) -> Callable[[], nn.Module]:
+    """Loads the encoder, and returns what puts the parts that train on it."""
+    name = settings.pretrained
+    with hub.loading(name) as transformers, seeded(0):  # the seed is for any weights that the checkpoint lacks
+        body = transformers.AutoModel.from_pretrained(name, dtype=torch.float32, trust_remote_code=False)
+    encoder = (ImageEncoder if body.main_input_name == "pixel_values" else TextEncoder)(name, body, schema)
+
+    def make() -> nn.Module:
+        tuning.choose(encoder.body, settings)
+        if isinstance(pooler := getattr(body, "pooler", None), nn.Module):
+            pooler.requires_grad_(False)  # its output is not used
+        try:
+            return Pretrained(encoder, example(schema), len(schema.classes))
+        except (RuntimeError, IndexError, ValueError, TypeError, AttributeError) as error:
+            raise Refused(f'"{name}" cannot encode rows of shape {schema.shape}: {error}') from error
+
+    return make
