@@ -38,12 +38,13 @@ def agree(described: Iterable[tuple[str, Schema]], settings: Settings | None = N
     parts = [(origin, schema) for origin, schema in described if schema.classes]
     if not parts:
         raise Refused("the data has no rows.")
-    data = (settings or Settings()).data
-    classes = _at_least_two(labels.class_list(label for _, schema in parts for label in schema.classes))
-    tables = [origin for origin, schema in parts if schema.tokens or schema.columns]
-    if tables and (other := next((origin for origin, s in parts if not (s.tokens or s.columns)), None)):
+    settings = settings or Settings()
+    data = settings.data
+    classes = _at_least_two(_stated_classes(data) or labels.class_list(v for _, part in parts for v in part.classes))
+    tables = [origin for origin, schema in parts if schema.tokens]
+    if tables and (other := next((origin for origin, s in parts if not s.tokens), None)):
         raise Refused(f"{tables[0]} is a table, but {other} holds arrays or images. Give every client the same kind.")
-    schema = roles.agree(parts) if tables else _agree_arrays(parts, data)
+    schema = roles.agree(parts, settings) if tables else _agree_arrays(parts, data)
     shape = data.stated_shape or schema.shape
     if tables and (len(shape) != 1 if schema.tokens else math.prod(shape) != schema.shape[0]):
         takes = (

@@ -28,7 +28,7 @@ PRECEDENCE: tuple[Role, ...] = ("number", "text", "category", "identifier", "emp
 
 
 def describe(origin: str, x: Columns, settings: Settings) -> Schema:
-    """With no classes yet. Its shape is the length that its text needs, and its kind says whether text is asked for."""
+    """With no classes yet. Its shape is the length that its text needs, or 0."""
     data, present = settings.data, x.cells.column_names
     for key in ("features", "text", "categories"):
         for name in comma_list(getattr(data, key)):
@@ -44,20 +44,20 @@ def describe(origin: str, x: Columns, settings: Settings) -> Schema:
     return Schema(
         classes=(),
         shape=(text.length_for(text.joined(prose)) if prose and len(x) >= scaling.FEWEST_ROWS else 0,),
-        kind="integer" if data.text or settings.model.reads_text else "float",
+        kind="float",
         columns=columns,
-        tokens=Tokens(tokenizer=settings.model.pretrained),
+        tokens=Tokens(),
     )
 
 
-def agree(parts: Sequence[tuple[str, Schema]]) -> Schema:
+def agree(parts: Sequence[tuple[str, Schema]], settings: Settings) -> Schema:
     """With no classes yet. Columns are matched by name, and stand in the order that most parties have."""
     tables = [{plain(column.name): column for column in schema.columns} for _, schema in parts]
     usual = Counter(tuple(table) for table in tables).most_common(1)[0][0]
     keys = dict.fromkeys([*usual, *(key for table in tables for key in table)])
     columns = [_vote([table[key] for table in tables if key in table]) for key in keys]
     cells = [column for column in columns if column.role in ("number", "category")]
-    as_text = not cells or any(schema.kind == "integer" for _, schema in parts)
+    as_text = not cells or bool(settings.data.text) or settings.model.reads_text
     used = [column for column in columns if column.role == "text"] if as_text else cells
     if not used:
         raise Refused(
@@ -72,8 +72,11 @@ def agree(parts: Sequence[tuple[str, Schema]]) -> Schema:
     _report(columns, used)
     if not as_text:
         return Schema(classes=(), shape=(sum(column.width for column in used),), kind="float", columns=used)
-    length = statistics.median_high([schema.shape[0] for _, schema in parts if schema.shape[0]] or [text.LONGEST // 4])
-    return Schema(classes=(), shape=(length,), kind="integer", columns=used, tokens=parts[0][1].tokens)
+    length = statistics.median_high(
+        [n for _, schema in parts for n in schema.shape[:1] if n > 0] or [text.LONGEST // 4]
+    )
+    tokens = Tokens(tokenizer=settings.model.pretrained)
+    return Schema(classes=(), shape=(length,), kind="integer", columns=used, tokens=tokens)
 
 
 def _sample(column: pa.ChunkedArray) -> pa.ChunkedArray:

@@ -45,7 +45,7 @@ class Schema(BaseModel, frozen=True):
     columns: tuple[Column, ...] = ()
     """Those of a table that the model receives, in order."""
     tokens: Tokens | None = None
-    """Set where the columns are text."""
+    """Set where the columns are text, and in a party's description of any table."""
     resized: bool = False
     """Whether the rows are image files, which are brought to `shape` whatever their own size."""
     source_sha256: str = ""

@@ -3,8 +3,10 @@
 import csv
 import json
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 from safetensors.torch import save
@@ -22,16 +24,23 @@ def check_target(path: Path, *suffixes: str) -> None:
         raise Refused(f"cannot write {path}: there is no folder {path.parent}.")
 
 
-def write_predictions(path: Path, probabilities: NDArray[np.float32], schema: Schema) -> None:
+def write_predictions(
+    path: Path, probabilities: NDArray[np.float32], schema: Schema, ids: NDArray[np.str_] | None = None
+) -> None:
+    """A CSV file starts each row with its record id, where the rows have any."""
     if path.suffix.lower() == ".npy":
         with path.open("wb") as array:
             np.save(array, probabilities)
         return
     labels = [as_cell(label) for label in schema.classes]
+    columns: list[list[Any]] = [["prediction", *(labels[best] for best in probabilities.argmax(1).tolist())]]
+    columns += [
+        [label, *pa.array(p).cast(pa.string()).to_pylist()] for label, p in zip(labels, probabilities.T, strict=True)
+    ]
+    if ids is not None:
+        columns.insert(0, ["id", *map(as_cell, ids.tolist())])
     with path.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.writer(file)
-        writer.writerow(["prediction", *labels])
-        writer.writerows([labels[row.argmax()], *row] for row in probabilities)
+        csv.writer(file).writerows(zip(*columns, strict=True))
 
 
 def as_cell(value: int | str) -> int | str:
@@ -45,7 +54,7 @@ def as_cell(value: int | str) -> int | str:
 
 def safetensors_bytes(model: Served, schema: Schema) -> bytes:
     tensors = {name: tensor.clone() for name, tensor in model.tensors.items()}  # tied weights share memory
-    return save(tensors, metadata={"classes": json.dumps(schema.classes)})
+    return save(tensors, metadata=_about(schema))
 
 
 def export(path: Path, model: Served, schema: Schema) -> None:
@@ -54,4 +63,9 @@ def export(path: Path, model: Served, schema: Schema) -> None:
         return
     program = torch.export.export(model.module(), (example(schema),), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
     with path.open("wb") as file:
-        torch.export.save(program, file, extra_files={"classes.json": json.dumps(schema.classes)})
+        torch.export.save(program, file, extra_files={f"{name}.json": text for name, text in _about(schema).items()})
+
+
+def _about(schema: Schema) -> dict[str, str]:
+    """What an exported model's outputs and inputs mean."""
+    return {"classes": json.dumps(schema.classes), "schema": schema.model_dump_json(exclude={"source_sha256"})}
