@@ -33,6 +33,6 @@ def _answer(load: Load, task: type[Task], message: Message, context: Context) ->
     brief, node = _brief(wire.text(message.content, "brief")), context.node_config
     with compute.reproducible(brief.settings):
         omitted = Omitted.model_validate_json(wire.text(message.content, "omitted"))
-        site = Site(str(node["client-id"]), brief, load(brief, context), omitted, Path(str(node["state"])))
+        site = Site(str(node["client-id"]), brief, load(brief, context), omitted, Path(str(node["state"])), node)
         body = HANDLERS[task](site, wire.decode(message.content, task))
     return Message(wire.encode(body), reply_to=message)

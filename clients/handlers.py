@@ -3,13 +3,17 @@
 from collections.abc import Callable
 from typing import Any
 
-from clients import teacher, training
+from clients import centroids, teacher, training
 from clients.site import Site
-from fedunlearn.messages import Body, Evaluate, Task, Train
+from fedunlearn.fedup.messages import Centroids
+from fedunlearn.messages import Body, CheckRows, Evaluate, Redo, Task, Train
 from fedunlearn.purge.messages import Score, Teach
 
 HANDLERS: dict[type[Task], Callable[[Site, Any], Body]] = {
     Train: training.train,
+    Redo: training.redo,
+    CheckRows: training.check_rows,
+    Centroids: centroids.release,
     Evaluate: training.evaluate,
     Teach: teacher.teach,
     Score: teacher.score,

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -30,6 +30,8 @@ class Site:
     omitted: Omitted
     folder: Path
     """For what must outlive a restart. It may not exist yet."""
+    node: Mapping[str, bool | float | str]
+    """The site's own configuration, which the server cannot set."""
     started: float = field(default_factory=time.monotonic)
 
     @property

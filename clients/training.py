@@ -1,19 +1,21 @@
 """A round of local training, and scoring the global model."""
 
 import math
+import time
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from clients.optimizers import optimizer
 from clients.site import Site
 from fedunlearn import compute, draws
 from fedunlearn.data.rows import Rows
 from fedunlearn.errors import FedUnlearnError
-from fedunlearn.messages import DIVERGED, NO_ROWS, Evaluate, Evaluated, Train, Trained
+from fedunlearn.messages import DIVERGED, NO_ROWS, Body, CheckRows, Evaluate, Evaluated, Redo, Redone, Train, Trained
 from fedunlearn.models import inference, state
+from fedunlearn.optimizers import optimizer
 
 
 def train(site: Site, task: Train) -> Trained:
@@ -36,6 +38,23 @@ def train(site: Site, task: Train) -> Trained:
     if not math.isfinite(mean):
         raise FedUnlearnError(DIVERGED)
     return Trained(weights=state.flatten(model.state_dict(), site.brief.layout), rows=len(rows), loss=mean)
+
+
+def redo(site: Site, task: Redo) -> Redone:
+    done = {
+        number: train(replace(site, started=time.monotonic()), Train(round=number, again=True, weights=start))
+        for number, start in zip(task.rounds, task.starts, strict=True)
+        if site.rows(number, again=True)
+    }
+    weights = torch.stack([reply.weights for reply in done.values()]) if done else task.starts[:0]
+    return Redone(
+        rounds=list(done), weights=weights, rows=[r.rows for r in done.values()], losses=[r.loss for r in done.values()]
+    )
+
+
+def check_rows(site: Site, task: CheckRows) -> Body:
+    site.check_rows(task.ids)
+    return Body()
 
 
 def evaluate(site: Site, task: Evaluate) -> Evaluated:

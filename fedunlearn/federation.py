@@ -24,6 +24,7 @@ class Federation(ABC):
         transfer_rows: Names = None,
         method: str | None = None,
         replay: int | None = None,
+        curvature: str | None = None,
         hold: bool = False,
         epsilon: float | None = None,
         delta: float | None = None,
@@ -35,7 +36,8 @@ class Federation(ABC):
             Ask.checked(
                 **{name: _texts(names) for name, names in target.items()},
                 label=None if label is None else str(label),
-                method=method, replay=replay, hold=hold, epsilon=epsilon, delta=delta, dry_run=dry_run,
+                method=method, replay=replay, curvature=curvature, hold=hold,
+                epsilon=epsilon, delta=delta, dry_run=dry_run,
             )
         )  # fmt: skip
 

@@ -1,6 +1,6 @@
 """What the server and its clients say to each other. `wire` puts these into Flower's records."""
 
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
@@ -54,3 +54,25 @@ class Evaluate(Task):
 class Evaluated(Body):
     rows: int = Field(ge=0, le=MAX_ROWS)
     correct: int = Field(ge=0, le=MAX_ROWS)
+
+
+class CheckRows(Task):
+    message_type = "query.rows"
+    ids: tuple[str, ...]
+
+
+class Redo(Task):
+    """Train each of several past rounds again from its logged start, without the rows now omitted."""
+
+    message_type = "train.redo"
+    rounds: tuple[int, ...]
+    starts: Tensor
+
+
+class Redone(Body):
+    """Only the rounds for which it has rows left."""
+
+    rounds: tuple[int, ...]
+    weights: Tensor
+    rows: tuple[Annotated[int, Field(gt=0, le=MAX_ROWS)], ...]
+    losses: tuple[float, ...]

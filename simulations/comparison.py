@@ -32,10 +32,10 @@ class Yardstick:
 
     def __init__(self, brief: Brief, engine: str | Engine = "local") -> None:
         self._settings = settings = brief.settings
-        source = open_source(settings)
+        source = open_source(settings, brief.home)
         if (test := source.test(brief.data)) is None:
             raise Refused("comparing with retraining needs test rows on the server: set data.test.")
-        self._test, self._triggered = test, Backdoor(settings, brief.data).triggered(test)
+        self._test, self._triggered = test, Backdoor(settings, brief.data).probe(test)
         self._forgotten = holding(source, brief, settings.scenario.client).train.x
         exclude = ",".join([*comma_list(settings.exclude), settings.scenario.client])
         with tempfile.TemporaryDirectory() as scratch:

@@ -5,14 +5,19 @@ from pathlib import Path
 
 from flwr.app import Context
 
+from fedunlearn.data.rows import Rows
 from fedunlearn.data.sources import Holding, Source, open_source
 from fedunlearn.ledger.manifest import Brief
-from simulations import scenarios
+from simulations.scenarios import scenario
 
 
 def holding(source: Source, brief: Brief, client: str, state: Path | None = None) -> Holding:
     own = source.holding(client, brief.data, state)
-    return replace(own, train=scenarios.apply(brief.settings, brief.data, client, own.train))
+
+    def dealt(name: str) -> Rows:
+        return (own if name == client else source.holding(name, brief.data)).train
+
+    return replace(own, train=scenario(brief.settings, brief.data).rows(client, dealt))
 
 
 class Holdings:
@@ -24,7 +29,7 @@ class Holdings:
 
     def __call__(self, brief: Brief, context: Context) -> Holding:
         if brief.run != self._run:
-            self._source, self._loaded, self._run = open_source(brief.settings), {}, brief.run
+            self._source, self._loaded, self._run = open_source(brief.settings, brief.home), {}, brief.run
         client = str(context.node_config["client-id"])
         if client not in self._loaded:
             self._loaded[client] = holding(self._source, brief, client, Path(str(context.node_config["state"])))

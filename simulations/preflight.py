@@ -27,4 +27,4 @@ class Preflight:
 
     @cached_property
     def _source(self) -> Source:
-        return open_source(self.folder.settings)
+        return open_source(self.folder.settings, self.folder.brief.home)

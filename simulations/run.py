@@ -90,10 +90,10 @@ class Run(Federation):
         brief = self.folder.brief
         if out:
             output.check_target(Path(out), ".npy", ".csv")
-        x = encoding.features(read_inputs(data, brief.settings, brief.data), brief.data)
-        probabilities = logits(self.model(), x).softmax(1).numpy()
+        table = read_inputs(data, brief.settings, brief.data)
+        probabilities = logits(self.model(), encoding.features(table, brief.data)).softmax(1).numpy()
         if out:
-            output.write_predictions(Path(out), probabilities, brief.data)
+            output.write_predictions(Path(out), probabilities, brief.data, None if table.numbered else table.ids)
         return probabilities
 
     def export(self, path: str | Path) -> None:

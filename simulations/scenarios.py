@@ -1,20 +1,27 @@
-"""Something for a simulated client to teach the model, so that forgetting it can be seen."""
+"""Something for one simulated client to teach the model, so that forgetting it can be seen."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fedunlearn import draws
 from fedunlearn.data.rows import Rows
 from fedunlearn.data.schema import Schema
+from fedunlearn.errors import Refused
 from fedunlearn.models.cnn import channels_last
 from fedunlearn.settings.definition import Settings
 
+Dealt = Callable[[str], Rows]
+"""A client's rows as the partition dealt them."""
+
 
 @dataclass(frozen=True)
-class Backdoor:
-    """One client stamps a share of its rows and gives them one label, so that the stamp comes to mean it."""
+class Scenario:
+    """An ordinary client, which teaches nothing of its own."""
 
     settings: Settings
     schema: Schema
@@ -23,22 +30,72 @@ class Backdoor:
     def label(self) -> int:
         return self.schema.class_index(self.settings.scenario.label or self.schema.classes[0])
 
-    def plant(self, rows: Rows) -> Rows:
-        chosen = draws.order(rows.keys, self.settings.seed, "backdoor")[
-            : round(self.settings.scenario.share * len(rows))
-        ]
-        x, y, index = rows.x.clone(), rows.y.clone(), torch.from_numpy(chosen)
+    def rows(self, client: str, dealt: Dealt) -> Rows:
+        """What a client trains on."""
+        rows = dealt(client)
+        return self.taught(rows) if client == self.settings.scenario.client else rows
+
+    def taught(self, rows: Rows) -> Rows:
+        return rows
+
+    def probe(self, test: Rows) -> Rows | None:
+        """Rows on which a model's accuracy is the share of the lesson that it has learnt."""
+        return None
+
+    def chosen(self, rows: Rows) -> NDArray[np.intp]:
+        """The positions of the rows that the client tampers with."""
+        return draws.order(rows.keys, self.settings.seed, "backdoor")[: round(self.settings.scenario.share * len(rows))]
+
+
+class Backdoor(Scenario):
+    """The client stamps a share of its rows and gives them one label, so that the stamp comes to mean it."""
+
+    def taught(self, rows: Rows) -> Rows:
+        x, y, index = rows.x.clone(), rows.y.clone(), torch.from_numpy(self.chosen(rows))
         x[index], y[index] = stamp(x[index]), self.label
         return replace(rows, x=x, y=y)
 
-    def triggered(self, test: Rows) -> Rows:
-        """Stamped test rows of the other classes, labelled as the attacker wishes. Accuracy on them is success."""
+    def probe(self, test: Rows) -> Rows:
         others = test.without((), [self.label])
         return replace(others, x=stamp(others.x), y=torch.full_like(others.y, self.label))
 
 
+class LabelFlip(Scenario):
+    """The client gives each of its rows the next class's label."""
+
+    def taught(self, rows: Rows) -> Rows:
+        return replace(rows, y=(rows.y + 1) % len(self.schema.classes))
+
+    def probe(self, test: Rows) -> Rows:
+        return self.taught(test)
+
+
+class OwnClass(Scenario):
+    """The client holds every row of one class, besides its share of the others."""
+
+    def rows(self, client: str, dealt: Dealt) -> Rows:
+        if not self.schema.source_sha256:
+            raise Refused('the scenario "own-class" moves rows between clients, so it needs a source to split.')
+        parts = [dealt(client).without((), [self.label])]
+        if client == self.settings.scenario.client:
+            parts += [self.probe(dealt(str(other))) for other in range(self.settings.data.clients)]
+        return Rows(
+            torch.cat([p.x for p in parts]), torch.cat([p.y for p in parts]), np.concatenate([p.ids for p in parts])
+        )
+
+    def probe(self, test: Rows) -> Rows:
+        return test.take(test.y.numpy() == self.label)
+
+
+SCENARIOS = {"none": Scenario, "backdoor": Backdoor, "label-flip": LabelFlip, "own-class": OwnClass}
+
+
+def scenario(settings: Settings, schema: Schema) -> Scenario:
+    return SCENARIOS[settings.scenario.name](settings, schema)
+
+
 def stamp(x: Tensor) -> Tensor:
-    """Set a corner of each image, or the first four values of any other row, to 1."""
+    """Set a corner of each image, or the first four values or tokens of any other row, to 1."""
     x = x.clone()
     image = x.movedim(-1, 1) if channels_last(tuple(x.shape[1:])) else x
     if image.dim() > 2:
@@ -47,10 +104,3 @@ def stamp(x: Tensor) -> Tensor:
     else:
         image[..., :4] = 1
     return x
-
-
-def apply(settings: Settings, schema: Schema, client: str, rows: Rows) -> Rows:
-    """A client's training rows under the run's scenario."""
-    if settings.scenario.name == "backdoor" and client == settings.scenario.client:
-        return Backdoor(settings, schema).plant(rows)
-    return rows

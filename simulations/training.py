@@ -13,8 +13,8 @@ from fedunlearn.ledger.manifest import Manifest
 from fedunlearn.models.building import check_fit, rebuild
 from fedunlearn.service.listener import listening
 from fedunlearn.settings import loading
-from simulations import scenarios
 from simulations.engines.table import Engine, find
+from simulations.holdings import holding
 from simulations.run import Run
 from strategies import starting
 from strategies.loop import Loop
@@ -46,7 +46,7 @@ def train(
     else:
         refuse_other_files(out)
     with listening(wanted.settings) as listener:
-        source = open_source(wanted.settings)
+        source = open_source(wanted.settings, wanted.home)
         if folder is None:
             RunFolder.create(out, _plan(wanted, source))
         run = Run(out, engine)
@@ -68,7 +68,7 @@ def _plan(experiment: loading.Experiment, source: Source) -> Manifest:
     check_fit(settings.model.name, rebuild(manifest.brief), rows.x[:64], survey.schema)
     if settings.scenario.name != "none":
         starting.require_client(settings.scenario.client, survey.clients, "scenario.client")
-        scenarios.apply(settings, survey.schema, settings.scenario.client, rows)
+        holding(source, manifest.brief, settings.scenario.client)
     for client, ids in manifest.excluded_rows.items():
         if problem := source.holding(client, survey.schema).problem(ids):
             raise Refused(f'exclude-samples names rows of client "{client}", but {problem}')

@@ -61,7 +61,12 @@ class Admission:
         if asked.by_default and (earlier := _answered(standing, asked.but(guarantee="approximate"))):
             return earlier
         request = choose(self.folder, asked)
-        return _answered(standing, request) or request
+        if earlier := _answered(standing, request):
+            return earlier
+        for client in asked.target.clients or () if asked.target.samples else ():
+            if client not in standing.eligible:
+                raise Refused(f'client "{client}" is {standing.states[client]}, so it cannot be asked about its rows.')
+        return request
 
     def _queue(self, request: Request) -> Request:
         """Old state that is on hold would keep what the next request removes, so that request ends the hold."""

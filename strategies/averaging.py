@@ -13,7 +13,7 @@ from fedunlearn.errors import FedUnlearnError
 from fedunlearn.ledger.folder import RunFolder
 from fedunlearn.ledger.rounds import Round, RoundLog, Share
 from fedunlearn.lmcleaner.propagation import Point
-from fedunlearn.messages import Evaluate, Evaluated, Train, Trained
+from fedunlearn.messages import NO_ROWS, Evaluate, Evaluated, Train, Trained
 from fedunlearn.models import state
 from fedunlearn.models.building import rebuild
 from fedunlearn.rules import server_rule
@@ -56,8 +56,12 @@ class Averaging(RunStrategy):
         for update, reply in zip(updates, answers.usable.values(), strict=True):
             torch.sub(reply.weights.to(self.log.device), self._start.weights, out=update)
         end = server_rule(self.log.layout, [share.rows for share in cohort.values()])(self._start, updates)
-        self._start, self._latest = end, Round(server_round, cohort, updates, end, answers.dropped)
-        return _arrays(end), MetricRecord({"clients": len(cohort), "dropped": len(answers.dropped)})
+        # A client whose rows have all been forgotten has nothing to add, and has not failed.
+        standing = self.folder.standing()
+        emptied = answers.dropped if standing.omitted_classes else standing.omitted_rows
+        dropped = {c: reason for c, reason in answers.dropped.items() if not (c in emptied and NO_ROWS in reason)}
+        self._start, self._latest = end, Round(server_round, cohort, updates, end, dropped)
+        return _arrays(end), MetricRecord({"clients": len(cohort), "dropped": len(dropped)})
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid

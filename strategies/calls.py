@@ -8,9 +8,10 @@ from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 
 from fedunlearn import wire
-from fedunlearn.errors import FedUnlearnError
+from fedunlearn.errors import FedUnlearnError, Refused
 from fedunlearn.ledger.folder import RunFolder
-from fedunlearn.messages import Omitted, Task
+from fedunlearn.ledger.request import Target
+from fedunlearn.messages import UNKNOWN_ROWS, Body, CheckRows, Omitted, Task
 from fedunlearn.wire import B
 from strategies.grid import node_id
 
@@ -72,9 +73,18 @@ def ask(
     tasks: Mapping[str, Task],
     kind: type[B],
     check: Callable[[B], None] = lambda body: None,
+    rounds: int = 1,
 ) -> Answers[B]:
-    replies = grid.send_and_receive(instructions(folder, tasks), timeout=folder.settings.timeout)
+    """`rounds` is how many rounds' worth of work, and so of time, each task is."""
+    replies = grid.send_and_receive(instructions(folder, tasks), timeout=rounds * folder.settings.timeout)
     return answers(folder, tasks, replies, kind, check)
+
+
+def require_rows(folder: RunFolder, grid: Grid, target: Target) -> None:
+    """Have a client confirm that a request's record ids name its rows beyond doubt."""
+    if failed := ask(folder, grid, dict.fromkeys(target.clients or (), CheckRows(ids=target.samples)), Body).dropped:
+        reason = first_reason(failed)
+        raise Refused(f"{reason}.") if UNKNOWN_ROWS in reason else NoClientAnswered(f"this needs {reason}.")
 
 
 def first_reason(dropped: Mapping[str, str]) -> str:

@@ -73,6 +73,7 @@ class Loop:
                     break
                 self._step()
             self.strategy.conclude(self.grid)
+            pipeline.after_training(self.strategy, self.grid)
             score = accuracy(served(self.folder).module(), test) if test else self.strategy.held_out_accuracy(self.grid)
             record_accuracy(self.folder, score)
         self.serve()

@@ -16,12 +16,12 @@ from fedunlearn.errors import FedUnlearnError, Refused
 from fedunlearn.ledger import receipts
 from fedunlearn.ledger.folder import RunFolder
 from fedunlearn.ledger.request import Request, Target, now
-from fedunlearn.ledger.store import client_source
+from fedunlearn.ledger.store import rows_source
 from strategies.base import RunStrategy
-from strategies.calls import NoClientAnswered
+from strategies.calls import NoClientAnswered, require_rows
 from strategies.publishing import publish
 from strategies.unlearners.base import Candidate
-from strategies.unlearners.choice import OPTIONS, choose, unlearner
+from strategies.unlearners.choice import OPTIONS, available, choose, unlearner
 
 logger = logging.getLogger("fedunlearn")
 
@@ -54,12 +54,26 @@ def follow_up(strategy: RunStrategy, grid: Grid) -> None:
     _close(folder, batch, started)
 
 
+def after_training(strategy: RunStrategy, grid: Grid) -> None:
+    folder = strategy.folder
+    for method in available(folder).values():
+        started = time.perf_counter()
+        if candidate := method.after_training(strategy, grid):
+            owed = map(folder.requests.get, candidate.follows_up)
+            if batch := [request.sequel("follow-up", request.asked_by).but(state="running") for request in owed]:
+                _close(folder, _publish(folder, batch, candidate, started), started)
+            else:
+                publish(folder, candidate.staged)
+                folder.store.sweep()
+
+
 def _share(first: Request, other: Request) -> bool:
     """Whether one piece of work answers both."""
     alike = all(
         getattr(first, name) == getattr(other, name) for name in ("method", "by_default", "model_after", *OPTIONS)
     )
-    return alike and all(r.action == "forget" and r.target.whole_clients for r in (first, other))
+    erasures = all(r.action == "forget" and r.guarantee != "suppressed" for r in (first, other))
+    return alike and erasures and bool(first.target.whole_clients and other.target.whole_clients)
 
 
 def _apply(strategy: RunStrategy, grid: Grid, batch: Sequence[Request]) -> list[Request]:
@@ -76,7 +90,8 @@ def _apply(strategy: RunStrategy, grid: Grid, batch: Sequence[Request]) -> list[
         candidate = _candidate(strategy, grid, joint)
         return _publish(folder, [request.but(method=joint.method) for request in batch], candidate, started)
     except FedUnlearnError as error:
-        details = {"void": True} if isinstance(error, Refused) and joint.target.samples else {}
+        void = joint.guarantee == "suppressed" or (isinstance(error, Refused) and joint.target.samples)
+        details = {"void": True} if void else {}
         return [request.but(error=str(error), details=details) for request in batch]
 
 
@@ -88,6 +103,8 @@ def _candidate(strategy: RunStrategy, grid: Grid, request: Request) -> Candidate
             raise FedUnlearnError(f"request {earlier.id} failed, so nothing is on hold.")
         return Candidate(earlier.guarantee if request.action == "commit" else None)
     method = unlearner(folder, request.method)
+    if request.action == "forget" and request.target.samples and folder.manifest.deployed:
+        require_rows(folder, grid, request.target)  # a simulation has looked already, before it accepted
     if request.action == "forget" and (withdrawn := method.withdraw(strategy, request)):
         publish(folder, [], withdrawn)
     return method.unlearn(strategy, grid, request)
@@ -97,7 +114,8 @@ def _publish(folder: RunFolder, batch: Sequence[Request], candidate: Candidate, 
     first, details = batch[0], dict(candidate.details)
     erased = list(candidate.retired)
     if first.action == "forget" and candidate.guarantee != "suppressed":
-        erased += [client_source(client) for request in batch for client in request.target.whole_clients]
+        erased += [source for request in batch for source in request.target.sources]
+        erased += [rows_source(client) for client in first.target.clients or ()]
     with folder.database.transaction():
         before = first.model_before or folder.database.fact("served")["sha256"]
         if first.hold and first.action == "forget":

@@ -3,21 +3,24 @@
 import secrets
 from pathlib import Path
 
+from torch import Tensor, nn
+
 from fedunlearn import compute
 from fedunlearn.data.encoding import example
 from fedunlearn.data.sources import Survey
 from fedunlearn.errors import NotFound, Refused, suggest
+from fedunlearn.fedup.split import find_split
 from fedunlearn.ledger.folder import RunFolder
 from fedunlearn.ledger.manifest import Brief, Manifest
 from fedunlearn.models import state
 from fedunlearn.models.building import build
-from fedunlearn.settings.definition import comma_list, sample_files
+from fedunlearn.settings.definition import Settings, comma_list, sample_files
 from fedunlearn.settings.loading import Experiment, refuse_changes
 from fedunlearn.settings.record_ids import read_ids
 from strategies.table import strategy_named
 
 
-def plan(experiment: Experiment, survey: Survey) -> Manifest:
+def plan(experiment: Experiment, survey: Survey, deployed: bool = False) -> Manifest:
     """Everything that is fixed at the start. It refuses what does not fit, before anything is written."""
     settings = experiment.settings
     compute.device(settings)
@@ -36,8 +39,9 @@ def plan(experiment: Experiment, survey: Survey) -> Manifest:
     if not set(survey.clients).difference(excluded, survey.empty):
         raise Refused("no client with data is left to train.")
     with compute.reproducible(settings):
-        model = build(settings.model.name, survey.schema, experiment.home, settings.seed)
+        model = build(settings.model, survey.schema, experiment.home, settings.seed)
         layout = state.find_layout(model, example(survey.schema))
+        unsplittable = _split_problem(model, example(survey.schema), settings)
     brief = Brief(run=secrets.token_hex(8), settings=settings, home=experiment.home, data=survey.schema, layout=layout)
     manifest = Manifest(
         brief=brief,
@@ -45,6 +49,8 @@ def plan(experiment: Experiment, survey: Survey) -> Manifest:
         empty=survey.empty,
         excluded_rows=rows,
         excluded_transfer_rows=transfer_rows,
+        unsplittable=unsplittable,
+        deployed=deployed,
     )
     strategy_named(settings.strategy).check(manifest)
     return manifest
@@ -69,3 +75,14 @@ def resume(folder: RunFolder, experiment: Experiment) -> None:
         raise Refused(f"rounds cannot be {experiment.settings.rounds}: {folder.path.name} has already trained {done}.")
     if experiment != stored_experiment(folder):
         folder.amend(brief=folder.brief.model_copy(update={"settings": experiment.settings, "home": experiment.home}))
+
+
+def _split_problem(model: nn.Module, x: Tensor, settings: Settings) -> str | None:
+    """Found now, so that accepting a request never has to build the model."""
+    try:
+        find_split(model, x, settings.fedup.split)
+    except Refused as problem:
+        if settings.fedup.split or settings.fedup.upload == "after-training":
+            raise
+        return str(problem)
+    return None

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from fedunlearn.cli import demo, deploy, export, forget, predict, restore, serve, status, token, train, verify
+from fedunlearn.cli import demo, deploy, export, forget, new, predict, restore, serve, status, token, train, verify
 from fedunlearn.console import log_to_stderr
 from fedunlearn.errors import FedUnlearnError, Refused
 
@@ -19,6 +19,7 @@ app = typer.Typer(
 )
 for command in (
     demo.demo,
+    new.new,
     train.train,
     forget.forget,
     restore.restore,

@@ -20,6 +20,7 @@ def forget(
     transfer_rows: Annotated[Path | None, Option(metavar="FILE", help="Rows of a purge run's transfer set.")] = None,
     method: Annotated[str | None, Option(help="lmcleaner, fedup, purge or retrain.")] = None,
     replay: Annotated[int | None, Option(help="Rounds that lmcleaner runs again for real. [default: 2]")] = None,
+    curvature: Annotated[str | None, Option(help="secant, or with server rows ggn, diag, low_rank, exact.")] = None,
     hold: Annotated[bool, Option("--hold", help="Keep the old state until `commit`, so `restore` can undo.")] = False,
     epsilon: Annotated[float | None, Option(help="Have lmcleaner add noise for (ε, δ)-unlearning.")] = None,
     delta: Annotated[float | None, Option(help="The δ of that noise. [default: 1e-5]")] = None,
@@ -35,7 +36,8 @@ def forget(
     ask = Ask.checked(
         clients=client or None, samples=samples and read_ids(samples), label=label,
         transfer_rows=transfer_rows and read_ids(transfer_rows),
-        method=method, replay=replay, hold=hold or None, epsilon=epsilon, delta=delta, dry_run=dry_run,
+        method=method, replay=replay, curvature=curvature, hold=hold,
+        epsilon=epsilon, delta=delta, dry_run=dry_run,
     )  # fmt: skip
     with redirect_stdout(sys.stderr):  # users' models and Ray may print
         federation = open_federation(run, engine)

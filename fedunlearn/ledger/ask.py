@@ -6,13 +6,16 @@ from pydantic import Field, ValidationError
 
 from fedunlearn.errors import Refused
 from fedunlearn.ledger.request import Id, Request, Target
+from fedunlearn.privacy import LARGEST_EPSILON
+from fedunlearn.settings.definition import CurvatureMode
 
 
 class Ask(Target):
     method: Id | None = None
     replay: int | None = Field(None, ge=0, le=10**9, description="Rounds that `lmcleaner` runs again for real.")
+    curvature: CurvatureMode | None = Field(None, description="For `lmcleaner`; by default the run's setting.")
     hold: bool | None = Field(None, description="Keep the old state until a commit, so that a restore can undo this.")
-    epsilon: float | None = Field(None, gt=0, le=1000, description="Add noise for (ε, δ)-unlearning.")
+    epsilon: float | None = Field(None, gt=0, le=LARGEST_EPSILON, description="Add noise for (ε, δ)-unlearning.")
     delta: float | None = Field(None, gt=0, lt=1)
     dry_run: bool = Field(False, description="Report the work, and change nothing.")
 

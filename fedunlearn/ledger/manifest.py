@@ -33,6 +33,8 @@ class Manifest(BaseModel, frozen=True):
     excluded_rows: dict[str, tuple[str, ...]] = {}
     excluded_transfer_rows: tuple[str, ...] = ()
     """These two are what the `exclude` settings' files named at the start."""
+    unsplittable: str | None = None
+    """Why FedUP cannot put a filter into this model, if it cannot."""
     deployed: bool = False
     """Whether the clients are real sites, which only the deployed server can reach."""
 

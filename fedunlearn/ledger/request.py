@@ -1,5 +1,6 @@
 """What was asked, and the receipt that it grows into."""
 
+import hashlib
 import secrets
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal, Self
@@ -13,6 +14,9 @@ from pydantic import (
     model_serializer,
     model_validator,
 )
+
+from fedunlearn.ledger.store import client_source
+from fedunlearn.settings.definition import CurvatureMode
 
 MAX_IDS = 1_000_000
 
@@ -68,6 +72,12 @@ class Target(BaseModel):
             + [("transfer", row) for row in self.transfer_rows or ()]
         )
 
+    @property
+    def sources(self) -> list[str]:
+        """The names under which stored artefacts cite it."""
+        whole = hashlib.sha256(self.model_dump_json().encode()).hexdigest()
+        return [client_source(client) for client in self.whole_clients] or [f"target/{whole}"]
+
     def __str__(self) -> str:
         names = ", ".join(f'"{client}"' for client in self.clients or ())
         if self.samples:
@@ -95,6 +105,7 @@ class Request(BaseModel, frozen=True):
     by_default: bool = False
     """Whether the method was left to FedUnlearn."""
     replay: int | None = None
+    curvature: CurvatureMode | None = None
     hold: bool | None = None
     epsilon: float | None = None
     delta: float | None = None

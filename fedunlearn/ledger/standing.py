@@ -20,8 +20,9 @@ class Standing:
         """Requests to forget, from the moment of acceptance until they are restored.
 
         An erasure that failed is still owed, and keeps its target out, unless it named rows that do not exist.
+        Its receipt then says that it is void, as does that of a suppression that failed.
         """
-        restored = {r.refers_to for r in self.requests if r.action == "restore" and r.model_after}
+        restored = {r.refers_to for r in self.requests if r.action == "restore" and r.state in ("running", "done")}
         return [
             request
             for request in self.requests

@@ -31,6 +31,11 @@ def client_source(client: str) -> str:
     return f"client/{client}"
 
 
+def rows_source(client: str) -> str:
+    """Cited besides, by an artefact that cannot outlive the erasure of any of the client's rows."""
+    return f"rows/{client}"
+
+
 @dataclass(frozen=True)
 class Artefact:
     kind: str
@@ -77,6 +82,11 @@ class Store:
         self._checked[file] = (self.folder / file).stat().st_ctime_ns
         artefact = Artefact(kind, str(key), notes or {}, file, hashlib.sha256(data).hexdigest())
         return Staged(artefact, tuple(made_from))
+
+    def discard(self, staged: Iterable[Staged]) -> None:
+        """Free the room of what will not be published after all."""
+        for file in filter(None, (item.artefact.file for item in staged)):
+            (self.folder / file).unlink()
 
     def get(self, kind: str, key: str | int) -> Artefact | None:
         return next(iter(self._select("WHERE kind = ? AND key = ?", kind, str(key))), None)

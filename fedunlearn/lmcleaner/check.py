@@ -6,7 +6,8 @@ from torch import Tensor
 
 from fedunlearn.ledger.rounds import Round, RoundLog
 
-MOST_LOSS_RATIO = 1.05
+MOST_LOSS_RATIO, STRICT_LOSS_RATIO = 1.15, 1.05
+"""A true retrain can raise the loss by a tenth. The strict limit is for an attempt that is cheap to better."""
 MOST_UNDONE = 0.015
 LOSS_FLOOR = 0.01
 """Added to both losses, so that the ratio of two that are next to nothing does not count."""
@@ -19,9 +20,8 @@ class Check:
     undone: float
     """The share of the correction that the round took back. On a true retrain the gap holds or widens."""
 
-    @property
-    def passed(self) -> bool:
-        return self.loss_ratio <= MOST_LOSS_RATIO and self.undone <= MOST_UNDONE
+    def passed(self, strict: bool) -> bool:
+        return self.loss_ratio <= (STRICT_LOSS_RATIO if strict else MOST_LOSS_RATIO) and self.undone <= MOST_UNDONE
 
 
 def check(log: RoundLog, start: Tensor, replayed: Round) -> Check:

@@ -1,38 +1,49 @@
-"""The sweep: the round log rewritten as it would have been without some clients, one round at a time."""
+"""The sweep: the round log rewritten as it would have been without the target, one round at a time."""
 
 import math
-from collections.abc import Iterator, Set
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Callable, Iterator, Mapping, Set
+from dataclasses import dataclass, field
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from fedunlearn import draws
-from fedunlearn.ledger.rounds import Cohort, Round, RoundLog
-from fedunlearn.lmcleaner import secant
+from fedunlearn.ledger.rounds import Cohort, Round, RoundLog, Share
 from fedunlearn.lmcleaner.propagation import Response, Step, propagate
 from fedunlearn.rules import server_rule
 
 SEGMENT = 10
-"""Rounds that share one fit of the curvature."""
-MOST_PAIRS, ENOUGH_PAIRS = 32, 8
+"""Rounds that share one estimate of the curvature."""
+
+
+class Responses(Protocol):
+    """A source of `v ↦ (J - I) v`, where `J` is the Jacobian of a round of local training."""
+
+    def evidence(self, rounds: range) -> float:
+        """How much there is to go on: 0 for nothing, and 1 or more for enough."""
+
+    def during(self, segment: range, strength: float) -> Callable[[int], Response]:
+        """The response of each round in the segment, with its contraction scaled by `strength`."""
 
 
 @dataclass(frozen=True)
-class Pair:
+class Replacement:
+    """A client's part in a round, trained again without some of its rows."""
+
     client: str
-    earlier: int
-    later: int
+    share: Share
+    update: Callable[[], Tensor]
 
 
 @dataclass(frozen=True)
 class Sweep:
     log: RoundLog
+    responses: Responses
     gone: Set[str]
-    """Clients whose updates are dropped. They are never read."""
-    barred: Set[str]
-    """Clients that the curvature must not learn from: those, and any others that have asked to go."""
+    """Clients whose logged updates are dropped. They are never read."""
+    replacements: Mapping[int, Replacement] = field(default_factory=dict)
+    last_response: float = math.inf
+    """The truncation horizon: after this round the correction is carried forward as it is."""
 
     def rewrite(self, rounds: range, strength: float) -> Iterator[Round]:
         """The corrected rounds, from the logged start of the first."""
@@ -41,67 +52,24 @@ class Sweep:
         steps = (step for segment in _segments(rounds) for step in self._steps(segment, strength))
         corrected = propagate(self.log.checkpoint(rounds.start - 1), steps)
         for number, (updates, end) in zip(rounds, corrected, strict=True):
-            yield Round(number, self.retained(number), updates, end)
+            yield Round(number, self._cohort(number), updates, end)
 
-    def retained(self, number: int) -> Cohort:
-        return {client: share for client, share in self.log.cohort(number).items() if client not in self.gone}
-
-    def pairs(self, segment: range) -> list[Pair]:
-        """The pairs closest in time, from the segment, or from around it where it has too few."""
-        reach = 1
-        while True:
-            span = range(
-                max(self.log.oldest, segment.start - reach),
-                min(self.log.rounds + 1, segment.stop + reach - 1),
-            )
-            last: dict[str, int] = {}
-            pairs = []
-            for number in span:
-                for client in self.log.cohort(number):
-                    if client in last and client not in self.barred:
-                        pairs.append(Pair(client, last[client], number))
-                    last[client] = number
-            if len(pairs) >= ENOUGH_PAIRS or len(span) > self.log.rounds - self.log.oldest:
-                pairs.sort(key=lambda p: (p.later - p.earlier, draws.seed_for(p.client, p.later)))
-                return pairs[:MOST_PAIRS]
-            reach *= 4
+    def _cohort(self, number: int) -> Cohort:
+        kept = {client: share for client, share in self.log.cohort(number).items() if client not in self.gone}
+        new = self.replacements.get(number)
+        return kept | {new.client: new.share} if new else kept
 
     def _steps(self, segment: range, strength: float) -> Iterator[Step]:
-        response = self._response(self.pairs(segment), strength)
+        response = self.responses.during(segment, strength)
         for number in segment:
-            kept = self.retained(number)
-            positions = [position for position, client in enumerate(self.log.cohort(number)) if client in kept]
+            kept = [position for position, client in enumerate(self.log.cohort(number)) if client not in self.gone]
+            inputs, new = self.log.updates(number).whole(kept), self.replacements.get(number)
             yield Step(
                 start=self.log.checkpoint(number - 1).weights,
-                inputs=self.log.updates(number).whole(positions),
-                response=response,
-                rule=server_rule(self.log.layout, [share.rows for share in kept.values()]),
+                inputs=torch.cat([inputs, new.update().to(inputs)[None]]) if new else inputs,
+                response=response(number) if number <= self.last_response else torch.zeros_like,
+                rule=server_rule(self.log.layout, [share.rows for share in self._cohort(number).values()]),
             )
-
-    def _response(self, pairs: list[Pair], strength: float) -> Response:
-        log, layout = self.log, self.log.layout
-        if not pairs:
-            return secant.Secant(layout, [], 0.0).response()
-        # The files are mapped, not loaded: only the layer in hand is decoded.
-        cohort, updates, checkpoint = cache(log.cohort), cache(log.updates), cache(log.checkpoint)
-
-        def update(layer: secant.Layer, client: str, number: int) -> Tensor:
-            position = [list(cohort(number)).index(client)]
-            return torch.cat([updates(number).of_slot(slot, position).view(slot.rows, -1) for slot in layer], 1)
-
-        def differences(layer: secant.Layer) -> tuple[Tensor, Tensor]:
-            shape = (len(pairs), layer[0].rows, sum(slot.size // slot.rows for slot in layer))
-            du, dtheta = torch.empty((2, *shape), device=log.device)
-            for row, p in enumerate(pairs):
-                torch.sub(update(layer, p.client, p.later), update(layer, p.client, p.earlier), out=du[row])
-                later, earlier = (
-                    secant.as_matrix(checkpoint(t - 1).weights, layer, layout) for t in (p.later, p.earlier)
-                )
-                torch.sub(later, earlier, out=dtheta[row])
-            return du, dtheta
-
-        weights = torch.tensor([float(cohort(p.later)[p.client].rows) for p in pairs], device=log.device)
-        return secant.fit(layout, differences, weights).response(strength)
 
 
 def _segments(rounds: range) -> list[range]:

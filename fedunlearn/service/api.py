@@ -90,8 +90,8 @@ def ask_to_forget(ask: Ask, caller: Who, desk: TheDesk, response: Response) -> R
     """Queue a request. It is on disk, and its target is barred, before the answer is sent."""
     if not _may_see(caller, ask):
         raise HTTPException(403, f'this token may ask only for client "{caller.client}".')
-    if caller.client is not None and (ask.replay is not None or ask.hold or ask.epsilon):
-        raise HTTPException(403, "replay, hold and epsilon shape everyone's model, and need the operator's token.")
+    if caller.client is not None and (ask.replay is not None or ask.curvature or ask.hold or ask.epsilon):
+        raise HTTPException(403, "these options shape everyone's model, and need the operator's token.")
     request = desk.submit(ask, caller.name)
     if ask.dry_run:
         response.status_code = 200
@@ -170,5 +170,6 @@ async def _explain(call: Call, error: Exception) -> Response:
         problem = error.errors()[0]
         where = ".".join(ascii(part).strip("'") for part in problem["loc"])
         return JSONResponse({"detail": f"{where}: {problem['msg'].removeprefix('Value error, ')}."}, 422)
-    code = {NotFound: 404, Malformed: 422}.get(type(error), 409 if isinstance(error, Refused) else 500)
+    codes = {NotFound: 404, Malformed: 422, Refused: 409, Exception: 500}
+    code = next(code for kind, code in codes.items() if isinstance(error, kind))
     return JSONResponse({"detail": str(error)}, code)

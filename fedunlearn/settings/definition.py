@@ -6,9 +6,12 @@ from pydantic import Field
 
 from fedunlearn.data.settings import Data
 from fedunlearn.errors import Refused
+from fedunlearn.fedup.settings import FedUP
 from fedunlearn.models.settings import Model
 from fedunlearn.purge.settings import Purge
 from fedunlearn.settings.section import Section
+
+CurvatureMode = Literal["secant", "ggn", "diag", "low_rank", "exact"]
 
 
 class Local(Section):
@@ -25,8 +28,15 @@ class Log(Section):
     window: int = Field(0, ge=0)
 
 
+class LMCleaner(Section):
+    curvature: CurvatureMode = "secant"
+    rows: str = ""
+    damping: float = Field(0.0, ge=0)
+    horizon: int = Field(0, ge=0)
+
+
 class Scenario(Section):
-    name: Literal["none", "backdoor"] = "none"
+    name: Literal["none", "backdoor", "label-flip", "own-class"] = "none"
     client: str = "3"
     share: float = Field(0.5, gt=0, le=1)
     label: str = ""
@@ -51,6 +61,8 @@ class Settings(Section):
     model: Model = Model()
     local: Local = Local()
     log: Log = Log()
+    lmcleaner: LMCleaner = LMCleaner()
+    fedup: FedUP = FedUP()
     purge: Purge = Purge()
     scenario: Scenario = Scenario()
 

@@ -10,10 +10,30 @@ from pydantic import ValidationError
 
 from fedunlearn.data.settings import is_path
 from fedunlearn.errors import Refused, suggest
+from fedunlearn.models.settings import located
 from fedunlearn.settings.definition import Settings, flatten, sample_files
 
-PATHS = ("data.source", "data.test", "purge.transfer", "exclude-transfer-rows", "serve-certificate", "serve-key")
-MAY_CHANGE = ("rounds", "timeout", "serve", "serve-certificate", "serve-key")
+PATHS = (
+    "data.source",
+    "data.test",
+    "data.reference",
+    "lmcleaner.rows",
+    "purge.transfer",
+    "exclude-transfer-rows",
+    "serve-certificate",
+    "serve-key",
+)
+MAY_CHANGE = (
+    "rounds",
+    "timeout",
+    "serve",
+    "serve-certificate",
+    "serve-key",
+    "lmcleaner.curvature",
+    "lmcleaner.rows",
+    "lmcleaner.damping",
+    "lmcleaner.horizon",
+)
 
 
 @dataclass(frozen=True)
@@ -38,6 +58,7 @@ def load(file: Path | None, overrides: Mapping[str, Any], stored: Experiment | N
     for key in PATHS:
         if is_path(values[key]):
             values[key] = str(_locate(values[key], home, typed=key in typed))
+    values["model.name"] = located(values["model.name"], home)
     values["exclude-samples"] = ",".join(
         f"{client}:{_locate(name, home, typed='exclude-samples' in typed)}"
         for client, name in sample_files(values["exclude-samples"])
@@ -65,6 +86,8 @@ def parse(values: Mapping[str, Any]) -> Settings:
     except ValidationError as error:
         problem = error.errors()[0]
         key = ".".join(map(str, problem["loc"]))
+        if problem["type"] == "value_error":
+            raise Refused(f'settings under "{key}": {problem["msg"].removeprefix("Value error, ")}.') from None
         raise Refused(f'setting "{key}" cannot be {problem["input"]!r}: {problem["msg"]}.') from None
 
 

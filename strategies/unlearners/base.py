@@ -25,6 +25,8 @@ class Candidate:
     """Each replaces the artefact of its name, and whatever was made from that one goes."""
     retired: Sequence[str] = ()
     """Names of artefacts that go without a replacement."""
+    follows_up: Sequence[str] = ()
+    """From `after_training`: the ids of the requests that this completes. Each gets a follow-up receipt."""
     client_rounds: int = 0
     details: Mapping[str, Any] = field(default_factory=dict)
     """For the receipt: figures and hashes, never tensors."""
@@ -64,3 +66,7 @@ class Unlearner(ABC, Generic[S]):
     @abstractmethod
     def unlearn(self, strategy: S, grid: Grid, request: Request) -> Candidate:
         """Raises `FedUnlearnError` where it fails, and `Refused` where the request turns out to be void."""
+
+    def after_training(self, strategy: S, grid: Grid) -> Candidate | None:
+        """Work that had to wait for the last round."""
+        return None

@@ -9,25 +9,25 @@ from strategies.table import strategy_of
 from strategies.unlearners.base import Unlearner
 from strategies.unlearners.table import UNLEARNERS
 
-OPTIONS = ("replay", "hold", "epsilon", "delta")
+OPTIONS = ("replay", "curvature", "hold", "epsilon", "delta")
 
 
 def unlearner(folder: RunFolder, name: str | None) -> Unlearner[Any]:
-    available = _available(folder)
-    if name in available:
-        return available[name]
+    methods = available(folder)
+    if name in methods:
+        return methods[name]
     known = {method.name for method in UNLEARNERS}
     problem = (
         f'{name} does not work on a run with strategy = "{folder.settings.strategy}".'
         if name in known
         else f'unknown method "{name}".{suggest(str(name), known)}'
     )
-    raise (Refused if name in known else Malformed)(f"{problem} This run's methods are {', '.join(available)}.")
+    raise (Refused if name in known else Malformed)(f"{problem} This run's methods are {', '.join(methods)}.")
 
 
 def choose(folder: RunFolder, request: Request) -> Request:
     """The request with its method and that method's promise filled in, or else a refusal."""
-    defaults = [method for method in _available(folder).values() if method.is_default_for(request.target)]
+    defaults = [method for method in available(folder).values() if method.is_default_for(request.target)]
     refusals = []
     for method in defaults if request.by_default else [unlearner(folder, request.method)]:
         foreign = [name for name in OPTIONS if getattr(request, name) is not None and name not in method.options]
@@ -38,5 +38,5 @@ def choose(folder: RunFolder, request: Request) -> Request:
     raise Refused(refusals[0])
 
 
-def _available(folder: RunFolder) -> dict[str, Unlearner[Any]]:
+def available(folder: RunFolder) -> dict[str, Unlearner[Any]]:
     return {method.name: method for method in UNLEARNERS if issubclass(strategy_of(folder), method.strategy)}

@@ -3,13 +3,15 @@
 from typing import Any
 
 from strategies.unlearners.base import Unlearner
-from strategies.unlearners.lmcleaner import LMCleaner
+from strategies.unlearners.fedup import FedUP
+from strategies.unlearners.lmcleaner.method import LMCleaner
 from strategies.unlearners.purge import Purge
 from strategies.unlearners.purge_retrain import RetrainEnsemble
 from strategies.unlearners.retrain import Retrain
 
 UNLEARNERS: list[Unlearner[Any]] = [
     LMCleaner(),
+    FedUP(),
     Retrain(),
     Purge(),
     RetrainEnsemble(),

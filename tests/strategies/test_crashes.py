@@ -57,7 +57,7 @@ def test_a_kill_at_any_step_of_an_erasure_ends_in_the_same_one_receipt(run, tmp_
     receipt = run.wait(request.id)
     assert (receipt.model_before, receipt.model_after) == (expected.model_before, expected.model_after)
     assert run.status().requests == [receipt] and run.verify().ok
-    assert old.isdisjoint(os.listdir(run.folder.store.folder)) and not run.folder.store.strays()
+    assert old.isdisjoint(path.name for path in run.folder.store.folder.iterdir()) and not run.folder.store.strays()
 
 
 def test_a_killed_run_resumes_to_the_same_bytes(train, spawn, cli, wait_for, small_flags, tmp_path):

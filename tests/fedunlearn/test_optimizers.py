@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from clients.optimizers import optimizer
+from fedunlearn.optimizers import optimizer
 from fedunlearn.settings.definition import Local
 
 

@@ -1,0 +1,77 @@
+"""The filter, its training, and the model that it sits in."""
+
+from collections.abc import Collection, Mapping
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fedunlearn.fedup.mixture import Mixture
+from fedunlearn.fedup.split import Split, rewrite_input
+from fedunlearn.optimizers import optimizer
+from fedunlearn.settings.definition import Local
+
+BOTTLENECK, STEPS, BATCH = 32, 150, 256
+ADAM = Local(optimizer="adam", lr=0.003)
+MASKED = -1e4
+"""A logit whose probability is zero in any precision."""
+
+
+def filtered(features: Tensor, down: Tensor, up: Tensor) -> Tensor:
+    """A bottleneck beside the identity: it starts by changing nothing, and suits features of either sign."""
+    return features + (F.relu(features.flatten(1) @ down) @ up).view_as(features)
+
+
+def train_filter(split: Split, mixture: Mixture, hidden: Collection[int], seed: int) -> dict[str, Tensor]:
+    """Half cross-entropy through the frozen classifier, and half squared error to the input.
+
+    Points of a `hidden` class get random other labels. The noisier the centroids, the more the labels give way to
+    the classifier's own answers, so that noise cannot damage a model that it cannot improve.
+    """
+    draw, device = torch.Generator().manual_seed(seed), split.example.device
+    width, scale = mixture.means.shape[1], float(mixture.shares @ mixture.means.norm(dim=1))
+    down = (torch.randn(width, BOTTLENECK, generator=draw) / width**0.5).to(device).requires_grad_()
+    up = torch.zeros(BOTTLENECK, width, device=device, requires_grad=True)
+    update = optimizer([down, up], ADAM)
+    split.model.requires_grad_(False)
+    for _ in range(STEPS):
+        features, labels = (tensor.to(device) for tensor in mixture.draw(BATCH, draw))
+        target = _targets(split.classify(features), labels, hidden, mixture.trust**2)
+        moved = filtered(features, down, up)
+        loss = (
+            F.cross_entropy(split.classify(moved), target)
+            + (moved - features).square().sum(1).mean() / scale**2
+        )
+        update(torch.autograd.grad(loss / 2, [down, up]))
+    return {"down": down.detach(), "up": up.detach()}
+
+
+def _targets(scores: Tensor, labels: Tensor, hidden: Collection[int], trust: float) -> Tensor:
+    shown = torch.ones(scores.shape[1], device=scores.device)
+    shown[list(hidden)] = 0
+    own = scores.masked_fill(shown == 0, MASKED).softmax(1)
+    told = torch.where(shown[labels, None] == 1, F.one_hot(labels, len(shown)), shown / shown.sum())
+    return torch.lerp(own, told, trust)
+
+
+class Filtered(nn.Module):
+    """The base model's tensors lie under `base.`, so a loader of the bare model cannot mistake this for it."""
+
+    hidden: Tensor
+    down: Tensor
+    up: Tensor
+
+    def __init__(self, base: nn.Module, tensors: Mapping[str, Tensor], split: str | None) -> None:
+        super().__init__()
+        self.base = base
+        for name, tensor in tensors.items():
+            self.register_buffer(name, tensor.clone())
+        if split is not None:
+            rewrite_input(base.get_submodule(split), self._filter)
+
+    def forward(self, x: Tensor) -> Tensor:
+        scores: Tensor = self.base(x)
+        return scores.masked_fill(self.hidden, MASKED)
+
+    def _filter(self, features: Tensor) -> Tensor:
+        return filtered(features, self.down, self.up)

@@ -1,0 +1,23 @@
+"""Asking a client for its centroids."""
+
+from pydantic import Field
+from torch import Tensor
+
+from fedunlearn.messages import Body, Task
+
+
+class Centroids(Task):
+    message_type = "query.centroids"
+    weights: Tensor
+
+
+class Released(Body):
+    sums: Tensor
+    counts: Tensor
+    moment: Tensor
+    lengths: Tensor
+    multiplier: float = Field(gt=0)
+    spent: float = Field(gt=0)
+    """The client's total ε, this release included."""
+    seeded: bool
+    """Whether the noise came from the run's seed, as in a simulation, and so hides nothing from the server."""

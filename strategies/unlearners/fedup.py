@@ -1,0 +1,130 @@
+"""`fedup`: leave the weights alone, and put one filter in front of the classifier for all live suppressions."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from flwr.serverapp import Grid
+
+from fedunlearn import compute, draws
+from fedunlearn.data.encoding import example
+from fedunlearn.errors import Refused
+from fedunlearn.fedup import mixture
+from fedunlearn.fedup.filter import train_filter
+from fedunlearn.fedup.split import Split, find_split
+from fedunlearn.fedup.stored import Suppressions
+from fedunlearn.ledger.folder import RunFolder
+from fedunlearn.ledger.request import Request, Target
+from fedunlearn.ledger.rounds import RoundLog
+from fedunlearn.ledger.store import Artefact, client_source
+from fedunlearn.serving.averaged import Averaged
+from strategies.averaging import Averaging
+from strategies.calls import first_reason
+from strategies.centroids import Gathered, gather
+from strategies.unlearners.base import Candidate, Unlearner
+
+FAINT = 0.5
+
+
+class FedUP(Unlearner[Averaging]):
+    name = "fedup"
+    strategy = Averaging
+    promise = "suppressed"
+
+    def is_default_for(self, target: Target) -> bool:
+        return target.label is not None  # for anything else, people mean erasure
+
+    def refusal(self, folder: RunFolder, request: Request) -> str | None:
+        if request.target.transfer_rows:
+            return "only a purge run has transfer rows."
+        return folder.manifest.unsplittable
+
+    def plan(self, folder: RunFolder, request: Request) -> dict[str, Any]:
+        number, retained = RoundLog(folder).rounds, folder.standing().eligible.difference(request.target.whole_clients)
+        stored = {release.key for release in folder.store.all("centroids") if release.notes["round"] == number}
+        asked = retained - stored.difference(request.target.clients or ())
+        return _privacy(folder) | {"releases_needed": len(asked)}
+
+    def unlearn(self, strategy: Averaging, grid: Grid, request: Request) -> Candidate:
+        folder = strategy.folder
+        marks = Suppressions(folder.store, strategy.log.rounds).marks
+        if request.action == "restore":
+            lifted = [mark for mark in marks if mark.notes["request"] == request.refers_to]
+            fit = _refit(strategy, grid, [mark for mark in marks if mark not in lifted])
+            return dataclasses.replace(fit, guarantee=None, retired=["filter/0", *(mark.name for mark in lifted)])
+        target = request.target
+        notes = {
+            "request": request.id,
+            "classes": [folder.brief.data.class_index(target.label)] if target.label else [],
+        }
+        owner = [client_source(client) for client in target.clients or () if target.samples]
+        new = [
+            folder.store.stage("suppression", f"{request.id}/{i}", None, [s, *owner], notes)
+            for i, s in enumerate(target.sources)
+        ]
+        fit = _refit(strategy, grid, marks + [item.artefact for item in new], target)
+        return dataclasses.replace(fit, staged=[*new, *fit.staged])
+
+    def after_training(self, strategy: Averaging, grid: Grid) -> Candidate | None:
+        folder = strategy.folder
+        live = Suppressions(folder.store, strategy.log.rounds)
+        if live.stale:
+            fit = _refit(strategy, grid, live.marks)
+            return dataclasses.replace(fit, follows_up=live.stale if fit.details["filter"] == "fitted" else ())
+        if folder.settings.fedup.upload == "after-training":
+            return Candidate(None, _gather(folder, grid, _split(folder)).staged)
+        return None
+
+
+def _refit(strategy: Averaging, grid: Grid, marks: Sequence[Artefact], new: Target | None = None) -> Candidate:
+    """A filter for `marks`. Where none can be had, classes are still masked, and the rest shows as stale."""
+    folder, number = strategy.folder, strategy.log.rounds
+    details = _privacy(folder) | {"filter": "none"}
+    if not marks:
+        return Candidate("suppressed", details=details)
+    if number < folder.settings.rounds:  # the next round would outdate a release, and budgets pay for few
+        note = "Training goes on, so the filter is fitted when it ends. Until then only classes are masked."
+        return Candidate("suppressed", details=details | {"note": note})
+    split = _split(folder)
+    got = _gather(folder, grid, split)
+    classes = folder.brief.data.classes
+    found = mixture.estimate(*mixture.pool(got.read(folder)), len(classes)) if got.releases else None
+    details |= {"releases": len(got.releases), "releases_asked_for": got.asked, "missing": sorted(got.missing)}
+    if found is None:
+        why = "the noise hides every class" if got.releases else f"no centroids came: {first_reason(got.missing)}"
+        if new and not new.label and not got.staged:
+            raise Refused(f"{why}.")
+        return Candidate("suppressed", got.staged, details=details | {"note": f"No filter was fitted, as {why}."})
+    # A class that only the suppressed clients held has no centroid to train on, so it is masked as well.
+    of_data = any(not mark.notes["classes"] for mark in marks)
+    absent = found.absent if of_data and not got.missing else []
+    hidden = sorted({*absent, *(position for mark in marks for position in mark.notes["classes"])})
+    tensors = train_filter(split, found, hidden, draws.seed_for(folder.settings.seed, "filter"))
+    sources = [f"checkpoint/{number}", *(artefact.name for artefact in (*marks, *got.releases.values()))]
+    notes = {"round": number, "split": split.name, "classes": absent, "requests": [m.notes["request"] for m in marks]}
+    seeded = any(release.notes["seeded"] for release in got.releases.values())
+    details |= {
+        "filter": "fitted",
+        "split": split.name,
+        "hidden_classes": [classes[position] for position in hidden],
+        "signal": round(found.trust, 3),
+        "noise": "seeded, as this is a simulation" if seeded else "from each site's operating system",
+    }
+    if of_data and found.trust < FAINT:
+        details["note"] = "The centroids are mostly noise, so the filter changes little. Raise fedup.epsilon, or erase."
+    return Candidate("suppressed", [*got.staged, folder.store.stage("filter", 0, tensors, sources, notes)], details=details
+    )
+
+
+def _gather(folder: RunFolder, grid: Grid, split: Split) -> Gathered:
+    return gather(folder, grid, math.prod(split.shape))
+
+
+def _split(folder: RunFolder) -> Split:
+    model = Averaged(folder).base().to(compute.device(folder.settings))
+    return find_split(model, example(folder.brief.data), folder.settings.fedup.split)
+
+
+def _privacy(folder: RunFolder) -> dict[str, Any]:
+    return {"epsilon": folder.settings.fedup.epsilon, "delta": folder.settings.fedup.delta}
