@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from fedunlearn.data import numbers
+from fedunlearn.data import images, numbers
 from fedunlearn.data.schema import listing, plain
 from fedunlearn.data.settings import Data
 from fedunlearn.data.table import Columns, Inputs, Pictures, Table
@@ -113,6 +113,9 @@ def _inputs(origin: str, cells: pa.Table, taken: set[str], data: Data) -> Inputs
     for name, column in whole.items():
         return _whole_rows(origin, name, column)
     columns = {name: _flat(column) for name, column in columns.items() if not _nested(column.type)}
+    inputs = [column for name, column in columns.items() if plain(name) not in taken and wanted(name, data)]
+    if len(inputs) == 1 and not data.text and _names_images(inputs[0]):
+        return Pictures(np.array([Path(origin).parent / (name or "") for name in inputs[0].to_pylist()], object))
     as_written = taken | {plain(name) for name in comma_list(f"{data.text},{data.categories}")}
     text = {
         name: column
@@ -120,6 +123,11 @@ def _inputs(origin: str, cells: pa.Table, taken: set[str], data: Data) -> Inputs
         if column.type == pa.large_string() and plain(name) not in as_written and wanted(name, data)
     }
     return Columns(pa.table(columns | numbers.typed(origin, text, data.decimal)))
+
+
+def _names_images(column: pa.ChunkedArray) -> bool:
+    names = column[: numbers.GLANCE].to_pylist()
+    return bool(names) and all(isinstance(name, str) and name.lower().endswith(images.SUFFIXES) for name in names)
 
 
 def _nested(kind: pa.DataType) -> bool:

@@ -1,7 +1,6 @@
 """CSV and TSV files as people save them: any of four separators, with or without a title and a header."""
 
 import csv
-import io
 import re
 from collections import Counter
 from dataclasses import dataclass
@@ -49,7 +48,7 @@ def read_delimited(path: Path, data: Data) -> Contents:
     except UnicodeError:
         raise Refused(f'{path} is not UTF-8 text. Save it as that ("CSV UTF-8" in a spreadsheet).') from None
     except (pa.ArrowInvalid, csv.Error) as error:
-        raise Refused(f"cannot read {path}: {error}. Save it as UTF-8 CSV, with every quote closed.") from None
+        raise Refused(f"cannot read {path}: {error}. Save it as UTF-8 CSV.") from None
     return Contents(from_arrow(str(path), cells.rename_columns(first.cells) if named else cells, data, named))
 
 
@@ -73,9 +72,11 @@ def _width(lines: list[Line]) -> tuple[int, int]:
     return max(Counter(len(line.cells) for line in lines).items(), key=lambda pair: pair[::-1], default=(0, 0))
 
 
-def _evenness(lines: list[Line]) -> tuple[bool, int]:
+def _evenness(lines: list[Line]) -> tuple[bool, bool, float]:
+    """A separator is better if it splits most rows alike, and then if it splits the first."""
     width, rows = _width(lines)
-    return width > 1 and 2 * rows > len(lines), rows
+    splits = width > 1 and 2 * rows > len(lines)
+    return splits, not splits and any(len(line.cells) > 1 for line in lines[:1]), rows / max(1, len(lines))
 
 
 def _first_row(lines: list[Line], data: Data) -> tuple[Line, bool]:
@@ -135,7 +136,7 @@ def _cells(path: Path, separator: str, skip: int, width: int) -> pa.Table:
             return pa.table({name: pa.array([], pa.large_string()) for name in names})
     try:
         with pa.OSFile(str(path)) as file:
-            file.seek(offset, io.SEEK_SET)
+            file.seek(offset)
             table = pyarrow.csv.read_csv(
                 file,
                 pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=BLOCK),
@@ -143,14 +144,35 @@ def _cells(path: Path, separator: str, skip: int, width: int) -> pa.Table:
                 pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
             )
     except pa.ArrowInvalid:
+        _check_quotes(path, separator)
         if not uneven:
             raise
         raise Refused(
             f"{path}: row {uneven[0].number - 1} (counting from 0) has {uneven[0].actual_columns} cells, but the table "
             f'has {width} columns. Put quotes round any value that holds "{separator}", and delete any footnotes.'
         ) from None
+    if any(b"\n" in _raw(chunk) for column in table.columns for chunk in column.chunks):
+        _check_quotes(path, separator)
     table = pa.table([pc.utf8_trim_whitespace(column) for column in table.columns], names)
     filled = pc.not_equal(table[0], "")
     if pc.all(filled).as_py():
         return table
     return table.filter(reduce(pc.or_, (pc.not_equal(column, "") for column in table.columns)))
+
+
+def _raw(cells: pa.Array) -> bytes:
+    return bytes(cells.buffers()[2] or b"")
+
+
+def _check_quotes(path: Path, separator: str) -> None:
+    """Arrow lets a quote that is never closed swallow the rows after it."""
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        reader, line = csv.reader(file, delimiter=separator, strict=True), 0
+        try:
+            for _ in reader:
+                line = reader.line_num
+        except csv.Error:
+            raise Refused(
+                f"{path}: line {line + 1} opens a quote that does not close at the end of its cell. "
+                "Close it, and double any quote inside a value."
+            ) from None

@@ -46,13 +46,11 @@ def is_image_folder(folder: Path) -> bool:
     found = parts(folder)
     if not found:
         return bool(_images(folder))
-    return any(path.is_dir() and not parts(path) for path in found)
+    return 2 * sum(path.is_dir() and not parts(path) for path in found) > len(found)
 
 
 def is_federation(folder: Path) -> bool:
-    if not folder.is_dir() or splits(folder):
-        return False
-    return any(path.is_file() for path in parts(folder)) or not is_image_folder(folder)
+    return folder.is_dir() and not splits(folder) and not is_image_folder(folder)
 
 
 def clients(folder: Path) -> dict[str, Path]:
@@ -83,6 +81,7 @@ def read_images(folder: Path) -> Table:
     ids = np.array([path[-1] if names[path[-1]] == 1 else "/".join(path) for path in paths])
     table = Table.of(str(folder), Pictures(np.array(files, object)), np.array([path[0] for path in paths]), ids)
     lacks = f"{folder} has no labels. Put its images in a folder for each class."
+    table = replace(table, paths=np.array(["/".join(path) for path in paths]))
     return table if classes else replace(table, y=None, lacks=lacks)
 
 

@@ -27,16 +27,24 @@ class Register:
     as_read: Rows
     numbered: bool
     """Whether the file has no record ids, so that its rows are named by position."""
+    paths: NDArray[np.str_] | None = None
+    """Of images, which go by their name or by their path, according to whether they have a namesake."""
 
     @cached_property
     def rows(self) -> Rows:
-        """The file's rows under lasting ids: a numbered row keeps its first position, wherever it moves."""
+        """The file's rows under lasting ids: a numbered row keeps its first position, wherever it moves,
+        and an image keeps the id that it first had."""
         known = self._read()["fingerprints"].tolist()
+        if self.paths is not None and known:
+            ids = self.as_read.ids
+            for form in (self.paths, np.array([path.rpartition("/")[2] for path in self.paths], str)):
+                ids = np.where(np.isin(self._named(form), np.array(known, np.uint64)), form, ids)
+            return replace(self.as_read, ids=ids)
         if not self.numbered or not known:
             return self.as_read
         positions = {fingerprint: position for position, fingerprint in enumerate(known)}
-        ids = [positions.setdefault(fingerprint, len(positions)) for fingerprint in self._fingerprints.tolist()]
-        return replace(self.as_read, ids=np.array(ids).astype(str))
+        numbers = [positions.setdefault(fingerprint, len(positions)) for fingerprint in self._fingerprints.tolist()]
+        return replace(self.as_read, ids=np.array(numbers).astype(str))
 
     def remember(self, number: int) -> None:
         """Note that the rows which are new take part from round `number`."""
@@ -46,6 +54,7 @@ class Register:
         if new.any() or moved != record["moved"]:
             added = {"keys": self.rows.keys[new], "since": np.full(new.sum(), number)}
             added |= {"fingerprints": self._fingerprints[new]} if self.numbered else {}
+            added |= {"fingerprints": self._named(self.rows.ids)[new]} if self.paths is not None else {}
             record |= {name: np.concatenate([record[name], values]) for name, values in added.items()}
             buffer = io.BytesIO()
             np.savez(buffer, allow_pickle=False, **record | {"moved": np.array(moved)})
@@ -79,6 +88,11 @@ class Register:
             seen[contents] += 1
             names.append(f"{contents} {seen[contents]}")
         return draws.keys_for(names)
+
+    def _named(self, ids: NDArray[np.str_]) -> draws.Keys:
+        """A hash of each image's path with one of its possible ids."""
+        assert self.paths is not None
+        return draws.keys_for(f"{path}\0{name}" for path, name in zip(self.paths, ids, strict=True))
 
     def _read(self) -> dict[str, NDArray[Any]]:
         if not (self.folder / FILE).exists():

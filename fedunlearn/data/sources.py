@@ -101,8 +101,9 @@ def _schema(settings: Settings, parties: Iterable[Contents], test: Table | None)
 
 def _holding(contents: Contents, settings: Settings, schema: Schema, state: Path | None) -> Holding:
     """Whether a row is held out depends on its record id alone."""
-    rows = encoding.encode(contents.rows.first(settings.data.limit), schema)
-    register = Register(state, rows, contents.rows.numbered) if state else None
+    table = contents.rows.first(settings.data.limit)
+    rows = encoding.encode(table, schema)
+    register = Register(state, rows, table.numbered, table.paths) if state else None
     rows = register.rows if register else rows
     if contents.test is not None:
         return Holding(rows, encoding.encode(contents.test, schema), register)

@@ -64,6 +64,8 @@ class Table:
     """Whether the ids are row numbers."""
     owners: NDArray[np.str_] | None = None
     """The column that `data.partition` names."""
+    paths: NDArray[np.str_] | None = None
+    """Of the images in a folder, whose ids are these or only their last parts."""
     lacks: str = ""
     """Why it cannot be trained on, though it may be predicted for."""
 
@@ -77,8 +79,8 @@ class Table:
         return len(self.x)
 
     def take(self, rows: Selection) -> "Table":
-        y, owners = (None if column is None else column[rows] for column in (self.y, self.owners))
-        return replace(self, x=self.x[rows], y=y, ids=self.ids[rows], owners=owners)
+        y, owners, paths = (None if column is None else column[rows] for column in (self.y, self.owners, self.paths))
+        return replace(self, x=self.x[rows], y=y, ids=self.ids[rows], owners=owners, paths=paths)
 
     def first(self, rows: int) -> "Table":
         """All of it, where `rows` is 0."""

@@ -29,6 +29,8 @@ class TextEncoder(nn.Module):
         super().__init__()
         if schema.kind != "integer" or len(schema.shape) != 1:
             raise Refused(f'"{name}" reads text, but the data is {schema.kind} rows of shape {schema.shape}.')
+        if schema.shape[0] > (longest := getattr(body.config, "max_position_embeddings", schema.shape[0])):
+            raise Refused(f'"{name}" reads at most {longest} tokens, not {schema.shape[0]}. Lower data.shape.')
         self.body = body.get_encoder() if body.config.is_encoder_decoder else body
         self.padding = hub.tokenizer(name).pad_token_id
 

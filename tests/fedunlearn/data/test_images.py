@@ -1,0 +1,100 @@
+import io
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+from PIL import Image
+
+from fedunlearn import NotFound, Refused
+
+
+@pytest.fixture
+def save(tmp_path):
+    def save(name, shade=100, mode="L", size=(12, 10)):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("L", size, shade).convert(mode).save(tmp_path / name)
+        return tmp_path / name
+
+    return save
+
+
+def test_mixed_sizes_modes_and_suffixes_load_as_one_shape(save, load, write, tmp_path):
+    for name, mode in {"a.png": "L", "b.JPG": "RGB", "c.PNG": "RGBA", "d.gif": "P", "e.jpeg": "CMYK"}.items():
+        save(f"pets/cat/{name}", mode=mode)
+    save("pets/dog/f.bmp", size=(300, 70))
+    Image.fromarray(np.full((10, 12), 100 * 257, np.uint16)).save(tmp_path / "pets/dog/g.png")
+    for clutter in ("Thumbs.db", "cat/.DS_Store", "cat/._a.png", "README.md", "__MACOSX/cat/a.png", "metadata.csv"):
+        write(f"pets/{clutter}", "junk")
+    schema, rows = load(tmp_path / "pets")
+    assert (schema.classes, schema.shape) == (("cat", "dog"), (3, 10, 12))
+    assert rows["0"].y.tolist() == [0] * 5 + [1] * 2
+    assert (rows["0"].x - 100 / 255).abs().max() < 0.01
+
+
+def test_a_photo_is_turned_upright(save, load, tmp_path):
+    upright, exif = Image.fromarray(np.arange(120, dtype=np.uint8).reshape(10, 12)), Image.Exif()
+    exif[0x0112] = 6
+    upright.save(save("all/a/1.png"))
+    upright.transpose(Image.Transpose.ROTATE_90).save(save("all/b/2.png"), exif=exif)
+    x = load(tmp_path / "all")[1]["0"].x
+    assert torch.equal(x[0], x[1])
+
+
+def test_a_record_id_is_the_file_s_name_or_its_path_where_that_is_not_unique(save, load, tmp_path):
+    for name in ("cat/1.png", "cat/tom.png", "dog/1.png"):
+        save(f"all/{name}")
+    assert load(tmp_path / "all")[1]["0"].ids.tolist() == ["cat/1.png", "tom.png", "dog/1.png"]
+
+
+@pytest.mark.parametrize(
+    ("parents", "clients"),
+    [
+        ([""], {"0": 2}),
+        (["train", "test"], {"0": 2}),
+        (["leeds", "lyon"], {"leeds": 2, "lyon": 2}),
+        (["leeds/train", "leeds/test", "lyon"], {"leeds": 2, "lyon": 2}),
+    ],
+)
+def test_the_depth_of_the_folders_tells_classes_splits_and_clients_apart(parents, clients, save, load, tmp_path):
+    for parent in parents:
+        save(f"all/{parent}/cat/a.png")
+        save(f"all/{parent}/dog/b.png")
+    schema, rows = load(tmp_path / "all")
+    assert schema.classes == ("cat", "dog")
+    assert {client: len(own) for client, own in rows.items()} == clients
+
+
+def test_a_broken_image_is_refused_by_name(save, load, tmp_path):
+    save("all/cat/a.png")
+    broken = save("all/dog/b.png", size=(200, 200))
+    broken.write_bytes(broken.read_bytes()[:60])
+    with pytest.raises(Refused, match=r"b\.png cannot be read as an image"):
+        load(tmp_path / "all")
+
+
+def test_predict_treats_folders_files_parquet_and_arrays_alike(save, train, tmp_path):
+    for number in range(40):
+        save(
+            f"all/{'ab'[number // 20]}/{('dark', 'light')[number % 2]}/{number}.png", 200 * (number % 2) + number, "RGB"
+        )
+    run = train(data__source=tmp_path / "all", data__test_share=0)
+    new = [save("new/x.png", 10, "RGB"), save("new/y.png", 230, "RGB")]
+    pq.write_table(pa.table({"img": [{"bytes": p.read_bytes(), "path": None} for p in new]}), tmp_path / "new.parquet")
+    wanted = run.predict(tmp_path / "new", out=tmp_path / "out.csv")
+    lines = (tmp_path / "out.csv").read_text().splitlines()
+    assert [line.split(",")[:2] for line in lines] == [["id", "prediction"], ["x.png", "dark"], ["y.png", "light"]]
+    assert np.array_equal(run.predict(tmp_path / "new.parquet"), wanted)
+    assert np.array_equal(run.predict(np.stack([Image.open(io.BytesIO(p.read_bytes())) for p in new])), wanted)
+    assert np.allclose(run.predict(save("big.jpg", 230, size=(400, 300))), wanted[1:], atol=0.01)
+    with pytest.raises(NotFound, match='no row "25.png"'):
+        run.forget("a", samples=["25.png"])
+    assert run.forget("b", samples=["25.png"]).state == "done"
+
+
+def test_a_table_of_file_names_and_labels_is_read_as_images(save, load, write):
+    save("set/pics/a.png", 0)
+    save("set/pics/b.png", 255)
+    rows = load(write("set/metadata.csv", "file_name,label\npics/b.png,day\npics/a.png,night\n"))[1]["0"]
+    assert (rows.x.mean((1, 2, 3)).tolist(), rows.y.tolist()) == ([1, 0], [0, 1])

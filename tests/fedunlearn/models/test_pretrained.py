@@ -1,0 +1,88 @@
+"""With tiny encoders saved to a folder, so that nothing is downloaded."""
+
+import numpy as np
+import pytest
+import torch
+
+from fedunlearn import Refused, hub
+from fedunlearn.data.schema import Schema
+from fedunlearn.models.building import build
+from fedunlearn.models.settings import Model, located
+
+transformers = pytest.importorskip("transformers")
+
+WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "film", "was", "very", "awful", "superb", "[", "]"]
+SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
+HEAD = 2 * (16 + 1)
+TEXT = Schema(classes=(0, 1), shape=(16,), kind="integer")
+
+
+@pytest.fixture(scope="module")
+def bert(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bert")
+    torch.manual_seed(0)
+    config = transformers.BertConfig(vocab_size=len(WORDS), max_position_embeddings=16, **SIZES)
+    transformers.BertModel(config).save_pretrained(folder)
+    transformers.BertTokenizer(vocab={word: n for n, word in enumerate(WORDS)}).save_pretrained(folder)
+    return f"hf:{folder}"
+
+
+@pytest.fixture
+def reviews(tmp_path):
+    rng = np.random.default_rng(0)
+    rows = [f"{' '.join(rng.choice(WORDS[5:9], rng.integers(1, 4)))} {WORDS[9 + n % 2]},{n % 2}" for n in range(120)]
+    (tmp_path / "reviews.csv").write_text("\n".join(["text,label", *rows]))
+    return {"data__source": tmp_path / "reviews.csv", "data__partition": "iid", "data__clients": 3, "rounds": 5}
+
+
+@pytest.mark.parametrize(("tune", "sent"), [("head", 0), ("adapters", 2 * 2 * 2 * 16 * 8), ("layers", 2224)])
+def test_only_what_trains_is_logged_and_a_client_can_be_forgotten(tune, sent, bert, reviews, train):
+    run = train(model__name=bert, model__tune=tune, **reviews)
+    assert run.folder.brief.layout.size == HEAD + sent
+    assert run.forget("1").state == "done"
+    assert run.predict(["the film was awful", "very superb"]).argmax(1).tolist() == [0, 1]
+
+
+def test_a_frozen_encoder_sees_a_row_once_and_gives_the_same_bytes_in_any_batch(bert, tmp_path):
+    model, calls = build(bert, TEXT, tmp_path, 0), []
+    ids = torch.from_numpy(hub.token_ids(bert[3:], ["film film film", "was was", "film film film"], 16))
+    batched = model.classifier(6 * torch.nn.functional.normalize(model.encoder(ids)))
+    model.encoder.register_forward_hook(lambda *_: calls.append(1))
+    assert torch.allclose(model(ids), batched, atol=1e-5)
+    assert torch.equal(model.train()(ids), model(ids))
+    assert len(calls) == 2
+    model.load_state_dict({name: -tensor for name, tensor in model.state_dict().items()})
+    model(ids)
+    assert len(calls) == 4
+
+
+def test_text_that_spells_a_special_token_stays_text(bert):
+    assert np.count_nonzero(hub.token_ids(bert[3:], ["[PAD]"], 8)) == 5
+
+
+def test_an_exported_text_model_gives_the_served_probabilities(bert, reviews, train, tmp_path):
+    run, texts = train(model__name=bert, **reviews), ["awful", "the film was very superb", ""]
+    run.export(tmp_path / "model.pt2")
+    logits = torch.export.load(tmp_path / "model.pt2").module()(torch.from_numpy(hub.token_ids(bert[3:], texts, 16)))
+    assert np.allclose(logits.softmax(1).detach(), run.predict(texts), atol=1e-5)
+
+
+def test_an_image_encoder_takes_images_of_any_size(train, tmp_path):
+    transformers.ViTModel(transformers.ViTConfig(image_size=16, patch_size=8, **SIZES)).save_pretrained(
+        tmp_path / "vit"
+    )
+    (tmp_path / "vit" / "preprocessor_config.json").write_text('{"size": {"height": 16, "width": 16}}')
+    run = train(model__name=located("hf:vit", tmp_path), rounds=1, data__limit=100)
+    assert run.folder.brief.layout.size == 10 * (16 + 1)
+    assert run.predict(np.zeros((3, 8, 8), np.float32)).shape == (3, 10)
+
+
+def test_an_encoder_that_does_not_suit_is_refused(bert, tmp_path):
+    for model, schema, message in [
+        (bert, TEXT.model_copy(update={"kind": "float"}), "reads text"),
+        (bert, TEXT.model_copy(update={"shape": (64,)}), "at most 16 tokens"),
+        (Model(name=bert, tune="layers", layers=3), TEXT, "has 2 layers"),
+        (f"hf:{tmp_path}", TEXT, "cannot load the Hugging Face model"),
+    ]:
+        with pytest.raises(Refused, match=message):
+            build(model, schema, tmp_path, 0)
