@@ -13,7 +13,7 @@ from fedunlearn.models import inference
 from fedunlearn.purge import ensemble, labels
 from fedunlearn.purge.learner import Learner
 from fedunlearn.purge.messages import Score, Taught, Teach
-from fedunlearn.purge.plan import deal, epochs_per_slice, teacher_models
+from fedunlearn.purge.plan import deal, epochs_for, teacher_models
 
 
 def teach(site: Site, task: Teach) -> Taught:
@@ -60,5 +60,5 @@ def _fit(site: Site, learner: Learner, number: int, rows: Rows) -> None:
         site.check_time()
         return logits + skew if settings.corrections else logits
 
-    epochs = epochs_per_slice(settings.teacher_epochs, settings.teacher_slices)
+    epochs = epochs_for(settings.teacher_epochs, settings.teacher_slices, len(rows) / settings.batch_size)
     learner.fit(number, epochs, rows.x, rows.y, rows.keys, adjust)

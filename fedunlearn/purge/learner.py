@@ -24,7 +24,8 @@ class Learner:
         self._names, self._role = (settings.seed, role, name), role
         self._lr, self._batch_size = lr, settings.purge.batch_size
         self._device = compute.device(settings)
-        self.model = build(architecture, brief.data, brief.home, draws.seed_for(*self._names)).to(self._device)
+        chosen = settings.model.model_copy(update={"name": architecture})
+        self.model = build(chosen, brief.data, brief.home, draws.seed_for(*self._names)).to(self._device)
         self._parameters: list[Tensor] = [p for p in self.model.parameters() if p.requires_grad]
         self._adam = [(torch.zeros_like(p), torch.zeros_like(p), p.new_zeros(()).float()) for p in self._parameters]
 

@@ -22,7 +22,7 @@ class Lesson:
     """These three are the shard's rows without its gaps, in the order of their slices."""
     ends: Sequence[int]
     """For each slice, how many rows there are up to its end."""
-    epochs: int
+    epochs: Sequence[int]
     slices: range
     """Those to train now."""
     start: Mapping[str, Tensor] | None
@@ -39,7 +39,8 @@ class Lesson:
                 learner.restore(self.start)
             for number in self.slices:
                 rows, last = slice(self.ends[number]), number == len(self.ends) - 1
-                learner.fit(number, self.epochs, self.x[rows], self.targets[rows], self.keys[rows], self._soften)
+                x, targets, keys = self.x[rows], self.targets[rows], self.keys[rows]
+                learner.fit(number, self.epochs[number], x, targets, keys, self._soften)
                 yield learner.checkpoint(last) | ({MEAN_LABEL: self._mean_label()} if last else {})
 
     def _soften(self, logits: Tensor) -> Tensor:

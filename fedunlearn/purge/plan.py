@@ -13,9 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedunlearn import draws
-from fedunlearn.ledger.manifest import Manifest
+from fedunlearn.ledger.folder import RunFolder
 from fedunlearn.purge.settings import Purge
 from fedunlearn.settings.definition import Settings, comma_list
+
+SLOTS = "purge slots"
+"""The ledger's fact that says how long the roster was at the start."""
+USUAL_EPOCHS = 20
+FEWEST_STEPS = 400
 
 
 @dataclass(frozen=True)
@@ -27,8 +32,9 @@ class Plan:
     seed: int
 
     @classmethod
-    def of(cls, manifest: Manifest) -> "Plan":
-        return cls(manifest.clients, manifest.brief.settings.purge, manifest.brief.settings.seed)
+    def of(cls, folder: RunFolder) -> "Plan":
+        """A site that joins a deployment later has no slot: one more would move every other."""
+        return cls(folder.manifest.clients[: folder.database.fact(SLOTS)], folder.settings.purge, folder.settings.seed)
 
     @cached_property
     def students(self) -> range:
@@ -53,14 +59,16 @@ class Plan:
 
     def taught_by(self, client: str) -> range:
         """The students whose shards it labels."""
-        student = self.student_of[client]
+        if (student := self.student_of.get(client)) is None:
+            return range(0)
         return self.students if self.settings.labels == "every-teacher" else range(student, student + 1)
 
     def slices(self, student: int) -> int:
         return len(self.groups[student]) * self.settings.slices
 
-    def epochs(self, student: int) -> int:
-        return epochs_per_slice(self.settings.student_epochs, self.slices(student))
+    def epochs(self, student: int, rows: int) -> int:
+        """For a slice that ends `rows` into the shard."""
+        return epochs_for(self.settings.student_epochs, self.slices(student), rows / self.settings.batch_size)
 
     def labellers(self, student: int, number: int, present: Container[str]) -> list[str]:
         """Whose soft labels slice `number` gets. Where all its slots are empty, the first teacher left stands in.
@@ -110,13 +118,20 @@ def teacher_models(settings: Settings) -> dict[str, str]:
     return {"": settings.model.name} | {client.strip(): name.strip() for client, _, name in pairs}
 
 
-def epochs_per_slice(epochs: int, slices: int) -> int:
-    """Training on all slices so far, after each, then costs what `epochs` over all of them would.
+def epochs_for(epochs: int, slices: int, batches: float) -> int:
+    """For one slice. Training on all slices so far, after each, then costs what `epochs` over all of them would.
 
-    >>> epochs_per_slice(120, slices=1), epochs_per_slice(120, slices=4)
+    >>> epochs_for(120, slices=1, batches=50), epochs_for(120, slices=4, batches=50)
     (120, 48)
+
+    0 stands for the usual number, or more where there are too few `batches` so far to learn anything in those.
+
+    >>> epochs_for(0, slices=1, batches=50), epochs_for(0, slices=1, batches=2)
+    (20, 200)
     """
-    return math.ceil(2 * epochs / (slices + 1))
+    if epochs:
+        return math.ceil(2 * epochs / (slices + 1))
+    return max(epochs_for(USUAL_EPOCHS, slices, batches), math.ceil(FEWEST_STEPS / slices / max(1, math.ceil(batches))))
 
 
 def speedup(students: int, chunks: int, slices: int) -> float:

@@ -18,7 +18,7 @@ class ServedEnsemble:
         self.tensors = ensemble.join(students, folder.settings.purge.temperature)
         self.rounds = min(len(students), 1)  # teachers are asked once
         self.details: dict[str, Any] = {
-            "student_of": {c: student for c, student in Plan.of(folder.manifest).student_of.items() if c in eligible},
+            "student_of": {c: student for c, student in Plan.of(folder).student_of.items() if c in eligible},
             "students_served": sorted(students),
         }
 

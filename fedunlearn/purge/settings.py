@@ -18,9 +18,9 @@ class Purge(Section):
     corrections: bool = True
     temperature: float = Field(2.0, ge=1, le=100)
     batch_size: int = Field(32, ge=2)
-    student_epochs: int = Field(30, ge=1)
+    student_epochs: int = Field(0, ge=0)
     student_lr: float = Field(0.002, gt=0)
     teacher_models: str = ""
     teacher_slices: int = Field(3, ge=1, le=MAX_SLICES)
-    teacher_epochs: int = Field(20, ge=1)
+    teacher_epochs: int = Field(0, ge=0)
     teacher_lr: float = Field(0.002, gt=0)

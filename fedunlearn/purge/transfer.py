@@ -55,7 +55,7 @@ def read(brief: Brief) -> tuple[Tensor, draws.Keys]:
             "purge needs rows of the server's own, and never takes them from a client's file. "
             "Name a file of them in purge.transfer; they need no labels."
         )
-    if not (rows := open_source(settings).transfer(brief.data)):
+    if not (rows := open_source(settings, brief.home).transfer(brief.data)):
         raise Refused("too few transfer rows: none is set aside. Raise purge.transfer-share.")
     return rows.x, rows.keys
 

@@ -29,7 +29,8 @@ def check_teachers(manifest: Manifest) -> None:
 
 
 def check_transfer(manifest: Manifest) -> None:
-    plan, (_, keys) = Plan.of(manifest), transfer.read(manifest.brief)
+    settings, (_, keys) = manifest.brief.settings, transfer.read(manifest.brief)
+    plan = Plan(manifest.clients, settings.purge, settings.seed)
     if problem := unknown_rows(manifest.excluded_transfer_rows, keys):
         raise NotFound(f"exclude-transfer-rows names rows of the transfer set, but {problem}")
     sizes = np.bincount(plan.shard_of(keys), minlength=len(plan.students))
@@ -44,5 +45,7 @@ def check_transfer(manifest: Manifest) -> None:
     kept = keys[~np.isin(keys, draws.keys_for(standing.omitted_transfer_rows))]
     if all(standing.eligible.isdisjoint(plan.teachers(student)) for student in np.unique(plan.shard_of(kept))):
         raise Refused("the exclude settings leave no student with both a teacher and transfer rows.")
+    if plan.settings.transfer == settings.data.source:
+        logger.warning("purge.transfer is data.source. Forgetting a client leaves any transfer rows that copy its own.")
     if sizes.min() < len(manifest.brief.data.classes):
         logger.warning("A student has %d transfer rows, fewer than there are classes. %s.", sizes.min(), more)

@@ -50,13 +50,13 @@ def lesson(stored: Stored, student: int, slices: range) -> Lesson:
     before = stored.artefacts[stored.checkpoint_name(student, slices.start - 1)] if slices.start else None
     return Lesson(
         stored.folder.brief, student, shard.x[kept], torch.cat(targets), shard.keys[shard.kept], ends,
-        plan.epochs(student), slices, store.read(before) if before else None,
+        [plan.epochs(student, end) for end in ends], slices, store.read(before) if before else None,
     )  # fmt: skip
 
 
 def recompute(folder: RunFolder) -> Iterator[str]:
     """Train every student again from its first slice, and say where the bytes first differ from those stored."""
-    for student in Plan.of(folder.manifest).students:
+    for student in Plan.of(folder).students:
         with folder.database.transaction(write=False):  # a live process may be replacing the files
             stored = Stored(folder)
             if not (slices := range(stored.trained(student))):

@@ -75,7 +75,7 @@ class Draft(Stored):
         """Take out of these students what needs no teacher's help: whole clients, and transfer rows."""
         students = list(students)
         for client in self.teachers_of(students):
-            if client not in self.standing.eligible and self.get(LABELS, client):
+            if client not in self.eligible and self.get(LABELS, client):
                 self.drop_labels(client)
         narrowed: dict[int, Shard] = {}
         for student in filter(self.has_new_gaps, students):

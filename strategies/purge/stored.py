@@ -28,12 +28,12 @@ Name = tuple[str, str]
 
 class Stored:
     def __init__(self, folder: RunFolder, standing: Standing | None = None) -> None:
-        self.folder, self.plan = folder, Plan.of(folder.manifest)
+        self.folder, self.plan = folder, Plan.of(folder)
         self.artefacts = {(a.kind, a.key): a for a in folder.store.all()}
         self.heed(standing or folder.standing())
 
     def heed(self, standing: Standing) -> None:
-        self.standing = standing
+        self.standing, self.eligible = standing, standing.eligible.intersection(self.plan.roster)
         keys = draws.keys_for(standing.omitted_transfer_rows)
         owners = self.plan.shard_of(keys)
         self.gaps = [keys[owners == student] for student in self.plan.students]
@@ -68,7 +68,7 @@ class Stored:
 
     def awaits_teachers(self, student: int) -> bool:
         """Whether any of its teachers has not been asked yet."""
-        teachers = self.standing.eligible.intersection(self.plan.teachers(student))
+        teachers = self.eligible.intersection(self.plan.teachers(student))
         return not all(self.get(LABELS, client) or self.get(DROPPED, client) for client in teachers)
 
     def outdated(self, client: str) -> bool:
@@ -80,7 +80,7 @@ class Stored:
         """Whether its stored labels may not be served from: it is out, or some of the rows behind them are."""
         if not (labels := self.get(LABELS, client)):
             return False
-        return client not in self.standing.eligible or labels.notes["rows"] != omissions(self.standing, client)["rows"]
+        return client not in self.eligible or labels.notes["rows"] != omissions(self.standing, client)["rows"]
 
     def has_new_gaps(self, student: int) -> bool:
         return bool(self.artefacts[SHARD, str(student)].notes["gaps"] != len(self.gaps[student]))

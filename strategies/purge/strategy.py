@@ -13,7 +13,7 @@ from fedunlearn.ledger.manifest import Manifest
 from fedunlearn.messages import Evaluated
 from fedunlearn.purge import transfer
 from fedunlearn.purge.messages import Score
-from fedunlearn.purge.plan import Plan
+from fedunlearn.purge.plan import SLOTS, Plan
 from fedunlearn.purge.served import STUDENT
 from fedunlearn.serving.output import safetensors_bytes
 from fedunlearn.serving.served import served
@@ -65,7 +65,7 @@ class Distillation(RunStrategy):
         (draft, teaching, grid), self._step = self._step, None
         failed = teaching.take(replies)
         self._failed |= failed
-        if failed and draft.standing.eligible <= self._failed.keys() and not self.folder.store.all(LABELS):
+        if failed and draft.eligible <= self._failed.keys() and not self.folder.store.all(LABELS):
             reasons, self._failed = self._failed, {}
             raise calls.NoClientAnswered(f"every teacher failed: {calls.first_reason(reasons)}.")
         go_on_without(draft, failed)
@@ -95,11 +95,12 @@ class Distillation(RunStrategy):
         return MetricRecord({"accuracy": correct / rows}) if rows else None
 
     def summary(self) -> None:
-        plan = Plan.of(self.folder.manifest)
+        plan = Plan.of(self.folder)
         logger.info("purge, with %d teachers and %d students", len(plan.roster), len(plan.students))
 
     def prepare(self) -> None:
         if self.folder.store.get(SHARD, 0) is None:
+            self.folder.database.set_fact(SLOTS, len(self.folder.manifest.clients))
             draft = Draft(self.folder)
             for student, shard in enumerate(transfer.shards(draft.plan, *transfer.read(self.folder.brief))):
                 draft.put_shard(student, shard)
@@ -112,7 +113,7 @@ class Distillation(RunStrategy):
         for student in plan.students:
             unsettled = stored.tainted(student) or not due.isdisjoint(plan.teachers(student))
             left += plan.slices(student) if unsettled else len(stored.left(student))
-        planned = len(stored.standing.eligible) + sum(map(plan.slices, plan.students))
+        planned = len(stored.eligible) + sum(map(plan.slices, plan.students))
         return planned - left, planned
 
     def advance(self, grid: Grid) -> None:
@@ -121,6 +122,8 @@ class Distillation(RunStrategy):
         self.aggregate_train(1, grid.send_and_receive(messages, timeout=timeout) if messages else ())
 
     def conclude(self, grid: Grid) -> None:
+        if late := self.folder.manifest.clients[len(Plan.of(self.folder).roster) :]:
+            logger.warning("These sites came after the slots were dealt, and teach no student: %s.", ", ".join(late))
         if not self.folder.store.all(STUDENT):
             reason = f" No labels came from {calls.first_reason(self._failed)}." if self._failed else ""
             raise FedUnlearnError(f"no student has both a teacher and transfer rows, so there is no model.{reason}")
@@ -134,5 +137,5 @@ class Distillation(RunStrategy):
         return list(distilling.recompute(self.folder))
 
     def _due(self, stored: Stored) -> list[str]:
-        askable = stored.standing.eligible.difference(self._failed)
+        askable = stored.eligible.difference(self._failed)
         return [c for c in stored.plan.roster if c in askable and (not stored.get(LABELS, c) or stored.outdated(c))]

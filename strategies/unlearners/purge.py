@@ -93,11 +93,11 @@ class Purge(Unlearner[Distillation]):
 
     def _needed(self, stored: Stored, request: Request) -> frozenset[str]:
         """The teachers without whose answer the request fails."""
-        return stored.standing.eligible.intersection(request.target.clients or ())
+        return stored.eligible.intersection(request.target.clients or ())
 
     def _teachers(self, stored: Stored, request: Request) -> list[str]:
         """Those, and any of the same students' that another request is waiting for."""
-        needed, eligible = self._needed(stored, request), stored.standing.eligible
+        needed, eligible = self._needed(stored, request), stored.eligible
         teachers = stored.teachers_of(self._students(stored, request))
         return [client for client in teachers if client in needed or (client in eligible and stored.barred(client))]
 
@@ -110,7 +110,7 @@ def _granted(folder: RunFolder, request: Request) -> Stored:
 def _survives(stored: Stored, student: int) -> bool:
     notes = stored.artefacts[SHARD, str(student)].notes
     rows = notes["ends"][-1] + notes["gaps"] - len(stored.gaps[student])
-    return bool(rows) and not stored.standing.eligible.isdisjoint(stored.plan.teachers(student))
+    return bool(rows) and not stored.eligible.isdisjoint(stored.plan.teachers(student))
 
 
 def _first_touched(stored: Stored, student: int) -> int:
@@ -142,7 +142,7 @@ def _call_off(folder: RunFolder, grid: Grid, request: Request, reason: str) -> N
     folder.requests.save(request.but(details={"void": True}, error=reason))
     draft = Draft(folder)
     students = draft.reached_by(request.target)
-    teachers = [c for c in draft.teachers_of(students) if c in draft.standing.eligible and draft.barred(c)]
+    teachers = [c for c in draft.teachers_of(students) if c in draft.eligible and draft.barred(c)]
     go_on_without(draft, _relabel(draft, grid, students, teachers, {}, afresh=False))
     while distil(draft, grid, students):
         pass
@@ -155,13 +155,13 @@ def _work(
 ) -> dict[str, Any]:
     """A pass is one transfer row through one student, forwards and backwards."""
     plan = stored.plan
-    ends = {student: _ends(stored, student) for student in plan.students}
+    passes = {s: [plan.epochs(s, end) * end for end in _ends(stored, s)] for s in plan.students}
     return {
         "students": list(students),
         "teachers_retrained": list(teachers),
         "slices_retrained": {str(s): f"{len(slices.get(s, ()))} of {plan.slices(s)}" for s in students},
-        "passes": sum(plan.epochs(s) * ends[s][number] for s in slices for number in slices[s]),
-        "passes_for_every_student": sum(plan.epochs(s) * sum(ends[s]) for s in plan.students if _survives(stored, s)),
+        "passes": sum(passes[s][number] for s in slices for number in slices[s]),
+        "passes_for_every_student": sum(sum(passes[s]) for s in plan.students if _survives(stored, s)),
     }
 
 

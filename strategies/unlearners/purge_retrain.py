@@ -23,7 +23,7 @@ class RetrainEnsemble(Purge):
     def _needed(self, stored: Stored, request: Request) -> frozenset[str]:
         """A teacher that the run has gone on without is asked, but may stay away."""
         absent = {c for c in stored.plan.roster if stored.get(DROPPED, c) and not stored.get(LABELS, c)}
-        return (stored.standing.eligible - absent) | super()._needed(stored, request)
+        return (stored.eligible - absent) | super()._needed(stored, request)
 
     def _teachers(self, stored: Stored, request: Request) -> list[str]:
-        return [client for client in stored.plan.roster if client in stored.standing.eligible]
+        return [client for client in stored.plan.roster if client in stored.eligible]
