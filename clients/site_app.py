@@ -1,9 +1,10 @@
-"""The ClientApp of a real site. Its node's config names its `data`, its `state` folder, and its `model` and `code`."""
+"""The ClientApp of a real site. Its node's config names its `data`, its `state`, its `models` and their `code`."""
 
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from flwr.app import Context, Error, Message
 from flwr.clientapp import ClientApp
@@ -14,9 +15,12 @@ from clients.handlers import HANDLERS
 from fedunlearn import draws, wire
 from fedunlearn.data import sources
 from fedunlearn.deployment.description import Describe, Described
+from fedunlearn.deployment.model_code import PRETRAINED, model_names, pretrained_folder
 from fedunlearn.errors import FedUnlearnError, Refused
 from fedunlearn.ledger.manifest import Brief
 from fedunlearn.models.building import BUILT_IN
+from fedunlearn.models.settings import HUB
+from fedunlearn.settings.definition import comma_list
 
 logger = logging.getLogger("fedunlearn")
 
@@ -36,13 +40,25 @@ def _describe(message: Message, context: Context) -> Message:
 
 
 def _work(message: Message, context: Context) -> Message:
-    """The model's code is the bundle's, wherever the server keeps its own."""
     brief, node = Brief.model_validate_json(wire.text(message.content, "brief")), context.node_config
-    if (name := brief.settings.model.name) not in (*BUILT_IN, node["model"]):
-        raise Refused(f'its bundle is for the model "{node["model"]}", so it will not run "{name}".')
-    local = brief.model_copy(update={"home": Path(str(node["code"]))})
+    allowed = comma_list(str(node["models"]))
+    tokenizer = brief.data.tokens.tokenizer if brief.data.tokens else ""
+    if unknown := model_names(brief.settings).difference(BUILT_IN, allowed):
+        raise Refused(f'its bundle does not list the model "{min(unknown)}", so it will not run that.')
+    if tokenizer not in ("", brief.settings.model.pretrained):
+        raise Refused(f'the tokenizer "{tokenizer}" is not its model\'s, so it will not load that.')
+    local = _with_own_code(brief, Path(str(node["code"])))
     message.content["brief"] = wire.text_record(local.model_dump_json())
     return _handlers(message, context)
+
+
+def _with_own_code(brief: Brief, code: Path) -> Brief:
+    """The bundle's copies stand in for the server's folders."""
+    fields: dict[str, Any] = brief.model_dump() | {"home": code}
+    if pretrained_folder(brief.settings):
+        fields["settings"]["model"]["name"] = f"{HUB}{code / PRETRAINED}"
+        fields["data"]["tokens"] = brief.data.tokens and {"tokenizer": str(code / PRETRAINED)}
+    return Brief.model_validate(fields)
 
 
 def _answer(message: Message, context: Context) -> Message:

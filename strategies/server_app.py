@@ -40,18 +40,21 @@ def main(link: Grid, context: Context) -> None:
         if not is_run(deployment.run):
             with listening(experiment.settings):  # so that a bad address is refused before sites are awaited
                 pass
-            manifest = starting.plan(experiment, survey(experiment.settings, sites))
-            RunFolder.create(deployment.run, manifest.model_copy(update={"deployed": True}))
+            RunFolder.create(deployment.run, starting.plan(experiment, survey(experiment, sites), deployed=True))
         folder = RunFolder(deployment.run)
         receipts.signing_key(folder.path)
         with _held(folder):
             starting.resume(folder, experiment)
-            _train_and_serve(Loop(folder, SiteGrid(folder, sites)))
+            grid = SiteGrid(folder, sites)
+            if deployment.takes_new_sites():
+                sites.on_change = grid.extend_roster
+                sites.reread()
+            _train_and_serve(Loop(folder, grid))
 
 
 def _train_and_serve(loop: Loop) -> None:
     settings = loop.folder.settings
-    test = sources.ClientFiles(settings).test(loop.folder.brief.data)
+    test = sources.ClientFiles(settings, loop.folder.brief.home).test(loop.folder.brief.data)
     with listening(settings) as listener:
         try:
             loop.run(test, listener)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fedunlearn.deployment.authority import AUTHORITY
 from fedunlearn.deployment.config import SiteConfig
-from fedunlearn.deployment.model_code import CODE
+from fedunlearn.deployment.model_code import CODE, LEFT_OUT
 from fedunlearn.errors import Refused
 from fedunlearn.ledger import disk
 
@@ -28,7 +28,7 @@ def write(path: Path, deployment: Path, config: SiteConfig, private_key: bytes |
     """Any state of a site that runs from this very folder is kept."""
     path.mkdir(parents=True, exist_ok=True, mode=0o700)
     shutil.copyfile(deployment / AUTHORITY, path / AUTHORITY)
-    shutil.copytree(deployment / CODE, path / CODE, ignore=shutil.ignore_patterns("__pycache__"), dirs_exist_ok=True)
+    shutil.copytree(deployment / CODE, path / CODE, ignore=LEFT_OUT, dirs_exist_ok=True)
     if private_key:
         disk.write(path / NODE_KEY, private_key)
     config.write(path / CONFIG)

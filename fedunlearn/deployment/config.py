@@ -53,8 +53,8 @@ class SiteConfig(Config):
     client_id: Id
     server: str
     public_key: str
-    model: str
-    """The only `module:function` that the site will call."""
+    models: tuple[str, ...]
+    """All that the site will build, besides the built-in ones."""
 
 
 class PrivacyLimits(Config):

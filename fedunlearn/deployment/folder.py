@@ -7,8 +7,9 @@ from filelock import FileLock
 
 from fedunlearn.deployment import bundle, keys
 from fedunlearn.deployment.config import ServerConfig, SiteConfig, address
-from fedunlearn.deployment.model_code import CODE
+from fedunlearn.deployment.model_code import CODE, model_names
 from fedunlearn.errors import NotFound, Refused, suggest
+from fedunlearn.ledger.folder import is_run
 from fedunlearn.settings import loading
 from fedunlearn.settings.loading import Experiment
 
@@ -33,10 +34,16 @@ class Deployment:
     def experiment(self) -> Experiment:
         return Experiment(loading.load(self.path / EXPERIMENT, {}, None, self.path).settings, self.path / CODE)
 
+    def takes_new_sites(self) -> bool:
+        """A purge run's roster decides who teaches whom, so it cannot grow."""
+        return not is_run(self.run) or self.experiment().settings.strategy != "purge"
+
     def enrol(self, public_keys: Mapping[str, Path | None], replace: bool = False) -> dict[str, Path]:
         """Bind each client id to a key, its own or else a new one, and return where its bundle is."""
+        if not replace and not self.takes_new_sites():
+            raise Refused("a purge run's sites are fixed once it has begun. Make a new deployment that names them all.")
         with FileLock(self.path / "sites.lock", mode=0o600):
-            config, model = self.config(), self.experiment().settings.model.name
+            config, models = self.config(), sorted(model_names(self.experiment().settings))
             sites = dict(config.sites)
             private: dict[str, bytes | None] = {}
             for client, file in public_keys.items():
@@ -49,7 +56,7 @@ class Deployment:
             bundles = {client: self.path / BUNDLES / bundle.folder_name(client) for client in public_keys}
             server = address(config.hosts[0], config.port)
             for client, path in bundles.items():
-                own = {"client-id": client, "server": server, "public-key": sites[client], "model": model}
+                own = {"client-id": client, "server": server, "public-key": sites[client], "models": models}
                 bundle.write(path, self.path, SiteConfig.model_validate(own), private[client])
             config.write(self.path / CONFIG)
         return bundles

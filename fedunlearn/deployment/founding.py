@@ -7,7 +7,6 @@ from pathlib import Path
 
 import tomli_w
 
-from fedunlearn import plugins
 from fedunlearn.deployment import authority, model_code
 from fedunlearn.deployment.config import ServerConfig, address
 from fedunlearn.deployment.folder import CONFIG, EXPERIMENT, Deployment
@@ -34,12 +33,11 @@ def found(
     if config.min_sites > len(sites):
         raise Refused(f"--min-sites is {config.min_sites}, but only {len(sites)} sites are named.")
     check_deployable(settings)
-    code = model_code.collect(settings.model.name, experiment.home, include)
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         draft = Path(scratch) / "deployment"
         draft.mkdir(mode=0o700)
-        _write_code(draft / model_code.CODE, code, settings.model.name)
+        model_code.gather(draft / model_code.CODE, experiment, include)
         authority.create(draft)
         authority.certify_server(draft, config.hosts)
         config.write(draft / CONFIG)
@@ -57,19 +55,6 @@ def check_deployable(settings: Settings) -> None:
         raise Refused("a scenario changes simulated clients' rows, not real sites'. Set scenario.name = \"none\".")
     if settings.strategy == "purge" and not settings.purge.transfer:
         raise Refused("the server has no rows to set aside, so a deployed purge run needs a file in purge.transfer.")
-
-
-def _write_code(folder: Path, files: Mapping[Path, bytes], model: str) -> None:
-    folder.mkdir()
-    for name, contents in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(contents)
-    if ":" in model:
-        try:
-            plugins.load(model, folder)
-        except Refused as error:
-            cause = f"{type(error.__cause__).__name__}: {error.__cause__}"
-            raise Refused(f'sites could not load "{model}": {cause}. Name any file it needs with --include.') from None
 
 
 def _write_settings(path: Path, settings: Settings, serve: str) -> None:

@@ -1,31 +1,61 @@
-"""The files that a user's `module:function` model is made of, for sites to read before they run them."""
+"""The files that a run's models are made of. Sites get them in their bundles, and can read them first."""
 
 import ast
+import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from fedunlearn import plugins
 from fedunlearn.errors import Refused
+from fedunlearn.purge.plan import teacher_models
+from fedunlearn.settings.definition import Settings
+from fedunlearn.settings.loading import Experiment
 
-CODE = "code"
+CODE, PRETRAINED = "code", "pretrained-model"
+LEFT_OUT = shutil.ignore_patterns("__pycache__", ".git")
 
 
-def collect(model: str, home: Path, extra: Sequence[Path]) -> dict[Path, bytes]:
-    """The model's module, what that imports from `home`, and `extra`, each under its path from `home`.
+def model_names(settings: Settings) -> set[str]:
+    """Of all that the settings could have a site build."""
+    return {settings.model.name, *teacher_models(settings).values()}
 
-    Nothing else is taken, since an experiment's folder often holds data.
+
+def pretrained_folder(settings: Settings) -> Path | None:
+    """Where the server keeps the model's pretrained weights, if they are not from a hub."""
+    folder = Path(settings.model.pretrained)
+    return folder if folder.is_absolute() else None
+
+
+def gather(folder: Path, experiment: Experiment, extra: Sequence[Path]) -> None:
+    """Copy the models' modules, what they import from the experiment's folder, and `extra`.
+
+    Nothing else is taken, since that folder often holds data.
     """
+    settings, home = experiment.settings, experiment.home.resolve()
+    names = [*model_names(settings), settings.data.test]
+    files = _modules([name.partition(":")[0] for name in names if ":" in name], home)
+    for path in (path.resolve() for path in extra):
+        if not path.exists() or home not in path.parents:
+            raise Refused(f"--include takes files and folders inside the experiment's folder, {home}, not {path}.")
+        files.update(file for file in (path, *path.rglob("*")) if file.is_file())
+    folder.mkdir()
+    for file in files:
+        (folder / file.relative_to(home)).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, folder / file.relative_to(home))
+    if weights := pretrained_folder(settings):
+        shutil.copytree(weights, folder / PRETRAINED, ignore=LEFT_OUT)
+    elif ":" in settings.model.name and not settings.model.pretrained:
+        _require_loadable(settings.model.name, folder)
+
+
+def _modules(names: list[str], home: Path) -> set[Path]:
     found: set[Path] = set()
-    names = [model.partition(":")[0]] if ":" in model else []
     while names:
         top = names.pop().partition(".")[0]
         sources = {*home.glob(f"{top}.py"), *(home / top).rglob("*.py")} - found if top.isidentifier() else set()
         found |= sources
         names += [name for source in sources for name in _imports(source)]
-    for path in (path.absolute() for path in extra):
-        if not path.exists() or not path.is_relative_to(home) or ".." in path.relative_to(home).parts:
-            raise Refused(f"--include takes files and folders inside the experiment's folder, {home}, not {path}.")
-        found.update(file for file in (path, *path.rglob("*")) if file.is_file())
-    return {path.relative_to(home): path.read_bytes() for path in found}
+    return found
 
 
 def _imports(source: Path) -> Iterator[str]:
@@ -38,3 +68,11 @@ def _imports(source: Path) -> Iterator[str]:
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
             yield node.module
+
+
+def _require_loadable(model: str, folder: Path) -> None:
+    try:
+        plugins.load(model, folder)
+    except Refused as error:
+        cause = f"{type(error.__cause__).__name__}: {error.__cause__}"
+        raise Refused(f'sites could not load "{model}": {cause}. Name any file it needs with --include.') from None

@@ -57,7 +57,9 @@ def run(premises: Premises, limits: PrivacyLimits) -> None:
 
 def _start(premises: Premises, config: SiteConfig, limits: PrivacyLimits, group: Group) -> None:
     paths = {"data": premises.data, "state": premises.state, "code": premises.bundle / CODE}
-    node = {"client-id": config.client_id, "model": config.model} | {name: str(path) for name, path in paths.items()}
+    node = {"client-id": config.client_id, "models": ",".join(config.models)} | {
+        name: str(path) for name, path in paths.items()
+    }
     node_config, port = group.scratch / "node.toml", free_port()
     node_config.write_text(tomli_w.dumps(node | limits.model_dump()), encoding="utf-8")
     # It gives up on an absent server soon, since its own waits grow to 20 s and ours do not.
@@ -65,6 +67,7 @@ def _start(premises: Premises, config: SiteConfig, limits: PrivacyLimits, group:
         "flower-supernode", "--superlink", config.server, "--root-certificates", premises.bundle / AUTHORITY,
         "--auth-supernode-private-key", premises.key, "--node-config", node_config, "--port", port, "--max-retries", 2,
     )  # fmt: skip
+    group.restart_on_error("flower-supernode")  # after most, it stops calling the server but does not exit
     group.start_module("clients.site_worker", port, group.secret)
 
 
@@ -85,6 +88,6 @@ def _obstacle(server: httpx.Client) -> str | None:
         response = server.post("/v1/fleet/knock")
     except httpx.TransportError as error:
         return str(error) or type(error).__name__
-    if response.status_code == httpx.codes.FORBIDDEN:
+    if response.status_code == httpx.codes.UNAUTHORIZED:
         return "it does not know this site's key. Its operator adds one with `fedunlearn deploy add`."
     return None if response.is_success else f"it is not ready ({response.status_code})."

@@ -37,6 +37,8 @@ class Group:
     def __init__(self, scratch: Path, stack: ExitStack) -> None:
         self.scratch, self._stack = scratch, stack
         self._running: dict[str, subprocess.Popen[bytes]] = {}
+        self._fragile: set[str] = set()
+        self._erred: set[str] = set()
         self.secret = scratch / "secret"
         """Without it, other users of the machine could take Flower's tasks, and with them the messages."""
         disk.write(self.secret, secrets.token_hex(32).encode())
@@ -48,7 +50,7 @@ class Group:
     def start(self, name: str, command: Sequence[str]) -> None:
         """Another project's program. What it prints goes into our log."""
         process = self._running[name] = self._stack.enter_context(child(command, self._environment, subprocess.PIPE))
-        threading.Thread(target=_relay, args=(name, process.stdout), daemon=True).start()
+        threading.Thread(target=self._relay, args=(name, process.stdout), daemon=True).start()
 
     def start_flower(self, name: str, *arguments: object) -> None:
         """It is left to run no apps, so that no code which reaches it over the network is ever run."""
@@ -60,12 +62,27 @@ class Group:
         command = [sys.executable, "-P", "-m", module, *map(str, arguments)]
         self._running[module] = self._stack.enter_context(child(command, self._environment))
 
-    def first_to_end(self) -> tuple[str, int]:
+    def restart_on_error(self, name: str) -> None:
+        self._fragile.add(name)
+
+    def first_to_end(self) -> tuple[str, str]:
+        """Its name, and what became of it."""
         while True:
             for name, process in self._running.items():
                 if process.poll() is not None:
-                    return name, process.returncode
+                    return name, f"ended with code {process.returncode}"
+                if name in self._fragile and name in self._erred:
+                    return name, "reported an error"
             time.sleep(0.1)
+
+    def _relay(self, name: str, output: IO[bytes]) -> None:
+        with output:
+            for raw in output:
+                line = re.sub(r"\x1b\[\d+m", "", raw.decode(errors="replace")).strip()
+                if line and not line.startswith("INFO"):
+                    logger.warning("%s", line, extra={"fields": {"program": name}})
+                if line.startswith(("ERROR", "Traceback")):
+                    self._erred.add(name)
 
 
 def supervise(home: Path, start: Callable[[Group], None]) -> None:
@@ -79,14 +96,12 @@ def supervise(home: Path, start: Callable[[Group], None]) -> None:
                 group = Group(scratch, stack)
                 start(group)
                 started = time.monotonic()
-                name, code = group.first_to_end()
+                name, fate = group.first_to_end()
                 if (scratch / REFUSAL).exists():
                     raise Refused((scratch / REFUSAL).read_text())
             pause = 0.5 if time.monotonic() - started > STEADY_SECONDS else min(2 * pause or 0.5, LONGEST_PAUSE)
-            fields = {"event": "restarting", "program": name, "code": code}
-            logger.warning(
-                "%s ended with code %d. Starting again in %g s.", name, code, pause, extra={"fields": fields}
-            )
+            fields = {"event": "restarting", "program": name}
+            logger.warning("%s %s. Starting again in %g s.", name, fate, pause, extra={"fields": fields})
             time.sleep(pause)
 
 
@@ -125,11 +140,3 @@ def _scratch(path: Path) -> Iterator[Path]:
         yield path
     finally:
         shutil.rmtree(path, ignore_errors=True)
-
-
-def _relay(name: str, output: IO[bytes]) -> None:
-    with output:
-        for raw in output:
-            line = re.sub(r"\x1b\[\d+m", "", raw.decode(errors="replace")).strip()
-            if line and not line.startswith("INFO"):
-                logger.warning("%s", line, extra={"fields": {"program": name}})

@@ -71,10 +71,10 @@ class Call:
         await self.forward("send-node-heartbeat", beat)
         self.line.heard()
 
-    def errand(self) -> Errand:
-        """To a SuperNode, 403 means that the work is no longer wanted."""
+    def errand(self, refusal: int = 403) -> Errand:
+        """On 403 a SuperNode quietly drops its reply. It clears up a half-fetched instruction only on other codes."""
         if (errand := self.line.errand) is None or not errand.handed_over or errand.fault:
-            raise HTTPException(403, "nothing is expected of this site.")
+            raise HTTPException(refusal, "nothing is expected of this site.")
         return errand
 
 
@@ -133,13 +133,13 @@ async def pull_messages(call: Call) -> bytes:
 
 
 async def pull_object(call: Call) -> bytes:
-    call.errand()
+    call.errand(410)
     return await relay(call)
 
 
 async def confirm(call: Call) -> bytes:
-    if ConfirmMessageReceivedRequest.FromString(await call.request.body()).message_object_id != call.errand().id:
-        raise HTTPException(403, "that instruction is not this site's.")
+    if ConfirmMessageReceivedRequest.FromString(await call.request.body()).message_object_id != call.errand(410).id:
+        raise HTTPException(410, "that instruction is not this site's.")
     return await relay(call)
 
 
@@ -199,8 +199,10 @@ def build(line_of: Callable[[str], Line | None], link: httpx.AsyncClient) -> Sta
     async def answer(request: Request) -> Response:
         action = ACTIONS.get(request.path_params["action"])
         line = line_of(request.headers.get(FLEET_HTTP_PUBLIC_KEY_HEADER, ""))
-        if action is None or line is None:
-            raise HTTPException(403, "this key is no site's." if action else "sites may not call this.")
+        if action is None:
+            raise HTTPException(403, "sites may not call this.")
+        if line is None:
+            raise HTTPException(401, "this key is no site's.")
         try:
             return Response(await action(Call(line, request, link)), media_type=PROTOBUF)
         except (protobuf.DecodeError, ClientDisconnect, ValueError, LookupError, TypeError):

@@ -25,8 +25,6 @@ class SiteGrid(ClientGrid):
         self._grace_ends, self._deserted = time.monotonic() + GRACE_SECONDS, False
         self._eligible: tuple[float, frozenset[str]] = 0.0, frozenset()
         self._awaited: set[str] = set()
-        sites.on_change = self._extend_roster
-        sites.reread()
 
     def online(self) -> set[str]:
         """A site that is barred is as good as offline, and so gets no messages."""
@@ -68,7 +66,8 @@ class SiteGrid(ClientGrid):
             self._eligible = time.monotonic(), self._folder.standing().eligible
         return client in self._eligible[1]
 
-    def _extend_roster(self) -> None:
+    def extend_roster(self) -> None:
+        """With the sites that have been added to the deployment."""
         roster = self._folder.manifest.clients
         if added := [client for client in self._sites.lines if client not in roster]:
             self._folder.amend(clients=(*roster, *added))

@@ -2,18 +2,18 @@
 
 import logging
 import time
-from pathlib import Path
 
 from flwr.app import Message, RecordDict
 
 from fedunlearn import wire
 from fedunlearn.data import encoding, sources
-from fedunlearn.data.schema import Schema
+from fedunlearn.data.schema import Label, Schema, Tokens
 from fedunlearn.data.sources import Survey
 from fedunlearn.deployment.description import Describe, Described
 from fedunlearn.errors import Refused
 from fedunlearn.federation import POLL_SECONDS
 from fedunlearn.settings.definition import Settings, comma_list
+from fedunlearn.settings.loading import Experiment
 from strategies.calls import LONGEST_REASON
 from strategies.deployed.grid import GRACE_SECONDS, say_awaited
 from strategies.deployed.switchboard import Outcome, Switchboard
@@ -23,13 +23,17 @@ logger = logging.getLogger("fedunlearn")
 RETRY_SECONDS = 5.0
 
 
-def survey(settings: Settings, sites: Switchboard) -> Survey:
-    return Survey(_ask_until_agreed(settings, sites), list(sites.lines), [])
+def survey(experiment: Experiment, sites: Switchboard) -> Survey:
+    """No site counts as empty, since any may get rows later."""
+    schema = sources.public_schema(experiment.settings) or _ask_until_agreed(experiment, sites)
+    return Survey(schema, list(sites.lines), [])
 
 
-def _ask_until_agreed(settings: Settings, sites: Switchboard) -> Schema:
+def _ask_until_agreed(experiment: Experiment, sites: Switchboard) -> Schema:
     """A bad file is for its site to mend, so the server says what is wrong and asks again."""
-    test = sources.describe_file(Path(settings.data.test), settings) if settings.data.test else []
+    settings = experiment.settings
+    test = sources.test_file(settings, experiment.home)
+    test_classes = encoding.describe(test, settings).classes if test else ()
     content, said = wire.encode(Describe(settings=settings)), None
     while True:
         present, quorum = _await_sites(settings, sites)
@@ -42,13 +46,20 @@ def _ask_until_agreed(settings: Settings, sites: Switchboard) -> Schema:
                 problems.append(f'site "{client}": {str(error)[:LONGEST_REASON]}')
         try:
             if len(present) - len(problems) >= quorum:
-                return encoding.agree([*parts, *test])
+                return _agree(parts, test_classes, settings)
         except Refused as error:
             problems.append(str(error))
         if problems != said:
             logger.error("Training cannot begin: %s", "; ".join(problems), extra={"fields": {"event": "bad-data"}})
         said = problems
         time.sleep(RETRY_SECONDS)
+
+
+def _agree(parts: list[tuple[str, Schema]], test_classes: tuple[Label, ...], settings: Settings) -> Schema:
+    """Of the test rows only the labels count, as in a simulation. A tokenizer is never a site's to name."""
+    labelled = [(origin, part.model_copy(update={"classes": test_classes})) for origin, part in parts if part.classes]
+    schema = encoding.agree([*parts, *labelled[:1]], settings)
+    return schema.model_copy(update={"tokens": schema.tokens and Tokens(tokenizer=settings.model.pretrained)})
 
 
 def _await_sites(settings: Settings, sites: Switchboard) -> tuple[set[str], int]:
