@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from fedunlearn.errors import Refused
@@ -12,17 +11,22 @@ from fedunlearn.errors import Refused
 Id = int | str
 Ids = Id | Iterable[Id] | Tensor
 
+_ID_TYPES = frozenset({int, str})
+_SCALARS = (str, int, float)
+
 
 def as_ids(ids: Ids) -> tuple[Id, ...]:
     """Plain ids. The items of a tensor hash by identity, so they would never be found again."""
-    plain = ids.tolist() if isinstance(ids, Tensor | np.ndarray | np.generic) else ids
-    items = tuple(plain) if isinstance(plain, Iterable) and not isinstance(plain, str) else (plain,)
-    if set(map(type, items)) <= {int, str}:
-        return items
-    items = tuple(item.tolist() if isinstance(item, Tensor | np.generic) else item for item in items)
-    if strays := [item for item in items if type(item) not in (int, str)]:
-        raise Refused(f"An id must be an integer or a string, not {strays[0]!r}.")
-    return items
+    plain: Any = ids.tolist() if hasattr(ids, "tolist") else ids
+    items = tuple(plain) if hasattr(plain, "__iter__") and type(plain) is not str else (plain,)
+    return items if _ID_TYPES.issuperset(map(type, items)) else tuple(map(as_id, items))
+
+
+def as_id(value: Any) -> Id:
+    plain: Id = value.tolist() if hasattr(value, "tolist") else value
+    if type(plain) not in _ID_TYPES:
+        raise Refused(f"An id must be an integer or a string, not {value!r}.")
+    return plain
 
 
 @dataclass(frozen=True)
@@ -74,13 +78,13 @@ def _map_columns(change: Callable[[Any], Any], data: Any) -> Any:
     """A column is a tensor with rows, or a list of strings or numbers."""
     if isinstance(data, Tensor):
         return change(data) if data.ndim else data.detach().clone()
-    if isinstance(data, Mapping):
-        return {key: _map_columns(change, value) for key, value in data.items()}
     if isinstance(data, list | tuple):
-        if data and all(isinstance(item, str | int | float) for item in data):
+        if data and all(isinstance(item, _SCALARS) for item in data):
             return change(data)
         return getattr(data, "_make", type(data))(_map_columns(change, item) for item in data)
-    if data is None or isinstance(data, str | int | float):
+    if isinstance(data, Mapping):
+        return {key: _map_columns(change, value) for key, value in data.items()}
+    if data is None or isinstance(data, _SCALARS):
         return data
     raise Refused(
         f"A batch cannot hold a {type(data).__name__}. Use tensors, strings and numbers in dicts, lists or "

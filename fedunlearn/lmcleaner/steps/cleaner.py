@@ -13,7 +13,7 @@ from fedunlearn.errors import Refused
 from fedunlearn.lmcleaner.curvature import flatten
 from fedunlearn.lmcleaner.steps import checkpoint
 from fedunlearn.lmcleaner.steps.audit import Audit
-from fedunlearn.lmcleaner.steps.batches import Id, Ids, as_ids, drop_rows
+from fedunlearn.lmcleaner.steps.batches import Id, Ids, as_id, as_ids, drop_rows
 from fedunlearn.lmcleaner.steps.correction import Correction
 from fedunlearn.lmcleaner.steps.derivatives import Derivatives, Loss
 from fedunlearn.lmcleaner.steps.eraser import Eraser
@@ -132,9 +132,11 @@ class LMCleaner:
         A `batch` of None keeps its data out of the log. An open correction is committed first.
         """
         eraser = self._eraser
+        if not self._handles:
+            raise Refused("This LMCleaner was closed, so it would not log the step. Make a new one.")
         if eraser.trial is not None:
             eraser.commit()
-        (name,), samples = as_ids([self._registered if batch_id is None else batch_id]), as_ids(sample_ids)
+        name, samples = self._registered if batch_id is None else as_id(batch_id), as_ids(sample_ids)
         if name in eraser.deleted.batches or not eraser.deleted.samples.isdisjoint(samples):
             raise Refused(
                 f"Batch {name!r} holds data that was deleted, and training on it would bring it back. Skip the "
@@ -243,8 +245,8 @@ class LMCleaner:
 
     def close(self) -> None:
         """Stop following the optimiser."""
-        for handle in self._handles:
-            handle.remove()
+        while self._handles:
+            self._handles.pop().remove()
 
     def _check_idle(self) -> None:
         if self._recorder.batches:

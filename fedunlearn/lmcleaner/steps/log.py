@@ -44,7 +44,7 @@ class Snapshot:
 
     def to(self, device: torch.device) -> "Snapshot":
         """Step counters stay where the optimiser keeps them."""
-        state = {key: value.to(device) if value.ndim else value for key, value in self.point.state.items()}
+        state = {key: t if key.endswith(".step") else t.to(device) for key, t in self.point.state.items()}
         buffers = {name: buffer.to(device) for name, buffer in self.buffers.items()}
         return Snapshot(Point(self.point.weights.to(device), state), buffers)
 

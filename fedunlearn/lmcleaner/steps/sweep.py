@@ -39,8 +39,9 @@ def choose_route(training: Training, log: StepLog, removal: Removal, settings: S
     at_hand = not training.ranks.any(any(batch.data is None for batch in needed))
     if settings.method == "replay" and not at_hand:
         raise Refused(f'Replay needs every batch since step {begin}, but some were not kept. Use method="correct".')
-    products = sum(within_horizon(step, removal.steps, settings.horizon) for step in range(first + 1, log.step))
-    cheaper = log.step - begin <= _GRADIENTS_A_PRODUCT * products
+    later = range(first + 1, log.step)
+    products = sum(within_horizon(step, removal.steps, settings.horizon) for step in later)
+    cheaper = len(later) <= _GRADIENTS_A_PRODUCT * products
     buffers = at_hand and bool(training.buffer_names)
     if settings.method == "replay" or (settings.method == "auto" and at_hand and cheaper):
         return Route(True, begin, buffers)

@@ -24,11 +24,11 @@ def loss(model, batch):
 class Loop:
     """Batch `i` holds the samples `8i` to `8i + 7`, and the batches come round again after an epoch."""
 
-    def __init__(self, device, optimizer="adamw", *, layer=nn.Identity, accumulate=1, clip=None, epoch=64, **options):
+    def __init__(self, place, optimizer="adamw", *, layer=nn.Identity, accumulate=1, clip=None, epoch=64, **options):
         torch.manual_seed(0)
         x = torch.randn(epoch * 8, 6)
-        self.x, self.y = x.to(device), (x @ torch.randn(6, 3)).argmax(1).to(device)
-        self.model = nn.Sequential(nn.Linear(6, 12), layer(), nn.Tanh(), nn.Linear(12, 3)).to(device)
+        self.x, self.y = x.to(place), (x @ torch.randn(6, 3)).argmax(1).to(place)
+        self.model = nn.Sequential(nn.Linear(6, 12), layer(), nn.Tanh(), nn.Linear(12, 3)).to(place)
         first, last = self.model[:-1].parameters(), self.model[-1].parameters()
         self.optimizer = OPTIMIZERS[optimizer]([{"params": last}, {"params": first, "weight_decay": 0.02}])
         self.scheduler = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.99)
@@ -85,5 +85,10 @@ class Loop:
 
 
 @pytest.fixture(scope="session", params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
-def loop(request):
-    return lambda *args, **options: Loop(request.param, *args, **options)
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def loop(device):
+    return lambda *args, **options: Loop(device, *args, **options)

@@ -166,6 +166,8 @@ def test_a_step_that_cannot_be_logged_is_refused_before_it_moves_the_weights():
     cleaner.close()
     optimizer.step()
     assert not torch.equal(model.weight, before)
+    with pytest.raises(Refused, match="closed"):
+        cleaner.register_step(batch)
 
 
 def test_rows_leave_any_kind_of_batch_even_if_the_loader_reuses_its_buffer():

@@ -124,3 +124,42 @@ def test_tied_frozen_sparse_and_unused_parameters(method):
     cleaner.apply_unlearn()
     assert (weights() - never()).norm() < gap * (1e-4 if method == "replay" else 0.2)
     assert len(cleaner.state_dict()["entries"][0]["gradient"]["values"]) == 36 + 16 + 4 + 4 + 2
+
+
+class Reader(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attend = nn.TransformerEncoderLayer(16, 2, 16, activation="gelu", batch_first=True)
+        self.recur = nn.GRU(16, 3, batch_first=True)
+
+    def forward(self, x):
+        with torch.autocast(x.device.type, torch.bfloat16):
+            x = self.attend(x)
+        return self.recur(x.float())
+
+
+@pytest.mark.parametrize(("method", "left"), [("replay", 1e-3), ("correct", 0.3)])
+def test_attention_and_recurrence_under_autocast_with_the_log_on_the_cpu(device, method, left):
+    def loss(model, x):
+        return (model(x)[0] - x[..., :3]).square().mean()
+
+    def train(without=None):
+        torch.manual_seed(0)
+        model = Reader().to(device)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5)
+        cleaner = LMCleaner(model, optimizer, loss, window=8, snapshot_every=3, device="cpu")
+        for step, x in enumerate(torch.randn(8, 4, 5, 16).to(device)):
+            if step != without:
+                torch.manual_seed(step)
+                cleaner.register_step(x)
+                optimizer.zero_grad()
+                loss(model, x).backward()
+                optimizer.step()
+        return cleaner, lambda: torch.cat([parameter.flatten() for parameter in model.parameters()])
+
+    (cleaner, weights), (_, never) = train(), train(without=2)
+    gap = (weights() - never()).norm()
+    cleaner.request_delete(batches=[2])
+    cleaner.apply_unlearn(method=method, mode="exact")
+    assert (weights() - never()).norm() < left * gap
+    assert cleaner.state_dict()["entries"][-1]["gradient"]["values"].is_cpu
