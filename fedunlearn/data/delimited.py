@@ -98,17 +98,22 @@ def _is_header(cells: list[str], below: list[Line], data: Data) -> bool:
     columns = [[line.cells[index] for line in below] for index in range(len(cells))]
     known = {*LABELS, *(plain(name) for name in (data.label, data.id_column) if name and not name.isdigit())}
     counted = [cell for cell in cells if _numeric(cell)]
-    for cell, column in zip(cells, columns, strict=True):
+    pairs = list(zip(cells, columns, strict=True))
+    if any(plain(cell) in known and len(cell) > 1 and cell not in column for cell, column in pairs):
+        return True
+    if any(_prose(cell) and any(map(_prose, column)) for cell, column in pairs):
+        return False
+    for cell, column in pairs:
         values = [value for value in column if plain(value) not in MISSING]
-        if plain(cell) in known and len(cell) > 1 and cell not in column:
-            return True
         if values and all(map(_numeric, values)) and not _numeric(cell) and plain(cell) not in MISSING:
             return len(counted) <= len(cells) / 2 or plain(cell) in known or _counts_up(counted)
     if counted:
         return len(counted) > 3 and _counts_up(counted)
-    return not any(
-        len(cell.split()) > 6 or (cell and cell in column) for cell, column in zip(cells, columns, strict=True)
-    )
+    return not any(_prose(cell) or (cell and cell in column) for cell, column in pairs)
+
+
+def _prose(cell: str) -> bool:
+    return len(cell.split()) > 6
 
 
 def _counts_up(cells: list[str]) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fedunlearn.data import arrays, images, labels, roles, tabular
 from fedunlearn.data.rows import Rows
-from fedunlearn.data.schema import Column, Kind, Label, Schema, Tokens
+from fedunlearn.data.schema import Column, Kind, Label, Schema, Tokens, listing
 from fedunlearn.data.settings import Data
 from fedunlearn.data.table import Columns, Pictures, Table
 from fedunlearn.errors import Refused
@@ -35,15 +35,17 @@ def describe(table: Table, settings: Settings | None = None, tests: Sequence[Tab
 
 def agree(described: Iterable[tuple[str, Schema]], settings: Settings | None = None) -> Schema:
     """One schema for several parties, each named for error messages. What `settings` state comes first."""
-    parts = [(origin, schema) for origin, schema in described if schema.classes]
-    if not parts:
-        raise Refused("the data has no rows.")
+    everyone = list(described)
+    if not (parts := [(origin, schema) for origin, schema in everyone if schema.classes]):
+        raise Refused(f"there are no rows in {listing([origin for origin, _ in everyone]) or 'the data'}.")
     settings = settings or Settings()
     data = settings.data
     classes = _at_least_two(_stated_classes(data) or labels.class_list(v for _, part in parts for v in part.classes))
     tables = [origin for origin, schema in parts if schema.tokens]
     if tables and (other := next((origin for origin, s in parts if not s.tokens), None)):
         raise Refused(f"{tables[0]} is a table, but {other} holds arrays or images. Give every client the same kind.")
+    if tables and not data.classes:
+        labels.refuse_slips(parts)
     schema = roles.agree(parts, settings) if tables else _agree_arrays(parts, data)
     shape = data.stated_shape or schema.shape
     if tables and (len(shape) != 1 if schema.tokens else math.prod(shape) != schema.shape[0]):

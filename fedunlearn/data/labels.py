@@ -1,18 +1,21 @@
 """Users' own labels, and their places in the federation's one class list."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from fedunlearn.data.schema import Label, Schema, listing
+from fedunlearn.data.schema import Label, Schema, listing, plain
 from fedunlearn.data.table import Columns, Table
 from fedunlearn.errors import Refused, suggest
 
-WHOLE = re.compile(r"(0|-?[1-9][0-9]{0,17})([.,]0{1,2}|\.0{4,}(e\+00)?)?")
+WHOLE = re.compile(r"(0|-?[1-9][0-9]{0,17})([.,]0{1,2}|\.0{4,})?")
+EXPONENT = re.compile(r"-?\d(\.\d+)?[eE]\+\d\d")
+"""As `numpy.savetxt` writes every number."""
+NO_LABEL = ("na", "n/a", "#n/a", "null", "?")
 FRACTION = re.compile(r"-?\d*[.,]\d+([eE][-+]?\d+)?")
 
 
@@ -52,10 +55,25 @@ def present(table: Table) -> list[Label]:
 
 def parse(name: str) -> Label:
     """
-    >>> parse("3"), parse("3.0"), parse("007"), parse("cat")
-    (3, 3, '007', 'cat')
+    >>> parse("3"), parse("3.0"), parse("1.2000e+01"), parse("007"), parse("cat")
+    (3, 3, 12, '007', 'cat')
     """
+    if EXPONENT.fullmatch(name) and float(name).is_integer():
+        return int(float(name))
     return int(whole[1]) if (whole := WHOLE.fullmatch(name)) else name
+
+
+def refuse_slips(parts: Sequence[tuple[str, Schema]]) -> None:
+    """In tables, which people type, a second spelling or a mark for "unknown" would silently become a class."""
+    seen: dict[str, tuple[str, str]] = {}
+    cure = "Correct it, or list the classes in data.classes if it is meant."
+    for origin, schema in parts:
+        for label in map(str, schema.classes):
+            if plain(label) in NO_LABEL:
+                raise Refused(f'{origin} has the label "{label}", which seems to mean that there is none. {cure}')
+            first, where = seen.setdefault(plain(label).rstrip("."), (label, origin))
+            if first != label:
+                raise Refused(f'{origin} has the label "{label}", and {where} has "{first}". {cure}')
 
 
 def class_list(labels: Iterable[Label]) -> tuple[Label, ...]:

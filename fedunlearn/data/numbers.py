@@ -1,5 +1,7 @@
 """Which columns of text are numbers, and whether a file writes 1,234.5 or 1.234,5."""
 
+import contextlib
+
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -8,6 +10,8 @@ from fedunlearn.errors import Refused
 MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", ".")
 ORNAMENTS = r"[\s\x{a0}\x{202f}'’$€£%]"
 GLANCE = 200
+DATES = ("%Y/%m/%d", "%d.%m.%Y", "%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y", "%d %b %Y", "%d-%b-%Y", "%b %d, %Y")
+DATE_LIKE = r"^(\d{1,4}[-/.]\d\d?[-/.]\d{4}|\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[- ]\pL{3,9}[- ]\d{4}|\pL{3,9} \d\d?, \d{4})$"
 
 
 def _pattern(point: str, group: str) -> str:
@@ -19,7 +23,7 @@ PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
 
 
 def typed(origin: str, columns: dict[str, pa.ChunkedArray], decimal: str) -> dict[str, pa.ChunkedArray]:
-    """The columns, with each that holds only numbers or only ISO dates as float64. A missing number is null."""
+    """The columns, with each that holds only numbers or only dates as float64. A missing number is null."""
     simple = {name: values for name, column in columns.items() if (values := _simple(column)) is not None}
     rest = {name: _bare(column) for name, column in columns.items() if name not in simple and _hopeful(column)}
     marks = {name: _marks(column) for name, column in rest.items()}
@@ -38,7 +42,14 @@ def typed(origin: str, columns: dict[str, pa.ChunkedArray], decimal: str) -> dic
             )
         decimal = "," if shown == {","} else "."
     read = {name: _read(rest[name], decimal if decimal in fits else min(fits)) for name, fits in marks.items() if fits}
-    return columns | simple | read
+    dated = {
+        name: _dates(blanked(column)) for name, column in columns.items() if name not in simple and date_like(column)
+    }
+    return columns | simple | read | dated
+
+
+def date_like(column: pa.ChunkedArray) -> bool:
+    return bool((pc.mean(pc.match_substring_regex(blanked(column[:GLANCE]), DATE_LIKE)).as_py() or 0) > 0.8)
 
 
 def numeric(column: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -70,6 +81,16 @@ def _simple(column: pa.ChunkedArray) -> pa.ChunkedArray | None:
         except pa.ArrowInvalid:
             continue
     return None
+
+
+def _dates(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """As days where one order of day and month fits every cell, and else as they were."""
+    readings = []
+    for form in DATES:
+        with contextlib.suppress(pa.ArrowInvalid):
+            pc.strptime(column[:GLANCE], form, "s")
+            readings.append(pc.strptime(column, form, "s"))
+    return days(readings[0]) if readings and all(other.equals(readings[0]) for other in readings) else column
 
 
 def _hopeful(column: pa.ChunkedArray) -> bool:

@@ -103,7 +103,7 @@ def _role(name: str, sample: pa.ChunkedArray, settings: Settings) -> Role:
     distinct = len(values.unique()) / len(values)
     if not data.features and distinct > 0.5 and ID_NAME.fullmatch(name):
         return "identifier"
-    if is_number or pc.mean(numbers.numeric(values)).as_py() > 0.8:
+    if is_number or numbers.date_like(values) or pc.mean(numbers.numeric(values)).as_py() > 0.8:
         return "number"
     words = text.word_counts(values.combine_chunks()).mean()
     spaced = pc.mean(pc.match_substring_regex(values, rf"\pL\W*\s\W*\pL|{text.UNSPACED}")).as_py() > 0.5

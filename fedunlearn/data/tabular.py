@@ -45,6 +45,11 @@ def _find(table: Table, x: Columns, schema: Schema) -> list[pa.ChunkedArray]:
 
 def _numbers(table: Table, name: str, cells: pa.ChunkedArray, start: int) -> NDArray[np.float64]:
     if not pa.types.is_floating(cells.type):
+        if numbers.date_like(cells):
+            raise Refused(
+                f'{table.origin}: column "{name}" holds dates that can be read in more than one way, or in none. '
+                "Write them as 2024-12-31, or put the column in data.ignore."
+            )
         row = pc.index(numbers.numeric(cells), False).as_py()
         if row < 0:
             raise Refused(f'{table.origin}: column "{name}" mixes ways of writing numbers. Use one decimal mark.')

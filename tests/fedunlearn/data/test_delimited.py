@@ -67,6 +67,10 @@ def cells(path, **data):
         (["1e3", "+2"], [1000, 2]),
         (["NA", "2"], [None, 2]),
         (["1970-01-03", "1970-01-01 12:00:00"], [2, 0.5]),
+        (["02/01/1970", "21/01/1970"], [1, 20]),
+        (["1/2/1970", "1/21/1970"], [1, 20]),
+        (["02.01.1970", ""], [1, None]),
+        (["2 January 1970", "21 Jan 1970"], [1, 20]),
     ],
 )
 def test_numbers_are_read_however_they_are_written(written, meant, write):
@@ -110,6 +114,9 @@ def test_a_first_row_is_a_header_only_if_it_is_one(text, labels, write):
         ("1,0.5,1\n0,0.25,0\n1,0.75,0\n0,0.1,1\n", "no header, so set data.label"),
         ("a,label\n1,x\n2,\n3,y\n", "row 1 .* has no label"),
         ("a,label\n1,0.5\n2,1.5\n", "row 0 .* fraction"),
+        ("a,label\n1,yes\n2,no\n3,Yes\n", '"yes", and .* "Yes"'),
+        ("a,label\n1,0\n2,1\n3,N/A\n", "seems to mean that there is none"),
+        ("seen,label\n01/02/2024,x\n03/04/2024,y\n", 'column "seen" holds dates that can be read in more than one way'),
         ("a,label\n1,x\ninf,y\n", 'row 1 .*column "a" is infinite'),
         ("a,label\n" + "1,x\n2,y\n" * 5 + "4o,x\n", 'row 10 .*column "a" is not a number'),
         ('text,label\n"open,x\nshut,y\nmore,x\n', "line 2 opens a quote"),
@@ -119,7 +126,7 @@ def test_a_first_row_is_a_header_only_if_it_is_one(text, labels, write):
 def test_a_bad_file_is_refused_with_its_name_and_the_cause(text, message, load, write):
     with pytest.raises(Refused, match=message) as refusal:
         load(write("bad.csv", text))
-    assert "bad.csv" in str(refusal.value) or message == "no rows"
+    assert "bad.csv" in str(refusal.value)
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
