@@ -9,7 +9,9 @@ from fedunlearn.fedup.messages import Centroids
 from fedunlearn.messages import Body, CheckRows, Evaluate, Redo, Task, Train
 from fedunlearn.purge.messages import Score, Teach
 
-HANDLERS: dict[type[Task], Callable[[Site, Any], Body]] = {
+Handler = Callable[[Site, Any], Body]
+
+HANDLERS: dict[type[Task], Handler] = {
     Train: training.train,
     Redo: training.redo,
     CheckRows: training.check_rows,

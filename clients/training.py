@@ -1,43 +1,83 @@
-"""A round of local training, and scoring the global model."""
+"""A round of local training, and the other tasks that need the client's rows."""
 
+import itertools
 import math
 import time
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from clients.site import Site
-from fedunlearn import compute, draws
+from fedunlearn import compute, draws, plugins
 from fedunlearn.data.rows import Rows
 from fedunlearn.errors import FedUnlearnError
+from fedunlearn.losses import Loss, loss_function
 from fedunlearn.messages import DIVERGED, NO_ROWS, Body, CheckRows, Evaluate, Evaluated, Redo, Redone, Train, Trained
 from fedunlearn.models import inference, state
 from fedunlearn.optimizers import optimizer
 
 
+@dataclass(frozen=True)
+class Batches:
+    """Each pass over it is the next epoch, in an order that depends on the seed, the round and the client.
+
+    Batches are of near-equal size, so that no round ends on a full step from a handful of rows.
+    """
+
+    site: Site
+    rows: Rows
+    round: int
+    _epochs: Iterator[int] = field(default_factory=itertools.count)
+
+    def __len__(self) -> int:
+        return math.ceil(len(self.rows) / self.site.settings.local.batch_size)
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        site, device = self.site, compute.device(self.site.settings)
+        order = draws.order(
+            self.rows.keys, site.settings.batch_seed, "shuffle", self.round, site.id, next(self._epochs)
+        )
+        for batch in torch.from_numpy(order).tensor_split(len(self)):
+            site.check_time()
+            yield self.rows.x.index_select(0, batch).to(device), self.rows.y.index_select(0, batch).to(device)
+
+
 def train(site: Site, task: Train) -> Trained:
-    rows, settings = site.rows(task.round, task.again), site.settings
+    rows, local = site.rows(task.round, task.again), site.settings.local
     if not rows:
         raise FedUnlearnError(NO_ROWS)
-    model = site.model(task.weights).train()
-    parameters: list[Tensor] = [p for p in model.parameters() if p.requires_grad]
-    update, device = optimizer(parameters, settings.local), parameters[0].device
-    total = torch.zeros((), device=device)
-    with compute.seeded(draws.seed_for(settings.seed, "dropout", task.round, site.id)):
-        for batch in _batches(site, rows, task.round):
-            site.check_time()
-            loss = F.cross_entropy(_forward(model, rows.x[batch].to(device)), rows.y[batch].to(device))
-            model.zero_grad()
-            loss.backward()
-            update([p.grad for p in parameters])
-            total += loss.detach() * len(batch)
-    mean = float(total) / (len(rows) * settings.local.epochs)
-    if not math.isfinite(mean):
+    model, batches = site.model(task.weights).train(), Batches(site, rows, task.round)
+    own = plugins.load_once(local.train, site.brief.home) if local.train else None
+    criterion = loss_function(site.brief)
+    with compute.seeded(draws.seed_for(site.settings.batch_seed, "dropout", task.round, site.id)):
+        loss = own(model, batches, local) if own else descend(model, batches, criterion, task.epochs or local.epochs)
+    if loss is None:
+        raise FedUnlearnError(f'"{local.train}" must return its mean training loss')
+    if not math.isfinite(loss):
         raise FedUnlearnError(DIVERGED)
-    return Trained(weights=state.flatten(model.state_dict(), site.brief.layout), rows=len(rows), loss=mean)
+    return Trained(weights=state.flatten(model.state_dict(), site.brief.layout), rows=len(rows), loss=float(loss))
+
+
+def descend(model: nn.Module, batches: Batches, criterion: Loss, epochs: float) -> float:
+    """Returns the mean loss. FedProx also pulls each step back towards the global model."""
+    settings = batches.site.settings
+    parameters: list[Tensor] = [p for p in model.parameters() if p.requires_grad]
+    anchors = [p.detach().clone() for p in parameters] if settings.strategy == "fedprox" else []
+    update, total, seen = optimizer(parameters, settings.local), torch.zeros((), device=parameters[0].device), 0
+    for x, y in itertools.islice(
+        itertools.chain.from_iterable(itertools.repeat(batches)), math.ceil(epochs * len(batches))
+    ):
+        loss = criterion(forward(model, x), y)
+        gradients = torch.autograd.grad(loss, parameters, allow_unused=True)
+        if anchors:
+            pulls = (settings.server.mu * (p.detach() - anchor) for p, anchor in zip(parameters, anchors, strict=True))
+            gradients = tuple(pull if g is None else pull + g for g, pull in zip(gradients, pulls, strict=True))
+        update(gradients)
+        total.add_(loss.detach(), alpha=len(y))
+        seen += len(y)
+    return float(total) / seen
 
 
 def redo(site: Site, task: Redo) -> Redone:
@@ -47,9 +87,8 @@ def redo(site: Site, task: Redo) -> Redone:
         if site.rows(number, again=True)
     }
     weights = torch.stack([reply.weights for reply in done.values()]) if done else task.starts[:0]
-    return Redone(
-        rounds=list(done), weights=weights, rows=[r.rows for r in done.values()], losses=[r.loss for r in done.values()]
-    )
+    rows, losses = [reply.rows for reply in done.values()], [reply.loss for reply in done.values()]
+    return Redone(rounds=list(done), weights=weights, rows=rows, losses=losses)
 
 
 def check_rows(site: Site, task: CheckRows) -> Body:
@@ -62,21 +101,10 @@ def evaluate(site: Site, task: Evaluate) -> Evaluated:
     return Evaluated(rows=len(rows), correct=inference.correct(site.model(task.weights), rows))
 
 
-def _batches(site: Site, rows: Rows, number: int) -> Iterator[Tensor]:
-    """Batches of near-equal size, so that no round ends on a full step from a handful of rows."""
-    local = site.settings.local
-    for epoch in range(local.epochs):
-        order = draws.order(rows.keys, site.settings.seed, "shuffle", number, site.id, epoch)
-        yield from torch.from_numpy(order).tensor_split(math.ceil(len(rows) / local.batch_size))
-
-
-def _forward(model: nn.Module, x: Tensor) -> Tensor:
+def forward(model: nn.Module, x: Tensor) -> Tensor:
     """One row has no variance, so BatchNorm then uses its running statistics."""
-    norms = (
-        [m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training]
-        if len(x) == 1
-        else []
-    )
+    modules = model.modules() if len(x) == 1 else ()
+    norms = [module for module in modules if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.training]
     for norm in norms:
         norm.eval()
     logits: Tensor = model(x)

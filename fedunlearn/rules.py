@@ -1,6 +1,11 @@
-"""Server rules: how a round's updates move the global model. Training and the sweep run the same one."""
+"""Server rules: how a round's updates move the global model. Training and the sweep run the same one.
 
-from collections.abc import Sequence
+They give the results of Flower's strategies of the same names, but as pure functions whose state can be logged,
+and no optimiser touches statistics such as BatchNorm's variances.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -8,13 +13,23 @@ from torch import Tensor
 from fedunlearn.lmcleaner.propagation import Point, Rule
 from fedunlearn.models.layout import Layout
 from fedunlearn.models.state import settle
+from fedunlearn.settings.definition import Server, Settings
+
+State = Mapping[str, Tensor]
 
 
-def server_rule(layout: Layout, rows: Sequence[int]) -> Rule:
+def server_rule(settings: Settings, layout: Layout, rows: Sequence[int]) -> Rule:
     """The step for a round whose clients hold `rows`. A round with nobody in it changes nothing."""
+    name, server, size = settings.strategy, settings.server, layout.weights_size
 
     def step(point: Point, updates: Tensor) -> Point:
-        return Point(settle(point.weights + weighted_mean(updates, rows), layout)) if rows else point
+        if not rows:
+            return point
+        trim = {"fedmedian": 0.5, "fedtrimmedavg": server.trim}.get(name)
+        change, state = weighted_mean(updates, rows) if trim is None else trimmed_mean(updates, trim), point.state
+        if name in OPTIMISERS:
+            change[:size], state = OPTIMISERS[name](change[:size].clone(), state, server)
+        return Point(settle(point.weights + change, layout), state)
 
     return step
 
@@ -28,3 +43,30 @@ def weighted_mean(updates: Tensor, rows: Sequence[int]) -> Tensor:
     for update, count in zip(updates, rows, strict=True):
         mean.add_(update, alpha=count / total)
     return mean
+
+
+def trimmed_mean(updates: Tensor, trim: float) -> Tensor:
+    """For each coordinate, the mean without that share of clients at either end. Half gives the median.
+
+    >>> trimmed_mean(torch.tensor([[1.0], [2.0], [4.0], [99.0]]), trim=0.5)
+    tensor([3.])
+    """
+    cut = min(int(trim * len(updates)), (len(updates) - 1) // 2)
+    return updates.sort(0).values[cut : len(updates) - cut].mean(0)
+
+
+def momentum(change: Tensor, state: State, server: Server) -> tuple[Tensor, State]:
+    velocity = server.momentum * state.get("velocity", 0.0) + change
+    return (server.lr or 1.0) * velocity, {"velocity": velocity}
+
+
+def adam(change: Tensor, state: State, server: Server) -> tuple[Tensor, State]:
+    mean = server.momentum * state.get("mean", 0.0) + (1 - server.momentum) * change
+    square = server.beta2 * state.get("square", 0.0) + (1 - server.beta2) * change**2
+    steps = state.get("steps", torch.zeros(())) + 1
+    power = float(steps) + 1  # as Flower counts
+    rate = (server.lr or 0.01) * math.sqrt(1 - server.beta2**power) / (1 - server.momentum**power)
+    return rate * mean / (square.sqrt() + server.tau), {"mean": mean, "square": square, "steps": steps}
+
+
+OPTIMISERS: dict[str, Callable[[Tensor, State, Server], tuple[Tensor, State]]] = {"fedavgm": momentum, "fedadam": adam}

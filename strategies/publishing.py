@@ -29,6 +29,14 @@ def publish(folder: RunFolder, staged: Sequence[Staged], erased: Iterable[str] =
         return digest
 
 
+def withdraw(folder: RunFolder, names: Sequence[str]) -> None:
+    """Take artefacts out of the served model first, and hash what is left afterwards, as that takes longer."""
+    with folder.database.transaction():
+        folder.store.replace([], names)
+        folder.database.set_fact("served", folder.database.fact("served") | {"sha256": None, "accuracy": None})
+    publish(folder, [])
+
+
 def record_accuracy(folder: RunFolder, accuracy: float | None) -> None:
     """It is shown for as long as the served model stays the same."""
     folder.database.set_fact("served", folder.database.fact("served") | {"accuracy": accuracy})

@@ -48,3 +48,22 @@ def too_few_classes():
 
 def wide():
     return nn.Sequential(nn.Flatten(), nn.Linear(64, 2048), nn.ReLU(), nn.Linear(2048, 10))
+
+
+def no_linear_layer():
+    return nn.Sequential(nn.Conv2d(1, 10, 8), nn.Flatten())
+
+
+def squared_error(logits, y):
+    return (logits - nn.functional.one_hot(y, logits.shape[1])).square().sum(1).mean()
+
+
+def plain_sgd(model, batches, local):
+    optimizer, losses = torch.optim.SGD(model.parameters(), lr=local.lr), []
+    for _ in range(local.epochs):
+        for x, y in batches:
+            optimizer.zero_grad()
+            losses.append(nn.functional.cross_entropy(model(x), y))
+            losses[-1].backward()
+            optimizer.step()
+    return torch.stack(losses).mean().item()

@@ -1,0 +1,21 @@
+"""The one thing that an existing ClientApp must add: a name that outlasts Flower's node ids."""
+
+from flwr.app import Context, Message
+from flwr.clientapp import ClientApp
+
+from fedunlearn import wire
+from fedunlearn.errors import Refused
+from fedunlearn.messages import Identify, Identity
+
+
+def identify(app: ClientApp) -> ClientApp:
+    """Have the app tell the server its node's `client-id`, or else its `partition-id`."""
+
+    @app.query(Identify.message_type.removeprefix("query."))
+    def answer(message: Message, context: Context) -> Message:
+        name = context.node_config.get("client-id", context.node_config.get("partition-id"))
+        if name is None:
+            raise Refused("""this node has no name. Start it with --node-config 'client-id="NAME"'.""")
+        return Message(wire.encode(Identity(client=str(name))), reply_to=message)
+
+    return app

@@ -1,0 +1,1 @@
+"""An ordinary Flower app. The lines that add forgetting are marked `# added`."""

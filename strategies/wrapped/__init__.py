@@ -1,0 +1,1 @@
+"""Forgetting for an existing Flower app, which keeps its own Strategy and ClientApp."""

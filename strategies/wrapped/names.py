@@ -1,0 +1,61 @@
+"""Which client each of Flower's nodes is."""
+
+import logging
+import time
+from dataclasses import dataclass, field
+
+from flwr.app import Message
+from flwr.serverapp import Grid
+
+from fedunlearn import wire
+from fedunlearn.errors import Refused
+from fedunlearn.messages import Identify, Identity
+from strategies.exchange import exchange
+
+logger = logging.getLogger("fedunlearn")
+
+SETTLE_SECONDS = 0.5
+
+
+@dataclass
+class Names:
+    grid: Grid
+    timeout: float
+    keys: dict[str, str]
+    """Each client's public key, as first seen. In a simulation nodes have none that lasts."""
+    _clients: dict[int, str | None] = field(default_factory=dict)
+
+    def wait(self, nodes: int) -> None:
+        """Until there are that many nodes, and no more are arriving."""
+        count = -1
+        while (now := len(list(self.grid.get_node_ids()))) < max(nodes, 1) or now != count:
+            count = now
+            time.sleep(SETTLE_SECONDS)
+
+    def online(self) -> dict[str, int]:
+        nodes = {node.node_id: node for node in self.grid.get_nodes()}
+        new = sorted(set(nodes).difference(self._clients))
+        asked = [Message(wire.encode(Identify()), node, Identify.message_type) for node in new]
+        for node, reply in zip(new, exchange(self.grid, asked, self.timeout), strict=True):
+            self._clients[node] = self._admit(reply, nodes[node].public_key, set(nodes))
+        return {client: node for node, client in self._clients.items() if client and node in nodes}
+
+    def _admit(self, reply: Message | None, public_key: bytes, online: set[int]) -> str | None:
+        try:
+            if reply is None or reply.has_error():
+                raise ValueError(reply.error.reason if reply else "no reply")
+            client = wire.decode(reply.content, Identity).client
+        except ValueError as error:
+            if not any(self._clients.values()):
+                raise Refused(
+                    f"a node did not say which client it is. Call `fedunlearn.identify(app)` on the ClientApp. {error}"
+                ) from None
+            logger.warning("A node did not say which client it is, and takes no part: %s", error)
+            return None
+        key = public_key.hex() if public_key.startswith(b"-----BEGIN") else ""
+        taken = any(name == client and node in online for node, name in self._clients.items())
+        renamed = key and key in self.keys.values() and self.keys.get(client) != key
+        if taken or renamed or self.keys.setdefault(client, key) != key:
+            logger.warning('A node that calls itself "%s" is not that client, and takes no part.', client)
+            return None
+        return client

@@ -1,0 +1,123 @@
+"""`fedunlearn.wrap`: an app's strategy, with the round log, erasure and the service."""
+
+import copy
+import secrets
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+from flwr.app import ArrayRecord, ConfigRecord, MetricRecord
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import FedAvg, Result, Strategy
+
+from fedunlearn.console import log_to_stderr
+from fedunlearn.data.schema import Schema
+from fedunlearn.errors import Refused
+from fedunlearn.ledger.folder import RunFolder, is_run
+from fedunlearn.ledger.manifest import Brief, Manifest
+from fedunlearn.ledger.rounds import RoundLog
+from fedunlearn.lmcleaner.propagation import Point
+from fedunlearn.models.layout import Layout
+from fedunlearn.service.listener import listening
+from fedunlearn.settings import loading
+from strategies import starting
+from strategies.exchange import exchange
+from strategies.loop import Loop
+from strategies.publishing import publish
+from strategies.wrapped import translation
+from strategies.wrapped.grid import AppGrid, Only
+from strategies.wrapped.names import Names
+
+SETTABLE = ("seed", "serve", "serve-certificate", "serve-key", "threads", "log.precision", "log.window")
+NO_MODEL = "a wrapped app keeps its model to itself."
+
+
+def wrap(strategy: Strategy, out: str | Path, settings: Mapping[str, Any] | None = None) -> "Wrapped":
+    """`out` is the run folder to make or resume. A strategy whose rule cannot be rerun is refused here."""
+    if foreign := set(settings or {}).difference(SETTABLE):
+        raise Refused(f'a wrapped app cannot set "{min(foreign)}"; it can set {", ".join(SETTABLE)}.')
+    return Wrapped(cast(FedAvg, strategy), Path(out), translation.settings_of(strategy) | dict(settings or {}))
+
+
+@dataclass(frozen=True)
+class Wrapped:
+    strategy: FedAvg
+    out: Path
+    settings: Mapping[str, Any]
+
+    def start(
+        self,
+        grid: Grid,
+        initial_arrays: ArrayRecord,
+        num_rounds: int = 3,
+        timeout: float = 3600,
+        train_config: ConfigRecord | None = None,
+        evaluate_config: ConfigRecord | None = None,
+        evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
+    ) -> Result:
+        """As Flower's `Strategy.start`. The result's arrays are the served model, with every erasure so far."""
+        log_to_stderr()
+        experiment = loading.load(None, {**self.settings, "rounds": num_rounds, "timeout": timeout}, None, Path.cwd())
+        layout, order, result = translation.layout_of(initial_arrays), list(initial_arrays), Result()
+        names = Names(grid, timeout, (RunFolder(self.out).database.fact("keys") or {}) if is_run(self.out) else {})
+        with listening(experiment.settings) as listener:
+            names.wait(self.strategy.min_available_nodes)
+            folder = self._open(experiment, layout, sorted(names.online()))
+            log, clients = (
+                RoundLog(folder),
+                AppGrid(folder, names, self.strategy, train_config or ConfigRecord(), order),
+            )
+
+            def arrays() -> ArrayRecord:
+                return translation.to_arrays(log.checkpoint(log.rounds).weights, layout, order)
+
+            def measure() -> None:
+                number, strategy = log.rounds, self.strategy
+                if clients.replies:
+                    metrics = strategy.train_metrics_aggr_fn(clients.replies, strategy.weighted_by_key)
+                    result.train_metrics_clientapp[number] = metrics
+                    nodes = [node for client, node in clients.online().items() if client in folder.standing().eligible]
+                    if scores := _evaluate(strategy, grid, nodes, number, arrays(), evaluate_config, timeout):
+                        result.evaluate_metrics_clientapp[number] = scores
+                if evaluate_fn and (scores := evaluate_fn(number, arrays())) is not None:
+                    result.evaluate_metrics_serverapp[number] = scores
+
+            with folder.hold():
+                starting.resume(folder, experiment)
+                if folder.store.get("checkpoint", 0) is None:
+                    publish(folder, log.stage_start(Point(translation.to_flat(initial_arrays, layout)), {}))
+                print(f"The run is in {folder.path}")
+                measure()
+                Loop(folder, clients, after_step=measure).run(None, listener)
+                result.arrays = arrays()
+        return result
+
+    def _open(self, experiment: loading.Experiment, layout: Layout, clients: list[str]) -> RunFolder:
+        if is_run(self.out):
+            folder = RunFolder(self.out)
+            if not folder.manifest.wrapped or folder.brief.layout != layout:
+                raise Refused(f"{self.out} holds a run of another model. Name a new folder.")
+            return folder
+        unknown = Schema(classes=(), shape=(), kind="float")
+        brief = Brief(
+            run=secrets.token_hex(8), settings=experiment.settings, home=experiment.home, data=unknown, layout=layout
+        )
+        manifest = Manifest(brief=brief, clients=clients, deployed=True, wrapped=True, unsplittable=NO_MODEL)
+        return RunFolder.create(self.out, manifest)
+
+
+def _evaluate(
+    strategy: FedAvg,
+    grid: Grid,
+    nodes: list[int],
+    number: int,
+    arrays: ArrayRecord,
+    config: ConfigRecord | None,
+    timeout: float,
+) -> MetricRecord | None:
+    """The app's own federated evaluation, among the clients that remain."""
+    strategy = copy.copy(strategy)
+    strategy.min_evaluate_nodes, strategy.min_available_nodes = min(strategy.min_evaluate_nodes, len(nodes)), 0
+    messages = list(strategy.configure_evaluate(number, arrays, config or ConfigRecord(), Only(nodes)))
+    return strategy.aggregate_evaluate(number, filter(None, exchange(grid, messages, timeout))) if messages else None

@@ -1,0 +1,142 @@
+import importlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from flwr.app import ArrayRecord, ConfigRecord, Context, Error, Message, MetricRecord, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.serverapp import strategy as flower
+from safetensors.torch import load_file
+
+import fedunlearn
+from fedunlearn.ledger.ask import Ask
+from fedunlearn.ledger.folder import is_run
+from strategies.grid import ClientGrid
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "flower-app"
+
+
+class Nodes(ClientGrid):
+    """An app's nodes in this process. Their ids change with `names`, as Flower's do from run to run."""
+
+    def __init__(self, app, names="abcde"):
+        super().__init__()
+        self.app, self.names = app, list(names)
+
+    def online(self):
+        return self.names
+
+    def deliver(self, messages, timeout):
+        for name, message in messages:
+            try:
+                yield self.app(message, Context(0, 0, {"partition-id": self.names.index(name)}, RecordDict(), {}))
+            except Exception as error:
+                yield Message(Error(2, str(error)), reply_to=message)
+
+
+def app_that_pulls(seen, named=True):
+    """Each client moves the weights part of the way to a point of its own."""
+    app = ClientApp()
+
+    @app.train()
+    def train(message, context):
+        number, config = context.node_config["partition-id"], message.content["config"]
+        seen.append((config["server-round"], number, config["lr"]))
+        weights = message.content["arrays"].to_torch_state_dict()["w"]
+        goal = torch.randn(3, 4, generator=torch.Generator().manual_seed(number))
+        metrics = MetricRecord({"num-examples": 10 + number, "loss": float((goal - weights).square().mean())})
+        arrays = ArrayRecord({"w": weights + config["lr"] * (goal - weights)})
+        return Message(RecordDict({"arrays": arrays, "metrics": metrics}), reply_to=message)
+
+    @app.evaluate()
+    def evaluate(message, context):
+        metrics = MetricRecord({"num-examples": 1, "who": context.node_config["partition-id"]})
+        return Message(RecordDict({"metrics": metrics}), reply_to=message)
+
+    return fedunlearn.identify(app) if named else app
+
+
+def start(strategy, grid, rounds=4):
+    return strategy.start(grid, ArrayRecord({"w": torch.ones(3, 4)}), rounds, train_config=ConfigRecord({"lr": 0.3}))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        flower.FedAvg,
+        flower.FedMedian,
+        lambda: flower.FedProx(proximal_mu=0.1),
+        lambda: flower.FedTrimmedAvg(beta=0.2),
+        lambda: flower.FedAvgM(server_learning_rate=0.7, server_momentum=0.6),
+        lambda: flower.FedAdam(eta=0.05, beta_1=0.8),
+    ],
+)
+def test_a_wrapped_strategy_gives_flowers_own_result(make, tmp_path):
+    stock, wrapped = (start(s, Nodes(app_that_pulls([]))) for s in (make(), fedunlearn.wrap(make(), tmp_path)))
+    torch.testing.assert_close(*(result.arrays.to_torch_state_dict()["w"].float() for result in (stock, wrapped)))
+    assert wrapped.train_metrics_clientapp[4]["loss"] == pytest.approx(stock.train_metrics_clientapp[4]["loss"])
+    assert wrapped.evaluate_metrics_clientapp[4]["who"] == pytest.approx(2)
+
+
+def test_a_later_run_knows_the_clients_and_reruns_rounds_with_their_own_config(tmp_path):
+    class Decaying(flower.FedAvg):
+        def configure_train(self, server_round, arrays, config, grid):
+            config["lr"] /= 2
+            return super().configure_train(server_round, arrays, config, grid)
+
+    first, second = [], []
+    start(fedunlearn.wrap(Decaying(), tmp_path), Nodes(app_that_pulls(first)))
+    run = fedunlearn.Run(tmp_path)
+    for refused in (lambda: run.forget("4", samples=[1]), lambda: run.forget("4", method="fedup"), run.model):
+        with pytest.raises(fedunlearn.Refused, match="wrapped app"):
+            refused()
+    assert run.forget("4").details["follow_up"] == "owed"  # nobody is online between runs
+    with run.folder.hold():
+        run.submit(Ask(clients=["3"], method="retrain"))
+    result = start(fedunlearn.wrap(Decaying(), tmp_path), Nodes(app_that_pulls(second), names="vwxyz"))
+    assert sorted(second) == sorted(call for call in first if call[1] < 3)
+    reference = start(Decaying(), Nodes(app_that_pulls([]), names="abc"))
+    torch.testing.assert_close(*(r.arrays.to_torch_state_dict()["w"] for r in (result, reference)))
+
+
+def test_what_cannot_work_is_refused_at_the_start(tmp_path):
+    class Own(flower.FedAvg):
+        def aggregate_train(self, server_round, replies):
+            return super().aggregate_train(server_round, replies)
+
+    for strategy in (Own(), flower.Krum(), flower.FedYogi()):
+        with pytest.raises(fedunlearn.Refused, match="cannot be run again over the round log"):
+            fedunlearn.wrap(strategy, tmp_path)
+    with pytest.raises(fedunlearn.Refused, match=r"fedunlearn\.identify"):
+        start(fedunlearn.wrap(flower.FedAvg(), tmp_path), Nodes(app_that_pulls([], named=False)))
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_quickstart_app_forgets_its_poisoner_under_a_real_flwr_run(tmp_path, wait_for, monkeypatch):
+    assert sum(path.read_text().count("  # added") for path in EXAMPLE.glob("*/*.py")) == 4
+    project, out = shutil.copytree(EXAMPLE, tmp_path / "app"), tmp_path / "run"
+    monkeypatch.syspath_prepend(project)
+    task = importlib.import_module("quickstart.task")
+
+    def score():
+        run.export(tmp_path / "m.safetensors")
+        (net := task.make_net()).load_state_dict(load_file(tmp_path / "m.safetensors"))
+        return task.score(net)
+
+    command = [sys.executable, "-m", "simulations.quiet_flwr", "run", ".", "--stream"]
+    command += ["--run-config", f"out='{out}' serve='127.0.0.1:0'", "--federation-config", "num-supernodes=5"]
+    with subprocess.Popen(command, cwd=project, process_group=0) as flwr:
+        try:
+            wait_for(lambda: flwr.poll() is not None or (is_run(out) and fedunlearn.Run(out).status().rounds == 20))
+            run = fedunlearn.Run(out)
+            before, receipt = score(), run.forget("3")
+        finally:
+            os.killpg(flwr.pid, signal.SIGINT)
+    after = score()
+    assert receipt.details["checked"] and before["backdoor"] > 0.5 and after["backdoor"] < 0.05
+    assert after["accuracy"] > before["accuracy"] - 0.03
