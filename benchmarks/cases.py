@@ -1,20 +1,45 @@
-"""The public data sets that the figures use, each with a model and settings that two cores can train."""
+"""The runs that the figures use, on public data, at sizes that two cores can train."""
 
+import argparse
 from pathlib import Path
 
+from fedunlearn.cli.options import key_and_value
 from fedunlearn.settings.loading import load
 from simulations.demo import EXPERIMENT
 
+CNN = {"model.name": "cnn", "local.momentum": 0.9, "local.lr": 0.01}
+TRANSFORMER = {"model.name": "transformer"}
 # The experiment file, the name in the data folder, and any other settings.
-DATA_SETS = {
+CASES = {
     "digits": ("digits-backdoor.toml", None, {}),
     "mnist": (None, "mnist.npz", {"data.limit": 12000}),
+    "mnist-mlp": (None, "mnist.npz", {}),
+    "mnist-cnn": (None, "mnist.npz", CNN),
     "cifar10": ("cifar10.toml", "cifar10-18k", {}),
+    "cifar10-resnet": ("cifar10.toml", "cifar10-18k", {"model.name": "resnet", "data.limit": 8000, "rounds": 30}),
     "ag-news": ("ag-news.toml", "ag-news-7600.csv", {}),
+    "ag-news-sgd": ("ag-news.toml", "ag-news-7600.csv", TRANSFORMER),
+    "ag-news-adam": ("ag-news.toml", "ag-news-7600.csv", TRANSFORMER | {"local.optimizer": "adam", "local.lr": 0.002}),
 }
 
 
-def settings_for(name, data):
-    experiment, file, more = DATA_SETS[name]
-    source = {"data.source": data.resolve() / file} if file else {}
-    return load(experiment and EXPERIMENT.with_name(experiment), source | more, None, Path.cwd()).settings.dotted()
+def parser(description, cases, seeds=3):
+    options = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    options.add_argument("--data", type=Path, default="data", help="The folder of public data sets.")
+    options.add_argument("--cases", nargs="+", choices=CASES, default=cases)
+    options.add_argument("--seeds", type=int, default=seeds)
+    options.add_argument("--first-seed", type=int, default=0)
+    options.add_argument("--set", action="append", default=[], type=key_and_value, metavar="KEY=VALUE")
+    return options
+
+
+def seeds(arguments):
+    return range(arguments.first_seed, arguments.first_seed + arguments.seeds)
+
+
+def settings_for(case, arguments, **more):
+    """`more` are settings, with `__` for a dot. Those from `--set` come last."""
+    experiment, file, changes = CASES[case]
+    changes = changes | ({"data.source": arguments.data.resolve() / file} if file else {})
+    changes |= {key.replace("__", ".").replace("_", "-"): value for key, value in more.items()} | dict(arguments.set)
+    return load(experiment and EXPERIMENT.with_name(experiment), changes, None, Path.cwd()).settings.dotted()

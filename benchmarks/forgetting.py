@@ -1,61 +1,59 @@
-"""How close does erasure come to retraining? One client plants a backdoor and is forgotten.
+"""How close does LMCleaner come to retraining? One client plants a backdoor and is forgotten.
 
-python benchmarks/forgetting.py digits --seeds 10
-python benchmarks/forgetting.py mnist-mlp mnist-cnn --seeds 3 --mnist mnist.npz
+Accuracy and backdoor are gaps to the retrain, in points.
 """
 
-import argparse
 import shutil
 import tempfile
 from pathlib import Path
 
+import cases
+
 import fedunlearn
-from fedunlearn.cli.train import key_and_value
-from simulations.comparison import Yardstick
-from simulations.demo import EXPERIMENT, TOOK_HOLD
-
-MNIST = {"local.epochs": 1, "local.batch-size": 32, "local.lr": 0.05}
-CASES = {
-    "digits": {},
-    "mnist-mlp": MNIST,
-    "mnist-cnn": MNIST | {"model.name": "cnn", "local.momentum": 0.9, "local.lr": 0.01},
-}
+from fedunlearn.data.sources import open_source
+from simulations.scenarios import BackdooredRows
+from simulations.studies.panel import TOOK_HOLD
+from simulations.studies.yardstick import Yardstick
 
 
-def measure(name, settings, scratch):
-    run = fedunlearn.train(EXPERIMENT, out=scratch / "run", settings=settings)
-    yardstick = Yardstick(run.folder.brief)
+def measure(name, settings, arguments, scratch):
+    run = fedunlearn.train(out=scratch / "run", settings=settings)
+    brief = run.folder.brief
+    rows = (
+        BackdooredRows(brief.settings, brief.data).target(open_source(brief.settings)).samples if arguments.rows else ()
+    )
+    yardstick = Yardstick(run.folder, rows, arguments.then)
     before, retrained = yardstick.score(run.model()), yardstick.score(yardstick.reference)
-    print(f"{name}: backdoor {before.backdoor:.1%} before; retraining gives {retrained}, in {yardstick.seconds:.1f} s")
-    if before.backdoor < retrained.backdoor + TOOK_HOLD:
-        print("  the backdoor did not take hold")
+    held = "" if before.backdoor >= retrained.backdoor + TOOK_HOLD else " (it did not take hold)"
+    print(
+        f"{name}: backdoor {before.backdoor:.1%}{held}; retraining gives {retrained.backdoor:.1%} "
+        f"at accuracy {retrained.accuracy:.1%}, in {yardstick.seconds:.1f} s"
+    )
     for replay in (None, 0):
         copy = fedunlearn.Run(shutil.copytree(run.path, scratch / f"replay-{replay}"))
-        receipt = copy.forget(run.folder.settings.scenario.client, replay=replay)
+        receipts = [copy.forget(brief.settings.scenario.client, samples=rows or None, replay=replay)]
+        receipts += [copy.forget(client, replay=replay) for client in arguments.then]
         after = yardstick.score(copy.model())
         print(
             f"  {'default ' if replay is None else 'replay 0'}"
             f"  accuracy {100 * (after.accuracy - retrained.accuracy):+.1f}"
             f"  backdoor {100 * (after.backdoor - retrained.backdoor):+.1f}"
-            f"  KL gap closed {1 - after.kl / before.kl:.1%}  rounds {receipt.client_rounds}  {receipt.seconds:.2f} s",
+            f"  KL gap closed {1 - after.kl / before.kl:.1%}"
+            f"  rounds {'+'.join(str(r.client_rounds) for r in receipts)}  {sum(r.seconds for r in receipts):.2f} s",
             flush=True,
         )
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="+", choices=CASES)
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--first-seed", type=int, default=0)
-    parser.add_argument("--mnist", type=Path, default="mnist.npz")
-    parser.add_argument("--set", action="append", default=[], type=key_and_value, metavar="KEY=VALUE")
+    parser = cases.parser(__doc__, ["digits"])
+    parser.add_argument("--rows", action="store_true", help="Forget only the stamped rows.")
+    parser.add_argument("--then", nargs="+", default=[], metavar="CLIENT", help="More clients to forget, in turn.")
     arguments = parser.parse_args()
     for case in arguments.cases:
-        source = {"data.source": arguments.mnist.resolve()} if case.startswith("mnist") else {}
-        for seed in range(arguments.first_seed, arguments.first_seed + arguments.seeds):
+        for seed in cases.seeds(arguments):
             with tempfile.TemporaryDirectory() as scratch:
-                settings = CASES[case] | source | {"seed": seed} | dict(arguments.set)
-                measure(f"{case}, seed {seed}", settings, Path(scratch))
+                settings = cases.settings_for(case, arguments, seed=seed, scenario__name="backdoor")
+                measure(f"{case}, seed {seed}", settings, arguments, Path(scratch))
 
 
 if __name__ == "__main__":

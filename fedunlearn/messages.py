@@ -34,6 +34,8 @@ class Train(Task):
     round: int
     again: bool = False
     """Whether the round has been run before. Rows added since then take no part."""
+    epochs: float | None = None
+    """In place of `local.epochs`."""
     weights: Tensor
 
 
@@ -76,3 +78,25 @@ class Redone(Body):
     weights: Tensor
     rows: tuple[Annotated[int, Field(gt=0, le=MAX_ROWS)], ...]
     losses: tuple[float, ...]
+
+
+class Identify(Task):
+    message_type = "query.identify"
+
+
+class Identity(Body):
+    client: str = Field(min_length=1, max_length=256)
+
+
+class Experiment(Task):
+    """Run a rival method's own code. Only simulated clients take this task."""
+
+    message_type = "train.experiment"
+    function: str
+    weights: Tensor
+    given: Tensor
+    options: dict[str, float]
+
+
+class Outcome(Body):
+    weights: Tensor

@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from functools import lru_cache
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
@@ -29,3 +30,7 @@ def _drop_namesake(package: str, home: Path) -> None:
     if found and found.origin and loaded and getattr(loaded, "__file__", None) != found.origin:
         for name in [name for name in sys.modules if name.partition(".")[0] == package]:
             del sys.modules[name]
+
+
+load_once = lru_cache(maxsize=16)(load)
+"""For functions that are looked up for each task."""

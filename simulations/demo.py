@@ -6,14 +6,18 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fedunlearn.ledger.folder import refuse_other_files
-from simulations.comparison import Yardstick
+from fedunlearn.audit import tables, wording
+from fedunlearn.audit.report.page import write_report
+from fedunlearn.audit.results import Cost, Study, Trial
+from fedunlearn.ledger.folder import REPORT, refuse_other_files
+from fedunlearn.ledger.request import Target
 from simulations.engines.table import Engine
+from simulations.studies.material import Material
+from simulations.studies.panel import Panel
+from simulations.studies.references import Retrainer
 from simulations.training import train
 
 EXPERIMENT = Path(__file__).parent / "experiments" / "digits-backdoor.toml"
-TOOK_HOLD = 0.1
-"""How far above the retrain's rate a backdoor must succeed for its removal to show anything."""
 
 
 def unused(name: Path) -> Path:
@@ -28,30 +32,40 @@ def demo(
     settings: Mapping[str, Any] | None = None,
     engine: str | Engine = "local",
 ) -> str:
-    """Returns the report."""
+    """Returns what to print."""
     refuse_other_files(out)
     started = time.perf_counter()
     run = train(experiment, out=out, settings=settings, engine=engine)
-    seconds, before = time.perf_counter() - started, run.model()
-    yardstick, client = Yardstick(run.folder.brief, engine), run.folder.settings.scenario.client
-    receipt, status = run.forget(client), run.status()
-    rows = {
-        "before": (yardstick.score(before), seconds, status.rounds),
-        f"after {receipt.method}": (yardstick.score(run.model()), receipt.seconds, receipt.client_rounds),
-        "retraining": (yardstick.score(yardstick.reference), yardstick.seconds, status.rounds),
-    }
-    lines = [
-        f'{len(status.clients)} clients trained for {status.rounds} rounds. Client "{client}" planted a backdoor, '
-        "and was then forgotten.",
+    status, target = run.status(), Target(clients=[run.folder.settings.scenario.client])
+    training = Cost(seconds=time.perf_counter() - started, client_rounds=status.rounds)
+    panel = Panel(Retrainer(run.folder), Material(run.folder, [target]), run.model(), quick=True)
+    started = time.perf_counter()
+    retrained = Retrainer(run.folder, engine).train([target])  # timed alone, on the same engine as the erasure
+    retraining = Cost(seconds=time.perf_counter() - started, client_rounds=status.rounds)
+    old_curve, receipt = panel.curve(run.folder), run.forget(target.clients)
+    erasure = Cost(seconds=receipt.seconds, client_rounds=receipt.client_rounds)
+    after = panel.judge(
+        str(receipt.method), run.model(), cost=erasure, receipts=[receipt], curve=panel.curve(run.folder)
+    )
+    study = Study(target=str(target), scenario="backdoor", seeds=[panel.seed([after], old_curve)])
+    write_report(study, run.path / REPORT)
+    assert panel.before
+    rows = [
+        _row("before", panel.before, training),
+        _row(f"after {receipt.method}", after, erasure),
+        _row("retraining", panel.judge("retrain", retrained), retraining),
+    ]
+    return "\n".join([
+        f"Of {len(status.clients)} clients, {target} planted a backdoor, and was then forgotten.",
         "",
-        f"{'':16}{'accuracy':>10}{'backdoor':>10}{'KL':>9}{'seconds':>9}{'rounds':>8}",
-        *(
-            f"{name:16}{s.accuracy:10.1%}{s.backdoor:10.1%}{s.kl:9.4f}{took:9.2f}{rounds:8}"
-            for name, (s, took, rounds) in rows.items()
-        ),
+        tables.as_text([["", "accuracy", "backdoor", "KL", "seconds", "rounds", ""], *rows]),
         "",
         "KL is the distance from the retrained model's outputs, on the forgotten client's rows.",
-    ]
-    if rows["before"][0].backdoor < rows["retraining"][0].backdoor + TOOK_HOLD:
-        lines.append("The backdoor did not take hold with these settings, so its column shows little.")
-    return "\n".join([*lines, f"Receipt {receipt.id} ({receipt.guarantee}) and the run are in {run.path}"])
+        *wording.verdict(study),
+        f"Receipt {receipt.id} ({receipt.guarantee}), {REPORT} and the run are in {run.path}",
+    ])  # fmt: skip
+
+
+def _row(name: str, trial: Trial, cost: Cost) -> list[str]:
+    accuracy, backdoor, kl = (trial.findings[measure].value for measure in ("test_accuracy", "lesson", "kl"))
+    return [name, f"{accuracy:.1%}", f"{backdoor:.1%}", f"{kl:.4f}", f"{cost.seconds:.2f}", str(cost.client_rounds), ""]

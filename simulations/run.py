@@ -4,6 +4,7 @@ import getpass
 import time
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -30,6 +31,9 @@ from strategies.grid import ClientGrid, NobodyOnline
 from strategies.loop import Loop
 from strategies.table import strategy_of
 from strategies.unlearners.choice import unlearner
+
+if TYPE_CHECKING:
+    from fedunlearn.audit.results import SiteAudit, Study
 
 
 class Run(Federation):
@@ -80,6 +84,17 @@ class Run(Federation):
         if verdict.ok and recompute and (problems := strategy_of(self.folder)(self.folder).recompute()):
             return verdict.model_copy(update={"ok": False, "problems": problems})
         return verdict
+
+    def audit(self, report: str | Path | None = None) -> "Study | SiteAudit":
+        """Measure the served model against retrains, and write an HTML `report` if one is named.
+
+        A deployed run has no rows here to retrain on, so it gets only what its sites can compute.
+        """
+        from simulations.studies import auditing  # its libraries take a second to import
+
+        if report:
+            output.check_target(Path(report), ".html")
+        return auditing.audit(self.folder, self._engine, Path(report) if report else None)
 
     def model(self) -> nn.Module:
         """The served model, in evaluation mode. It maps a batch to logits."""

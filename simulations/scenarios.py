@@ -9,9 +9,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedunlearn import draws
+from fedunlearn.audit.sampling import joined
 from fedunlearn.data.rows import Rows
 from fedunlearn.data.schema import Schema
+from fedunlearn.data.sources import Source
 from fedunlearn.errors import Refused
+from fedunlearn.ledger.request import Target
 from fedunlearn.models.cnn import channels_last
 from fedunlearn.settings.definition import Settings
 
@@ -34,6 +37,10 @@ class Scenario:
         """What a client trains on."""
         rows = dealt(client)
         return self.taught(rows) if client == self.settings.scenario.client else rows
+
+    def target(self, source: Source) -> Target:
+        """What a comparison forgets."""
+        return Target(clients=[self.settings.scenario.client])
 
     def taught(self, rows: Rows) -> Rows:
         return rows
@@ -60,6 +67,25 @@ class Backdoor(Scenario):
         return replace(others, x=stamp(others.x), y=torch.full_like(others.y, self.label))
 
 
+class BackdooredRows(Backdoor):
+    """The same backdoor, where only the stamped rows are forgotten and the client stays."""
+
+    def target(self, source: Source) -> Target:
+        client = self.settings.scenario.client
+        rows = source.holding(client, self.schema).train
+        return Target(clients=[client], samples=rows.ids[self.chosen(rows)].tolist())
+
+
+class WholeClass(Scenario):
+    """Nobody misbehaves, and a class is forgotten."""
+
+    def target(self, source: Source) -> Target:
+        return Target(label=str(self.schema.classes[self.label]))
+
+    def probe(self, test: Rows) -> Rows:
+        return test.take(test.y.numpy() == self.label)
+
+
 class LabelFlip(Scenario):
     """The client gives each of its rows the next class's label."""
 
@@ -70,7 +96,7 @@ class LabelFlip(Scenario):
         return self.taught(test)
 
 
-class OwnClass(Scenario):
+class OwnClass(WholeClass):
     """The client holds every row of one class, besides its share of the others."""
 
     def rows(self, client: str, dealt: Dealt) -> Rows:
@@ -79,15 +105,20 @@ class OwnClass(Scenario):
         parts = [dealt(client).without((), [self.label])]
         if client == self.settings.scenario.client:
             parts += [self.probe(dealt(str(other))) for other in range(self.settings.data.clients)]
-        return Rows(
-            torch.cat([p.x for p in parts]), torch.cat([p.y for p in parts]), np.concatenate([p.ids for p in parts])
-        )
+        return joined(parts)
 
-    def probe(self, test: Rows) -> Rows:
-        return test.take(test.y.numpy() == self.label)
+    def target(self, source: Source) -> Target:
+        return Scenario.target(self, source)
 
 
-SCENARIOS = {"none": Scenario, "backdoor": Backdoor, "label-flip": LabelFlip, "own-class": OwnClass}
+SCENARIOS = {
+    "none": Scenario,
+    "backdoor": Backdoor,
+    "rows": BackdooredRows,
+    "label-flip": LabelFlip,
+    "class": WholeClass,
+    "own-class": OwnClass,
+}
 
 
 def scenario(settings: Settings, schema: Schema) -> Scenario:

@@ -8,7 +8,7 @@ from typing import Any
 from fedunlearn.data.sources import Source, open_source
 from fedunlearn.errors import Refused
 from fedunlearn.ledger import receipts
-from fedunlearn.ledger.folder import RunFolder, is_run, refuse_other_files
+from fedunlearn.ledger.folder import RunFolder, is_run, refuse_other_files, site_folder
 from fedunlearn.ledger.manifest import Manifest
 from fedunlearn.models.building import check_fit, rebuild
 from fedunlearn.service.listener import listening
@@ -48,7 +48,7 @@ def train(
     with listening(wanted.settings) as listener:
         source = open_source(wanted.settings, wanted.home)
         if folder is None:
-            RunFolder.create(out, _plan(wanted, source))
+            RunFolder.create(out, plan(wanted, source, out))
         run = Run(out, engine)
         receipts.signing_key(run.path)
         test = source.test(run.folder.brief.data)
@@ -60,7 +60,8 @@ def train(
     return run
 
 
-def _plan(experiment: loading.Experiment, source: Source) -> Manifest:
+def plan(experiment: loading.Experiment, source: Source, out: Path) -> Manifest:
+    """Checks all that a simulation can check before it starts. Nothing is written."""
     settings, survey = experiment.settings, source.survey()
     manifest = starting.plan(experiment, survey)
     with_data = next(client for client in survey.clients if client not in survey.empty)
@@ -70,7 +71,7 @@ def _plan(experiment: loading.Experiment, source: Source) -> Manifest:
         starting.require_client(settings.scenario.client, survey.clients, "scenario.client")
         holding(source, manifest.brief, settings.scenario.client)
     for client, ids in manifest.excluded_rows.items():
-        if problem := source.holding(client, survey.schema).problem(ids):
+        if problem := source.holding(client, survey.schema, site_folder(out, client)).problem(ids):
             raise Refused(f'exclude-samples names rows of client "{client}", but {problem}')
     if survey.empty:
         logger.warning("These clients have no data, and take no part: %s.", ", ".join(survey.empty))

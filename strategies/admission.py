@@ -78,6 +78,8 @@ class Admission:
         return self.folder.requests.save(request)
 
     def _check_target(self, standing: Standing, target: Target) -> None:
+        if self.folder.manifest.wrapped and not target.whole_clients:
+            raise Refused("a wrapped app can forget whole clients only: its ClientApp cannot leave rows out.")
         for client in target.clients or ():
             standing.require(client)
         if standing.eligible <= set(target.whole_clients):
@@ -96,6 +98,8 @@ def _answered(standing: Standing, request: Request) -> Request | None:
     missing = request.target.items
     for earlier in standing.in_force:
         if earlier.state == "failed" or STRENGTH(earlier.guarantee) < STRENGTH(request.guarantee):
+            continue
+        if request.guarantee == "none" and earlier.guarantee == "none" and earlier.method != request.method:
             continue
         if (sequel := standing.sequel_of(earlier)) and sequel.action == "restore":
             continue  # about to be lifted

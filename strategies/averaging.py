@@ -8,14 +8,16 @@ import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 
-from fedunlearn import compute
-from fedunlearn.errors import FedUnlearnError
+from fedunlearn import compute, plugins
+from fedunlearn.draws import seed_for
+from fedunlearn.errors import FedUnlearnError, Refused
 from fedunlearn.ledger.folder import RunFolder
+from fedunlearn.ledger.manifest import Manifest
 from fedunlearn.ledger.rounds import Round, RoundLog, Share
 from fedunlearn.lmcleaner.propagation import Point
 from fedunlearn.messages import NO_ROWS, Evaluate, Evaluated, Train, Trained
 from fedunlearn.models import state
-from fedunlearn.models.building import rebuild
+from fedunlearn.models.building import build, rebuild
 from fedunlearn.rules import server_rule
 from strategies import calls, sampling
 from strategies.base import RunStrategy
@@ -46,7 +48,12 @@ class Averaging(RunStrategy):
     ) -> list[Message]:
         self._start = Point(_weights(arrays).to(self.log.device), self._start.state)
         self._asked = self._participants(server_round)
-        task = Train(round=server_round, again=server_round <= self.log.rounds, weights=self._start.weights)
+        task = Train(
+            round=server_round,
+            again=server_round <= self.log.rounds,
+            epochs=config.get("epochs"),
+            weights=self._start.weights,
+        )
         return calls.instructions(self.folder, dict.fromkeys(self._asked, task))
 
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> tuple[ArrayRecord, MetricRecord]:
@@ -55,7 +62,9 @@ class Averaging(RunStrategy):
         updates = torch.empty((len(cohort), self.log.layout.size), device=self.log.device)
         for update, reply in zip(updates, answers.usable.values(), strict=True):
             torch.sub(reply.weights.to(self.log.device), self._start.weights, out=update)
-        end = server_rule(self.log.layout, [share.rows for share in cohort.values()])(self._start, updates)
+        end = server_rule(self.log.settings, self.log.layout, [share.rows for share in cohort.values()])(
+            self._start, updates
+        )
         # A client whose rows have all been forgotten has nothing to add, and has not failed.
         standing = self.folder.standing()
         emptied = answers.dropped if standing.omitted_classes else standing.omitted_rows
@@ -83,12 +92,24 @@ class Averaging(RunStrategy):
             len(self.folder.manifest.clients),
         )
 
+    @classmethod
+    def check(cls, manifest: Manifest) -> None:
+        settings = manifest.brief.settings
+        for name in filter(None, (settings.local.loss, settings.local.train)):
+            plugins.load(name, manifest.brief.home)
+        if settings.local.train and (settings.local.loss or settings.strategy == "fedprox"):
+            raise Refused("local.train does the whole of local training, so put the loss and any proximal term in it.")
+
     def prepare(self) -> None:
         if self.folder.store.get("checkpoint", 0) is None:
-            tensors, layout = rebuild(self.folder.brief).state_dict(), self.log.layout
+            brief, layout = self.folder.brief, self.log.layout
+            tensors = start = rebuild(brief).state_dict()
+            if other := brief.settings.init_seed:  # frozen tensors stay, as clients build their own from `seed`
+                start = build(
+                    brief.settings.model, brief.data, brief.home, seed_for(brief.settings.seed, other)
+                ).state_dict()
             publish(
-                self.folder,
-                self.log.stage_start(Point(state.flatten(tensors, layout)), state.frozen(tensors, layout)),
+                self.folder, self.log.stage_start(Point(state.flatten(start, layout)), state.frozen(tensors, layout))
             )
 
     def progress(self) -> tuple[int, int]:
@@ -107,10 +128,12 @@ class Averaging(RunStrategy):
         metrics = self.aggregate_evaluate(number, grid.send_and_receive(messages, timeout=self.folder.settings.timeout))
         return accuracy if metrics and isinstance(accuracy := metrics["accuracy"], float) else None
 
-    def run_round(self, grid: Grid, number: int, start: Point) -> Round:
+    def run_round(self, grid: Grid, number: int, start: Point, epochs: float | None = None) -> Round:
         """Train a new round, or a logged one again, without storing anything."""
         self._start = start
-        messages = self.configure_train(number, _arrays(start), ConfigRecord(), grid)
+        messages = self.configure_train(
+            number, _arrays(start), ConfigRecord({"epochs": epochs} if epochs else {}), grid
+        )
         self.aggregate_train(number, grid.send_and_receive(messages, timeout=self.folder.settings.timeout))
         done, self._latest = self._latest, None
         assert done is not None

@@ -31,8 +31,8 @@ RETRY_SECONDS = 10.0
 
 
 class Loop:
-    def __init__(self, folder: RunFolder, grid: ClientGrid) -> None:
-        self.folder, self.grid = folder, grid
+    def __init__(self, folder: RunFolder, grid: ClientGrid, after_step: Callable[[], None] = lambda: None) -> None:
+        self.folder, self.grid, self._after_step = folder, grid, after_step
         self.strategy = strategy_of(folder)(folder)
         with compute.reproducible(folder.settings):
             self.strategy.prepare()
@@ -57,6 +57,9 @@ class Loop:
         with compute.reproducible(self.folder.settings):
             if self.folder.requests.waiting():
                 pipeline.serve_waiting(self.strategy, self.grid)
+            elif self.folder.manifest.deployed and self.folder.database.fact("measure"):  # an audit is waiting
+                record_accuracy(self.folder, self.strategy.held_out_accuracy(self.grid))
+                self.folder.database.set_fact("measure", False)
             elif self.folder.standing().unchecked and time.monotonic() > self._next_follow_up:
                 if any(self.grid.get_node_ids()):
                     pipeline.follow_up(self.strategy, self.grid)
@@ -65,18 +68,21 @@ class Loop:
     def train(self, test: Rows | None) -> None:
         """Train whatever is left, and measure the result on `test`, or else on clients' held-out rows."""
         with compute.reproducible(self.folder.settings), _progress_bar() as show:
-            while True:
-                self.serve()
-                done, planned = self.strategy.progress()
-                show(done, planned)
-                if done >= planned:
-                    break
-                self._step()
+            self.advance_to_end(show)
             self.strategy.conclude(self.grid)
             pipeline.after_training(self.strategy, self.grid)
             score = accuracy(served(self.folder).module(), test) if test else self.strategy.held_out_accuracy(self.grid)
             record_accuracy(self.folder, score)
         self.serve()
+
+    def advance_to_end(self, show: Callable[[int, int], None] = lambda done, planned: None) -> None:
+        while True:
+            self.serve()
+            done, planned = self.strategy.progress()
+            show(done, planned)
+            if done >= planned:
+                return
+            self._step()
 
     def _step(self) -> None:
         if time.monotonic() < self._next_step or not self.grid.ready():
@@ -84,8 +90,9 @@ class Loop:
             return
         try:
             self.strategy.advance(self.grid)
+            self._after_step()
         except NoClientAnswered as error:
-            if not self.folder.manifest.deployed:
+            if not self.folder.manifest.deployed or self.folder.manifest.wrapped:
                 raise
             logger.warning("%s Trying again in %g s.", error, RETRY_SECONDS)  # real sites come back
             self._next_step = time.monotonic() + RETRY_SECONDS

@@ -14,12 +14,12 @@ from flwr.serverapp import Grid
 
 from fedunlearn.errors import FedUnlearnError, Refused
 from fedunlearn.ledger import receipts
-from fedunlearn.ledger.folder import RunFolder
-from fedunlearn.ledger.request import Request, Target, now
+from fedunlearn.ledger.folder import REPORT, RunFolder
+from fedunlearn.ledger.request import ERASING, Request, Target, now
 from fedunlearn.ledger.store import rows_source
 from strategies.base import RunStrategy
 from strategies.calls import NoClientAnswered, require_rows
-from strategies.publishing import publish
+from strategies.publishing import publish, withdraw
 from strategies.unlearners.base import Candidate
 from strategies.unlearners.choice import OPTIONS, available, choose, unlearner
 
@@ -72,7 +72,7 @@ def _share(first: Request, other: Request) -> bool:
     alike = all(
         getattr(first, name) == getattr(other, name) for name in ("method", "by_default", "model_after", *OPTIONS)
     )
-    erasures = all(r.action == "forget" and r.guarantee != "suppressed" for r in (first, other))
+    erasures = all(r.action == "forget" and r.guarantee in ERASING for r in (first, other))
     return alike and erasures and bool(first.target.whole_clients and other.target.whole_clients)
 
 
@@ -106,14 +106,14 @@ def _candidate(strategy: RunStrategy, grid: Grid, request: Request) -> Candidate
     if request.action == "forget" and request.target.samples and folder.manifest.deployed:
         require_rows(folder, grid, request.target)  # a simulation has looked already, before it accepted
     if request.action == "forget" and (withdrawn := method.withdraw(strategy, request)):
-        publish(folder, [], withdrawn)
+        withdraw(folder, withdrawn)
     return method.unlearn(strategy, grid, request)
 
 
 def _publish(folder: RunFolder, batch: Sequence[Request], candidate: Candidate, started: float) -> list[Request]:
     first, details = batch[0], dict(candidate.details)
     erased = list(candidate.retired)
-    if first.action == "forget" and candidate.guarantee != "suppressed":
+    if first.action == "forget" and candidate.guarantee in ERASING:
         erased += [source for request in batch for source in request.target.sources]
         erased += [rows_source(client) for client in first.target.clients or ()]
     with folder.database.transaction():
@@ -127,6 +127,7 @@ def _publish(folder: RunFolder, batch: Sequence[Request], candidate: Candidate, 
             "guarantee": candidate.guarantee,
             "client_rounds": candidate.client_rounds,
             "details": details,
+            "round": folder.database.fact("served")["rounds"],
             "model_before": before,
             "model_after": publish(folder, candidate.staged, erased),
             "seconds": time.perf_counter() - started,
@@ -137,8 +138,10 @@ def _publish(folder: RunFolder, batch: Sequence[Request], candidate: Candidate, 
 def _close(folder: RunFolder, batch: Sequence[Request], started: float) -> None:
     folder.store.sweep()
     for request in batch:
-        for client in request.target.whole_clients if request.erases_disk else ():
-            folder.drop_site(client)
+        if request.erases_disk:
+            (folder.path / REPORT).unlink(missing_ok=True)  # it has figures for each client
+            for client in request.target.whole_clients:
+                folder.drop_site(client)
     key = receipts.signing_key(folder.path)
     with folder.database.transaction():
         for request in batch:

@@ -6,7 +6,22 @@ import sys
 
 import typer
 
-from fedunlearn.cli import demo, deploy, export, forget, new, predict, restore, serve, status, token, train, verify
+from fedunlearn.cli import (
+    audit,
+    compare,
+    demo,
+    deploy,
+    export,
+    forget,
+    new,
+    predict,
+    restore,
+    serve,
+    status,
+    token,
+    train,
+    verify,
+)
 from fedunlearn.console import log_to_stderr
 from fedunlearn.errors import FedUnlearnError, Refused
 
@@ -27,6 +42,8 @@ for command in (
     status.status,
     predict.predict,
     export.export,
+    audit.audit,
+    compare.compare,
     verify.verify,
     serve.serve,
     token.token,

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 RunPath = Annotated[Path, Argument(metavar="RUN", help="A run folder.")]
 RunOrUrl = Annotated[str, Argument(metavar="RUN", help="A run folder, or a service's URL with FEDUNLEARN_TOKEN set.")]
+Overrides = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a setting.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 EngineName = Annotated[str, Option(metavar="local|ray", help="Where simulated clients run.")]
 
@@ -22,3 +23,18 @@ def is_url(run: str) -> bool:
 
 def open_federation(run: str, engine: str = "local") -> "Federation":
     return fedunlearn.Client(run) if is_url(run) else fedunlearn.Run(run, engine)
+
+
+def overrides(settings: list[str] | None) -> dict[str, str]:
+    return dict(map(key_and_value, settings or []))
+
+
+def key_and_value(setting: str) -> tuple[str, str]:
+    """
+    >>> key_and_value("local.lr=0.1"), key_and_value('exclude = "3"')
+    (('local.lr', '0.1'), ('exclude', '3'))
+    """
+    key, equals, value = (part.strip() for part in setting.partition("="))
+    if not equals:
+        raise fedunlearn.Refused(f'--set takes KEY=VALUE, not "{setting}".')
+    return key, value[1:-1] if len(value) > 1 and value[0] == value[-1] == '"' else value

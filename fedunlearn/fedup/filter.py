@@ -1,5 +1,6 @@
 """The filter, its training, and the model that it sits in."""
 
+import copy
 from collections.abc import Collection, Mapping
 
 import torch
@@ -38,10 +39,7 @@ def train_filter(split: Split, mixture: Mixture, hidden: Collection[int], seed: 
         features, labels = (tensor.to(device) for tensor in mixture.draw(BATCH, draw))
         target = _targets(split.classify(features), labels, hidden, mixture.trust**2)
         moved = filtered(features, down, up)
-        loss = (
-            F.cross_entropy(split.classify(moved), target)
-            + (moved - features).square().sum(1).mean() / scale**2
-        )
+        loss = F.cross_entropy(split.classify(moved), target) + (moved - features).square().sum(1).mean() / scale**2
         update(torch.autograd.grad(loss / 2, [down, up]))
     return {"down": down.detach(), "up": up.detach()}
 
@@ -66,8 +64,14 @@ class Filtered(nn.Module):
         self.base = base
         for name, tensor in tensors.items():
             self.register_buffer(name, tensor.clone())
-        if split is not None:
-            rewrite_input(base.get_submodule(split), self._filter)
+        self._hook = None if split is None else rewrite_input(base.get_submodule(split), self._filter)
+
+    def unfiltered(self) -> nn.Module:
+        """A copy of the model as its weights alone make it."""
+        twin = copy.deepcopy(self)
+        if twin._hook:
+            twin._hook.remove()
+        return twin.base
 
     def forward(self, x: Tensor) -> Tensor:
         scores: Tensor = self.base(x)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -73,7 +74,11 @@ def find_split(model: nn.Module, example: Tensor, name: str = "") -> Split:
 
 
 def rewrite_input(module: nn.Module, change: Callable[[Tensor], Tensor]) -> torch.utils.hooks.RemovableHandle:
-    return module.register_forward_pre_hook(lambda _, inputs: (change(inputs[0]), *inputs[1:]))
+    return module.register_forward_pre_hook(partial(_change_first, change))  # unlike a closure, it can be copied
+
+
+def _change_first(change: Callable[[Tensor], Tensor], module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    return (change(inputs[0]), *inputs[1:])
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from fedunlearn.ledger.store import Store
 from fedunlearn.settings.definition import Settings
 
 MANIFEST, LEDGER, LOCK, STORE, SITES = "run.json", "ledger.sqlite", "lock", "store", "sites"
+REPORT = "report.html"
 
 
 class Busy(Refused):

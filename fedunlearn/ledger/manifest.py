@@ -37,6 +37,8 @@ class Manifest(BaseModel, frozen=True):
     """Why FedUP cannot put a filter into this model, if it cannot."""
     deployed: bool = False
     """Whether the clients are real sites, which only the deployed server can reach."""
+    wrapped: bool = False
+    """Whether the ClientApp is a user's own, which can train and do nothing else."""
 
 
 def parse(path: Path) -> Manifest:

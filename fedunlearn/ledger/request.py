@@ -20,8 +20,10 @@ from fedunlearn.settings.definition import CurvatureMode
 
 MAX_IDS = 1_000_000
 
-Guarantee = Literal["suppressed", "approximate", "exact"]
+Guarantee = Literal["none", "suppressed", "approximate", "exact"]
+"""From weakest to strongest. The methods that are there for comparison give `none`."""
 Action = Literal["forget", "restore", "follow-up", "commit"]
+ERASING = ("approximate", "exact")
 Id = Annotated[str, Field(min_length=1, max_length=256)]
 Ids = Annotated[
     tuple[Id, ...],
@@ -113,6 +115,8 @@ class Request(BaseModel, frozen=True):
     asked_at: str = Field(default_factory=now)
     guarantee: Guarantee | None = None
     """What the method promises until the request is done, and then what was achieved."""
+    round: int | None = None
+    """How many rounds the run had completed when the request was applied."""
     model_before: str | None = None
     model_after: str | None = None
     """Set in the transaction that publishes the result, so a request that has it is never applied again."""
@@ -138,6 +142,6 @@ class Request(BaseModel, frozen=True):
 
     @property
     def erases_disk(self) -> bool:
-        if self.error or self.guarantee == "suppressed":
+        if self.error or self.guarantee not in ERASING:
             return False
         return self.action == ("commit" if self.hold else "forget")

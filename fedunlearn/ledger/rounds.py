@@ -39,7 +39,7 @@ class Round:
 
 class RoundLog:
     def __init__(self, folder: RunFolder, device: torch.device | None = None) -> None:
-        self._store, self._settings, self.layout = folder.store, folder.settings, folder.brief.layout
+        self._store, self.settings, self.layout = folder.store, folder.settings, folder.brief.layout
         self._database, self.device = folder.database, device or torch.device("cpu")
 
     @property
@@ -87,7 +87,7 @@ class RoundLog:
         updates = self._store.stage(
             "updates",
             number,
-            self._encode(done) if number >= oldest else None,
+            self.encode(done) if number >= oldest else None,
             made_from=[before, *map(client_source, done.cohort)],
             notes={client: dataclasses.astuple(share) for client, share in done.cohort.items()},
         )
@@ -109,6 +109,12 @@ class RoundLog:
         ]
         return [updates, checkpoint, *dropped]
 
+    def stage_result(self, result: Point) -> Staged:
+        """Other weights in place of the last checkpoint, made from all that it was made from."""
+        number = self.rounds
+        sources = [f"checkpoint/{number - 1}", f"updates/{number}"]
+        return self._store.stage("checkpoint", number, _tensors(result), sources, {"exact": False})
+
     def trim(self) -> None:
         """Let go of the round that the latest one pushed out of the window."""
         if self.oldest > 1:
@@ -118,13 +124,15 @@ class RoundLog:
             self._store.sweep()
 
     def _oldest(self, rounds: int) -> int:
-        return max(1, rounds - self._settings.log.window + 1) if self._settings.log.window else 1
+        if self.settings.log.precision == "none":
+            return rounds + 1
+        return max(1, rounds - self.settings.log.window + 1) if self.settings.log.window else 1
 
-    def _encode(self, done: Round) -> dict[str, Tensor]:
-        if self._settings.log.precision == "float32":
+    def encode(self, done: Round) -> dict[str, Tensor]:
+        if self.settings.log.precision == "float32":
             return {"values": done.updates}
         # Seeded by the cohort too, so that the errors of successive rewrites are independent.
-        rng = draws.generator(self._settings.seed, "rounding", done.number, *done.cohort)
+        rng = draws.generator(self.settings.seed, "rounding", done.number, *done.cohort)
         return quantise(done.updates, self.layout, rng)
 
     def _artefact(self, kind: str, number: int) -> Artefact:

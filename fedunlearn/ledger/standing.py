@@ -6,7 +6,7 @@ from functools import cached_property
 
 from fedunlearn.errors import NotFound, suggest
 from fedunlearn.ledger.manifest import Manifest
-from fedunlearn.ledger.request import Request
+from fedunlearn.ledger.request import ERASING, Request
 from fedunlearn.settings.definition import comma_list
 
 
@@ -31,14 +31,14 @@ class Standing:
 
     @cached_property
     def erasures(self) -> list[Request]:
-        return [request for request in self.in_force if request.guarantee != "suppressed"]
+        return [request for request in self.in_force if request.guarantee in ERASING]
 
     @cached_property
     def states(self) -> dict[str, str]:
         """`active`, `excluded` from the start, `barred` while a request is owed, `suppressed` or `forgotten`."""
         states = dict.fromkeys(self.manifest.clients, "active")
         for request in self.in_force:
-            outcome = "suppressed" if request.guarantee == "suppressed" else "forgotten"
+            outcome = {"none": "barred", "suppressed": "suppressed"}.get(str(request.guarantee), "forgotten")
             for client in request.target.whole_clients:
                 if states[client] != "forgotten":
                     states[client] = outcome if request.state == "done" else "barred"
@@ -57,7 +57,11 @@ class Standing:
     def omitted_classes(self) -> frozenset[int]:
         """Erased classes, as positions in the class list. One that is only suppressed is still trained on."""
         labels = comma_list(self.manifest.brief.settings.exclude_classes)
-        labels += [request.target.label for request in self.erasures if request.target.label]
+        labels += [
+            request.target.label
+            for request in self.in_force
+            if request.target.label and request.guarantee != "suppressed"
+        ]
         return frozenset(map(self.manifest.brief.data.class_index, labels))
 
     @cached_property

@@ -91,7 +91,8 @@ def _state_problems(folder: RunFolder) -> Iterator[str]:
     from fedunlearn.serving.served import served
 
     model, recorded = served(folder), folder.database.fact("served")
-    if recorded and sha256(model.tensors) != recorded["sha256"]:
+    withdrawing = recorded and recorded["sha256"] is None and folder.requests.waiting()
+    if recorded and not withdrawing and sha256(model.tensors) != recorded["sha256"]:
         yield "the stored model is not the one whose hash the ledger gives."
     for request in folder.standing().erasures:
         for client in request.target.whole_clients if request.state == "done" else ():

@@ -15,6 +15,7 @@ from fedunlearn.data.rows import Rows
 from fedunlearn.ledger.rounds import RoundLog
 from fedunlearn.lmcleaner.curvature import Curvature, Objective
 from fedunlearn.lmcleaner.propagation import Response
+from fedunlearn.losses import Loss
 from fedunlearn.models import state
 from fedunlearn.settings.definition import Local
 
@@ -29,6 +30,7 @@ class ServerRows:
     rows: Rows
     curvature: Curvature
     local: Local
+    loss: Loss = F.cross_entropy
 
     def evidence(self, rounds: range) -> float:
         return math.inf
@@ -46,11 +48,9 @@ class ServerRows:
             shift[:size] = 0
             return shift
         product, moved, velocity = self._product(number, v[:size]), v[:size], torch.zeros_like(v[:size])
-        limit = moved.norm()
         for step in range(1, max(rows_by_steps) + 1):
             velocity = self.local.momentum * velocity + product(moved) + self.local.weight_decay * moved
             moved = moved - strength * self.local.lr * velocity
-            moved *= (limit / moved.norm()).clamp(max=1)  # where a step would expand v, damp it until it does not
             shift[:size] += rows_by_steps[step] / rows_by_steps.total() * moved
         return shift
 
@@ -61,5 +61,5 @@ class ServerRows:
         batch = self.rows.take(draws.order(self.rows.keys, "curvature", number)[:BATCH])
         x, y = batch.x.to(v.device), batch.y.to(v.device)
         names = [slot.names[0] for slot in layout.weights]
-        objective = Objective(self.model.eval(), names, lambda model: F.cross_entropy(model(x), y))
+        objective = Objective(self.model.eval(), names, lambda model: self.loss(model(x), y))
         return self.curvature.at(objective, theta[: len(v)], start=v, seed=number)

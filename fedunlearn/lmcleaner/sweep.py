@@ -68,7 +68,9 @@ class Sweep:
                 start=self.log.checkpoint(number - 1).weights,
                 inputs=torch.cat([inputs, new.update().to(inputs)[None]]) if new else inputs,
                 response=response(number) if number <= self.last_response else torch.zeros_like,
-                rule=server_rule(self.log.layout, [share.rows for share in self._cohort(number).values()]),
+                rule=server_rule(
+                    self.log.settings, self.log.layout, [share.rows for share in self._cohort(number).values()]
+                ),
             )
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fedunlearn.errors import Refused
 from fedunlearn.fedup.filter import Filtered
 from fedunlearn.fedup.stored import Suppressions
 from fedunlearn.ledger.folder import RunFolder
@@ -16,7 +17,7 @@ from fedunlearn.models.building import rebuild
 class Averaged:
     def __init__(self, folder: RunFolder) -> None:
         log, self._brief = RoundLog(folder), folder.brief
-        self.rounds = log.rounds
+        self.rounds, self._wrapped = log.rounds, folder.manifest.wrapped
         self._base: dict[str, Tensor] = {}
         if frozen := folder.store.get("frozen", 0):
             self._base = folder.store.read(frozen) | state.unflatten(log.checkpoint(self.rounds).weights, log.layout)
@@ -39,6 +40,8 @@ class Averaged:
         return {f"base.{name}": t for name, t in self._base.items()} | self._overlay if self._overlay else self._base
 
     def base(self) -> nn.Module:
+        if self._wrapped:
+            raise Refused("a wrapped app keeps its model to itself. Export .safetensors, and load them there.")
         return rebuild(self._brief, self._base)
 
     def module(self) -> nn.Module:

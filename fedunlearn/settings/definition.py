@@ -1,10 +1,12 @@
 """Every setting, with its default and its limits."""
 
+import csv
 from typing import Any, Literal
 
 from pydantic import Field
 
 from fedunlearn.data.settings import Data
+from fedunlearn.draws import seed_for
 from fedunlearn.errors import Refused
 from fedunlearn.fedup.settings import FedUP
 from fedunlearn.models.settings import Model
@@ -21,10 +23,21 @@ class Local(Section):
     lr: float = Field(0.05, gt=0)
     momentum: float = Field(0.0, ge=0, lt=1)
     weight_decay: float = Field(0.0, ge=0)
+    loss: str = ""
+    train: str = ""
+
+
+class Server(Section):
+    lr: float = Field(0.0, ge=0)
+    momentum: float = Field(0.9, ge=0, lt=1)
+    beta2: float = Field(0.99, ge=0, lt=1)
+    tau: float = Field(1e-3, gt=0)
+    trim: float = Field(0.2, ge=0, le=0.5)
+    mu: float = Field(0.01, ge=0)
 
 
 class Log(Section):
-    precision: Literal["int8", "float32"] = "int8"
+    precision: Literal["int8", "float32", "none"] = "int8"
     window: int = Field(0, ge=0)
 
 
@@ -36,7 +49,7 @@ class LMCleaner(Section):
 
 
 class Scenario(Section):
-    name: Literal["none", "backdoor", "label-flip", "own-class"] = "none"
+    name: Literal["none", "backdoor", "rows", "label-flip", "class", "own-class"] = "none"
     client: str = "3"
     share: float = Field(0.5, gt=0, le=1)
     label: str = ""
@@ -44,7 +57,9 @@ class Scenario(Section):
 
 class Settings(Section):
     seed: int = Field(0, ge=0)
-    strategy: Literal["fedavg", "purge"] = "fedavg"
+    order_seed: int = Field(0, ge=0)
+    init_seed: int = Field(0, ge=0)
+    strategy: Literal["fedavg", "fedavgm", "fedadam", "fedprox", "fedmedian", "fedtrimmedavg", "purge"] = "fedavg"
     rounds: int = Field(30, ge=1)
     fraction: float = Field(1.0, gt=0, le=1)
     exclude: str = ""
@@ -60,11 +75,17 @@ class Settings(Section):
     data: Data = Data()
     model: Model = Model()
     local: Local = Local()
+    server: Server = Server()
     log: Log = Log()
     lmcleaner: LMCleaner = LMCleaner()
     fedup: FedUP = FedUP()
     purge: Purge = Purge()
     scenario: Scenario = Scenario()
+
+    @property
+    def batch_seed(self) -> int:
+        """What shuffling and dropout depend on."""
+        return seed_for(self.seed, self.order_seed) if self.order_seed else self.seed
 
     def dotted(self) -> dict[str, Any]:
         """The settings under the keys that users type."""
@@ -86,8 +107,12 @@ def comma_list(text: str) -> list[str]:
     """
     >>> comma_list("3, St. Mary's,")
     ['3', "St. Mary's"]
+    >>> comma_list('"Paris, Texas", 4')
+    ['Paris, Texas', '4']
     """
-    return [item.strip() for item in text.split(",") if item.strip()]
+    return [
+        item.strip() for row in csv.reader(text.splitlines(), skipinitialspace=True) for item in row if item.strip()
+    ]
 
 
 def sample_files(text: str) -> list[tuple[str, str]]:

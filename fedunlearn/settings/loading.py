@@ -1,7 +1,7 @@
 """From an experiment file and overrides to checked settings with absolute paths."""
 
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -91,15 +91,13 @@ def parse(values: Mapping[str, Any]) -> Settings:
         raise Refused(f'setting "{key}" cannot be {problem["input"]!r}: {problem["msg"]}.') from None
 
 
-def refuse_changes(stored: Settings, wanted: Settings) -> None:
+def refuse_changes(stored: Settings, wanted: Settings, may_change: Collection[str] = MAY_CHANGE) -> None:
     """A run's history only makes sense under the settings that made it."""
     old, new = stored.dotted(), wanted.dotted()
-    changed = [f"{key} ({old[key]!r} to {new[key]!r})" for key in old if old[key] != new[key] and key not in MAY_CHANGE]
+    changed = [f"{key} ({old[key]!r} to {new[key]!r})" for key in old if old[key] != new[key] and key not in may_change]
     if changed:
-        raise Refused(
-            f"this run was started with other settings: {', '.join(changed)}. "
-            f"Only {', '.join(MAY_CHANGE)} may change; train into a new folder for the rest."
-        )
+        allowed = f" Only {', '.join(may_change)} may change." if may_change else ""
+        raise Refused(f"this was started with other settings: {', '.join(changed)}. Use a new folder.{allowed}")
 
 
 def _read(file: Path) -> dict[str, Any]:

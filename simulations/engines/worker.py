@@ -8,7 +8,10 @@ from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
 from clients import app
+from clients.handlers import HANDLERS
 from fedunlearn.errors import FedUnlearnError
+from fedunlearn.messages import Experiment
+from simulations import leaver
 from simulations.engines.packs import Item, pack, unpack
 from simulations.holdings import Holdings
 from strategies.grid import allow_messages, node_id
@@ -21,7 +24,7 @@ class Worker:
 
     def __init__(self, client_app: ClientApp | None = None) -> None:
         allow_messages()
-        self._app = client_app or app.build(Holdings())
+        self._app = client_app or app.build(Holdings(), HANDLERS | {Experiment: leaver.experiment})
         self._jobs = self._start_thread()
 
     def run(self, packed: RecordDict) -> RecordDict:

@@ -113,7 +113,8 @@ def _refit(strategy: Averaging, grid: Grid, marks: Sequence[Artefact], new: Targ
     }
     if of_data and found.trust < FAINT:
         details["note"] = "The centroids are mostly noise, so the filter changes little. Raise fedup.epsilon, or erase."
-    return Candidate("suppressed", [*got.staged, folder.store.stage("filter", 0, tensors, sources, notes)], details=details
+    return Candidate(
+        "suppressed", [*got.staged, folder.store.stage("filter", 0, tensors, sources, notes)], details=details
     )
 
 

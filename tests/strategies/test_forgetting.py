@@ -10,8 +10,8 @@ from fedunlearn.ledger.ask import Ask
 from fedunlearn.ledger.rounds import RoundLog
 from fedunlearn.lmcleaner import check, secant
 from fedunlearn.rules import weighted_mean
-from simulations.comparison import Yardstick
 from simulations.demo import EXPERIMENT
+from simulations.studies.yardstick import Yardstick
 
 
 def assert_close_to_retraining(run, before, yardstick):
@@ -33,7 +33,7 @@ def test_the_default_erasure_matches_retraining_and_never_asks_the_forgotten_cli
     run = fedunlearn.train(EXPERIMENT, out=tmp_path / "run", settings={"seed": seed})
     before = run.model()
     receipt = fedunlearn.Run(run.path, tampered(listen)).forget("3")
-    assert_close_to_retraining(run, before, Yardstick(run.folder.brief))
+    assert_close_to_retraining(run, before, Yardstick(run.folder))
     assert (receipt.method, receipt.guarantee) == ("lmcleaner", "approximate")
     assert "3" not in asked and len(asked) == 9 * receipt.client_rounds and 2 <= receipt.client_rounds <= 4
 
@@ -43,7 +43,7 @@ def test_an_erasure_between_rounds_holds_through_the_rest_of_training(tmp_path):
     before = run.model()
     run.forget("3")
     fedunlearn.train(out=run.path, settings={"rounds": 30})
-    assert_close_to_retraining(run, before, Yardstick(run.folder.brief))
+    assert_close_to_retraining(run, before, Yardstick(run.folder))
     assert RoundLog(run.folder).rounds_of(["3"]) == []
 
 
@@ -178,7 +178,7 @@ def test_a_correction_that_is_not_finite_is_never_published(run, monkeypatch):
 
 def test_an_undertrained_run_is_not_left_overcorrected(tmp_path):
     run = fedunlearn.train(out=tmp_path / "run", settings={"seed": 1, "scenario.name": "backdoor"})
-    yardstick = Yardstick(run.folder.brief)
+    yardstick = Yardstick(run.folder)
     assert run.forget("3").details["rejected"]
     assert yardstick.score(run.model()).accuracy > yardstick.score(yardstick.reference).accuracy - 0.02
 

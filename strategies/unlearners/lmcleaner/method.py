@@ -14,6 +14,7 @@ from fedunlearn.lmcleaner.curvature import Curvature
 from fedunlearn.lmcleaner.pairs import LoggedPairs
 from fedunlearn.lmcleaner.server_rows import ServerRows
 from fedunlearn.lmcleaner.sweep import Responses, Sweep
+from fedunlearn.losses import loss_function
 from fedunlearn.models.building import rebuild
 from fedunlearn.settings.definition import CurvatureMode
 from strategies.averaging import Averaging
@@ -38,13 +39,15 @@ class LMCleaner(Unlearner[Averaging]):
             return "it forgets clients, or rows of a client."
         if mode != "secant" and not settings.lmcleaner.rows:
             return f"{mode} curvature needs rows on the server, and it has none. Name a file in lmcleaner.rows."
-        if mode != "secant" and settings.local.optimizer != "sgd":
-            return f"{mode} curvature models local training by SGD, not by {settings.local.optimizer}. Use secant."
+        if mode != "secant" and (settings.local.optimizer != "sgd" or settings.local.train):
+            return f"{mode} curvature models only the built-in local training by SGD. Use secant."
         if request.delta and not request.epsilon:
             return "delta needs an epsilon."
         if request.epsilon and request.replay == 0:
             return "noise can ruin a model, so it must be checked by a replay. Leave out --replay 0."
         touched = log.rounds_of(request.target.clients)
+        if touched and settings.log.precision == "none":
+            return 'log.precision is "none", so no updates were logged. Use --method retrain.'
         if touched and touched[0] < log.oldest:
             return (
                 f"it took part from round {touched[0]}, and log.window keeps only rounds {log.oldest} to "
@@ -117,7 +120,9 @@ def _responses(folder: RunFolder, log: RoundLog, request: Request) -> Responses:
         return LoggedPairs(log, _trusted(folder, request))
     rows = encoding.encode(files.read_inputs(settings.lmcleaner.rows, settings, folder.brief.data), folder.brief.data)
     model, curvature = rebuild(folder.brief).to(log.device), Curvature(mode, settings.lmcleaner.damping)
-    return ServerRows(log, folder.standing().eligible, model, rows, curvature, settings.local)
+    return ServerRows(
+        log, folder.standing().eligible, model, rows, curvature, settings.local, loss_function(folder.brief)
+    )
 
 
 def _can_sweep(responses: Responses, rounds: range) -> bool:

@@ -1,0 +1,1 @@
+"""Measuring erasures against retraining: audits of a run, and comparisons of methods."""

@@ -1,0 +1,101 @@
+"""Methods side by side, over several seeds."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from fedunlearn.audit import tables
+from fedunlearn.audit.report.page import write_report
+from fedunlearn.audit.results import Seed, Study
+from fedunlearn.data.sources import open_source
+from fedunlearn.errors import Refused
+from fedunlearn.ledger import disk
+from fedunlearn.ledger.folder import refuse_other_files
+from fedunlearn.settings import loading
+from simulations.engines.actors import _ray as private_ray
+from simulations.engines.table import find
+from simulations.studies.contest import Contest
+from simulations.training import plan
+from strategies import starting
+from strategies.unlearners.table import BUILT_IN, register
+
+SETTINGS = "settings.json"
+
+
+def compare(
+    experiment: str | Path | None = None,
+    *,
+    out: str | Path,
+    methods: Sequence[str] | None = None,
+    seeds: int = 3,
+    settings: Mapping[str, Any] | None = None,
+    shadows: int = 0,
+    engine: str = "ray",
+) -> Study:
+    """Forget the scenario's target by each method, and write `results.json`, `results.csv` and `report.html`.
+
+    A method is a built-in name or `module:Class`. Seeds count up from the experiment's, and on the Ray engine they
+    run in parallel. Called again with the same `out`, it does only what is missing.
+    """
+    out, wanted = (
+        Path(out).resolve(),
+        loading.load(Path(experiment) if experiment else None, settings or {}, None, Path.cwd()),
+    )
+    find(engine)
+    if seeds < 1 or shadows % 2 or 0 != shadows < 4:
+        raise Refused("a comparison needs one seed or more, and shadow runs in pairs: none, or four or more.")
+    chosen = list(methods or BUILT_IN)
+    for method in chosen:
+        register(method, wanted.home)
+    _open(out, wanted)
+    first = wanted.settings.seed
+    contests = [
+        Contest(
+            replace(wanted, settings=wanted.settings.model_copy(update={"seed": seed})),
+            out / f"seed-{seed}",
+            chosen,
+            bool(methods),
+            shadows,
+        )
+        for seed in range(first, first + seeds)
+    ]
+    results = _in_parallel(contests) if engine == "ray" and seeds > 1 else [contest.play() for contest in contests]
+    target = next((r.target for seed in results for trial in seed.trials for r in trial.receipts), "the target")
+    study = Study(target=str(target), scenario=wanted.settings.scenario.name, seeds=results)
+    (out / "results.json").write_text(study.model_dump_json(indent=1), encoding="utf-8")
+    tables.write_csv(study, out / "results.csv")
+    write_report(study, out / "report.html")
+    return study
+
+
+def _open(out: Path, wanted: loading.Experiment) -> None:
+    if (out / SETTINGS).exists():
+        stored = loading.parse(json.loads((out / SETTINGS).read_bytes()))
+        loading.refuse_changes(stored, wanted.settings, may_change=())
+        return
+    refuse_other_files(out)
+    source = open_source(wanted.settings, wanted.home)
+    starting.require_client(wanted.settings.scenario.client, list(plan(wanted, source, out).clients), "scenario.client")
+    out.mkdir(parents=True, exist_ok=True, mode=0o700)
+    disk.write(out / SETTINGS, json.dumps(wanted.settings.dotted()).encode())
+
+
+def _in_parallel(contests: Sequence[Contest]) -> list[Seed]:
+    with private_ray() as ray:
+        settings = contests[0].experiment.settings
+        cores = min(settings.threads, int(ray.cluster_resources()["CPU"]))
+        play = ray.remote(_play).options(
+            num_cpus=cores, num_gpus=0.25 if settings.device == "cuda" else 0, max_retries=0
+        )
+        try:
+            return list(ray.get([play.remote(contest, str(Path.home())) for contest in contests]))
+        except ray.exceptions.RayTaskError as error:
+            raise error.cause from None
+
+
+def _play(contest: Contest, home: str) -> Seed:
+    os.environ["HOME"] = home  # Ray was started with a scratch home
+    return contest.play()

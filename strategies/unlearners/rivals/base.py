@@ -1,0 +1,116 @@
+"""A method for comparison: a function from a trained run to new weights."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from flwr.serverapp import Grid
+from torch import Tensor
+
+from fedunlearn import wire
+from fedunlearn.errors import FedUnlearnError
+from fedunlearn.ledger.folder import RunFolder
+from fedunlearn.ledger.request import Request, Target
+from fedunlearn.ledger.rounds import Round, RoundLog
+from fedunlearn.lmcleaner.propagation import Point
+from fedunlearn.messages import Experiment, Outcome
+from fedunlearn.models.state import settle
+from strategies import calls
+from strategies.averaging import Averaging
+from strategies.unlearners.base import Candidate, Unlearner
+
+
+@dataclass
+class Lab:
+    """What a method may use. Weights are flat vectors, laid out as `log.layout` says. It counts the rounds."""
+
+    strategy: Averaging
+    grid: Grid
+    target: Target
+    client_rounds: float = 0
+    _next: int = 0
+
+    @property
+    def log(self) -> RoundLog:
+        return self.strategy.log
+
+    @property
+    def weights(self) -> Tensor:
+        """A copy of the trained model's."""
+        return self.log.checkpoint(self.log.rounds).weights.clone()
+
+    def share(self, fraction: float) -> int:
+        """That share of the run's rounds."""
+        return math.ceil(fraction * self.log.rounds)
+
+    def round(self, weights: Tensor, number: int | None = None, effort: float = 1.0) -> Round:
+        """One round by the retained clients: a new one, or logged round `number` again, for `effort` of the epochs."""
+        self._next += number is None
+        number, epochs = number or self.log.rounds + self._next, effort * self.log.settings.local.epochs
+        done = self.strategy.run_round(self.grid, number, Point(weights), epochs)
+        if done.dropped and not done.cohort:
+            raise FedUnlearnError(f"every client failed: {calls.first_reason(done.dropped)}.")
+        self.client_rounds += effort
+        return done
+
+    def train(self, weights: Tensor, rounds: int) -> Tensor:
+        for _ in range(rounds):
+            weights = self.round(weights).end.weights
+        return weights
+
+    def at_leaver(
+        self, work: Callable[..., None], weights: Tensor, given: Tensor | None = None, **options: float
+    ) -> Tensor:
+        """The weights after the leaving client has run `work(model, batches, given, **options)`.
+
+        `work` is a module-level function that changes the model in place.
+        """
+        folder, (client,) = self.strategy.folder, self.target.whole_clients
+        task = Experiment(
+            function=f"{work.__module__}:{work.__name__}",
+            weights=weights,
+            given=weights[:0] if given is None else given,
+            options=options,
+        )
+        (reply,) = self.grid.send_and_receive(
+            calls.instructions(folder, {client: task}), timeout=folder.settings.timeout
+        )
+        try:
+            if reply.has_error():
+                raise ValueError(reply.error.reason)
+            return wire.decode(reply.content, Outcome).weights.to(weights.device)
+        except ValueError as error:
+            raise FedUnlearnError(f"the leaving client failed: {error}.") from None
+
+
+class Rival(Unlearner[Averaging]):
+    """Its result replaces the last checkpoint. It promises nothing, so the log stays and the erasure is still owed."""
+
+    strategy = Averaging
+    promise = "none"
+    needs_leaver = False
+    """Whether it has the leaving client work, and so forgets one whole client only."""
+
+    @abstractmethod
+    def forget(self, lab: Lab) -> Tensor:
+        """The new weights."""
+
+    def is_default_for(self, target: Target) -> bool:
+        return False
+
+    def refusal(self, folder: RunFolder, request: Request) -> str | None:
+        log = RoundLog(folder)
+        if folder.manifest.deployed or not request.asked_by.startswith("user:") or request.target.transfer_rows:
+            return "it is for comparisons in a simulation, and erases nothing."
+        if self.needs_leaver and len(request.target.whole_clients) != 1:
+            return "it forgets one whole client."
+        return "it needs a trained run with its whole round log." if log.oldest > 1 or not log.rounds else None
+
+    def unlearn(self, strategy: Averaging, grid: Grid, request: Request) -> Candidate:
+        lab = Lab(strategy, grid, request.target)
+        weights = settle(self.forget(lab).detach().clone(), lab.log.layout)
+        staged = lab.log.stage_result(Point(weights, lab.log.checkpoint(lab.log.rounds).state))
+        details: dict[str, Any] = {"settings": vars(self), "note": "A method for comparison: nothing was erased."}
+        return Candidate("none", [staged], client_rounds=math.ceil(lab.client_rounds), details=details)

@@ -1,0 +1,29 @@
+"""FedEraser (Liu et al., 2021): redo some rounds briefly, for a new direction with each old update's length."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from fedunlearn.models.state import settle
+from fedunlearn.rules import weighted_mean
+from strategies.unlearners.rivals.base import Lab, Rival
+
+
+@dataclass
+class FedEraser(Rival):
+    name = "federaser"
+    interval: int = 2
+    effort: float = 0.5
+
+    def forget(self, lab: Lab) -> Tensor:
+        log, weights = lab.log, lab.log.checkpoint(0).weights
+        for number in range(1, log.rounds + 1, self.interval):
+            new = lab.round(weights, number, self.effort)
+            if not new.cohort:
+                continue
+            old = log.updates(number).whole([list(log.cohort(number)).index(client) for client in new.cohort])
+            for span in (log.layout.spans[slot] for slot in log.layout.weights):
+                length = new.updates[:, span].norm(dim=1, keepdim=True).clamp(min=1e-12)
+                new.updates[:, span] *= old[:, span].norm(dim=1, keepdim=True) / length
+            weights = settle(weights + weighted_mean(new.updates, [s.rows for s in new.cohort.values()]), log.layout)
+        return weights

@@ -1,0 +1,17 @@
+"""More rounds with the others, in the hope that the target fades."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from strategies.unlearners.rivals.base import Lab, Rival
+
+
+@dataclass
+class FineTune(Rival):
+    name = "fine-tune"
+    recovery: float = 1 / 3
+    """As a share of the run's rounds."""
+
+    def forget(self, lab: Lab) -> Tensor:
+        return lab.train(lab.weights, lab.share(self.recovery))

@@ -1,0 +1,19 @@
+"""NoT (Khalil et al., 2025): negate the first layer, which breaks how the layers fit together, and train on."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from strategies.unlearners.rivals.base import Lab, Rival
+
+
+@dataclass
+class NoT(Rival):
+    name = "not"
+    recovery: float = 1 / 2
+
+    def forget(self, lab: Lab) -> Tensor:
+        weights, layout = lab.weights, lab.log.layout
+        for slot in layout.layers[0]:
+            weights[layout.spans[slot]] *= -1
+        return lab.train(weights, lab.share(self.recovery))
