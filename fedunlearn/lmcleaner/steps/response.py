@@ -3,6 +3,8 @@
 from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -40,7 +42,7 @@ class LinearResponse:
         self.decay.record(size, carried_with_curvature=wanted)
         if not wanted:
             return torch.zeros_like(v)
-        h = self.derivatives.product(self._operators, v)
+        h = self.derivatives.product(self._operators, v) / len(self._nodes)
         dot = self.ranks.dot
         damping, share = stabilise(size**2, dot(v, h), dot(h, h), overshoot_rate(entry), settings.damping)
         self.damping = max(self.damping, damping)
@@ -50,10 +52,18 @@ class LinearResponse:
     def _build(self, entry: Entry, theta: Tensor, v: Tensor) -> None:
         cost = {"diag": self.settings.probes, "low_rank": self.settings.rank}.get(self.settings.mode)
         if cost is None or self.decay.steps % self.settings.refresh == 0:
-            # `g(θ + v) - g(θ)` is `H v` to second order with `H` at the midpoint, and only to first at `θ`.
-            operators = self.derivatives.curvature(self.settings.undamped, entry, theta + v / 2, v)
+            curvature = partial(self.derivatives.curvature, self.settings.undamped, entry)
+            operators = chain.from_iterable(curvature(theta + node * v, v) for node in self._nodes)
             self._operators = operators if cost is None else list(operators)
-            self.calls += cost or 1
+            self.calls += (cost or 1) * len(self._nodes)
+
+    @property
+    def _nodes(self) -> tuple[float, ...]:
+        """`g(θ + v) - g(θ) = ∫ H(θ + t v) v dt` over [0, 1]; these are Gauss's nodes, of equal weight.
+
+        `H(θ)` alone is right only to first order. The indefinite Hessian can run away with just one node.
+        """
+        return (0.5 - 12**-0.5, 0.5 + 12**-0.5) if self.settings.mode == "exact" else (0.5,)
 
 
 def within_horizon(step: int, deleted_steps: tuple[int, ...], horizon: int) -> bool:
