@@ -13,6 +13,7 @@ from fedunlearn.data.schema import plain
 
 NARROW, WIDE = 24, 64
 FEW = 16
+TRUTHS = {"true": "1.0", "yes": "1.0", "false": "0.0", "no": "0.0"}
 
 
 def width_for(distinct: int) -> int:
@@ -34,9 +35,9 @@ def encode(column: pa.ChunkedArray, width: int) -> NDArray[Any]:
 def _canonical(name: str) -> str:
     """One file may hold as text what another holds as a number.
 
-    >>> _canonical(" Ward  B"), _canonical("2") == _canonical("2.0")
-    ('ward b', True)
+    >>> _canonical(" Ward  B"), _canonical("2") == _canonical("2.0"), _canonical("TRUE") == _canonical("1")
+    ('ward b', True, True)
     """
     with contextlib.suppress(ValueError):
         return repr(float(name))
-    return plain(name)
+    return TRUTHS.get(plain(name), plain(name))

@@ -34,7 +34,7 @@ def from_arrow(origin: str, cells: pa.Table, data: Data, named: bool = True) -> 
         elif name and key != "partition":  # test files and clients' own files have no owner column
             lacks = no_column(origin, name, cells.column_names, f"data.{key} names")
     taken = {plain(name) for name in (label, data.id_column, data.owner_column) if name}
-    x = _inputs(origin, cells, taken, data)
+    x = _inputs(origin, cells, taken, data, named)
     x = replace(x, named=named, label=label) if isinstance(x, Columns) else x
     table = Table.of(origin, x, special.get("label"), special.get("id-column"))
     return replace(table, owners=special.get("partition"), lacks=lacks)
@@ -99,7 +99,7 @@ def _text(column: pa.ChunkedArray) -> pa.ChunkedArray:
     return pc.utf8_trim_whitespace(column.cast(pa.large_string()))
 
 
-def _inputs(origin: str, cells: pa.Table, taken: set[str], data: Data) -> Inputs:
+def _inputs(origin: str, cells: pa.Table, taken: set[str], data: Data, named: bool) -> Inputs:
     columns = dict(zip(cells.column_names, cells.columns, strict=True))
     whole = {
         name: column
@@ -116,7 +116,8 @@ def _inputs(origin: str, cells: pa.Table, taken: set[str], data: Data) -> Inputs
     inputs = [column for name, column in columns.items() if plain(name) not in taken and wanted(name, data)]
     if len(inputs) == 1 and not data.text and _names_images(inputs[0]):
         return Pictures(np.array([Path(origin).parent / (name or "") for name in inputs[0].to_pylist()], object))
-    as_written = taken | {plain(name) for name in comma_list(f"{data.text},{data.categories}")}
+    # In a file to predict for, what looks like the label or has its number may be an input, so that is read as one.
+    as_written = {plain(name) for name in comma_list(f"{data.text},{data.categories},{data.id_column}") if named}
     text = {
         name: column
         for name, column in columns.items()

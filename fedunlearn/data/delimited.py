@@ -20,7 +20,7 @@ from fedunlearn.errors import Refused
 
 SEPARATORS = "\t;|,"
 """The likeliest to be part of a value is last, and loses a tie."""
-SAMPLE_ROWS = 200
+SAMPLE_ROWS = 100
 BLOCK = 1 << 24
 """No row may be longer."""
 NUMBER = re.compile(r"[-+−$€£]?[.,]?\d[\d.,]*([eE][-+]?\d+)?%?")
@@ -40,7 +40,10 @@ class Line:
 
 def read_delimited(path: Path, data: Data) -> Contents:
     try:
-        separator, lines = max(((s, _sample(path, s)) for s in SEPARATORS), key=lambda tried: _evenness(tried[1]))
+        with path.open("rb") as file:
+            head = file.read(1 << 16)
+        seen = [separator for separator in SEPARATORS if separator.encode() in head] or ["\t"]
+        separator, lines = max(((s, _sample(path, s)) for s in seen), key=lambda tried: _evenness(tried[1]))
         if not lines:
             raise Refused(f"{path} is empty.")
         first, named = _first_row(lines, data)

@@ -46,7 +46,7 @@ def agree(described: Iterable[tuple[str, Schema]], settings: Settings | None = N
         raise Refused(f"{tables[0]} is a table, but {other} holds arrays or images. Give every client the same kind.")
     if tables and not data.classes:
         labels.refuse_slips(parts)
-    schema = roles.agree(parts, settings) if tables else _agree_arrays(parts, data)
+    schema = roles.agree(parts, settings) if tables else _agree_arrays(parts, settings)
     shape = data.stated_shape or schema.shape
     if tables and (len(shape) != 1 if schema.tokens else math.prod(shape) != schema.shape[0]):
         takes = (
@@ -105,7 +105,8 @@ def example(schema: Schema, rows: int = 2) -> Tensor:
     return values.round().long() if schema.kind == "integer" else values
 
 
-def _agree_arrays(parts: list[tuple[str, Schema]], data: Data) -> Schema:
+def _agree_arrays(parts: list[tuple[str, Schema]], settings: Settings) -> Schema:
+    data, side = settings.data, images.BUILT_IN_SIDE if settings.model.built_in else images.LARGEST_SIDE
     fixed = [(origin, schema.shape) for origin, schema in parts if not schema.resized]
     for origin, shape in fixed:
         if shape != fixed[0][1] and not data.shape:
@@ -114,7 +115,7 @@ def _agree_arrays(parts: list[tuple[str, Schema]], data: Data) -> Schema:
     kind: Kind = "pixels" if "pixels" in kinds else "float" if "float" in kinds else "integer"
     return Schema(
         classes=(),
-        shape=fixed[0][1] if fixed else images.agree([schema.shape for _, schema in parts]),
+        shape=fixed[0][1] if fixed else images.agree([schema.shape for _, schema in parts], side),
         kind=kind if data.kind == "auto" else data.kind,
         resized=not fixed,
     )

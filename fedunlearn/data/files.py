@@ -36,6 +36,8 @@ def read(name: str | Path, data: Data) -> Contents:
     """Rows to train on, each with a record id of its own."""
     contents = _read(name, data)
     rows = contents.rows
+    if rows.lacks and len(rows):
+        raise Refused(rows.lacks)
     if not rows.numbered:
         if (blank := rows.ids == "").any():
             raise Refused(f"{name}: row {blank.argmax()} (counting from 0) has no record id.")
@@ -45,11 +47,16 @@ def read(name: str | Path, data: Data) -> Contents:
     return contents
 
 
+def read_test(name: str | Path, data: Data) -> Table:
+    """A file's test split, or else all of its rows. They need no record ids."""
+    contents = _read(name, data)
+    return contents.test or contents.rows
+
+
 def read_inputs(data: Any, settings: Settings, schema: Schema) -> Table:
-    """Rows to predict for: an array, texts, named columns, or a file's test split, or else all of its rows."""
+    """Rows to predict for: an array, texts, named columns, or a file."""
     if isinstance(data, str | Path):
-        contents = _read(data, settings.data)
-        return contents.test or contents.rows
+        return read_test(data, settings.data)
     try:
         if isinstance(data, Mapping) or hasattr(data, "columns"):
             return from_arrow("the table", pa.table(data), settings.data)

@@ -18,7 +18,9 @@ from fedunlearn.errors import Refused
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 """Whatever a file is called, no other decoder sees it: some start outside programs."""
-LARGEST_SIDE = 224
+LARGEST_SIDE = 256
+BUILT_IN_SIDE = 64
+"""The built-in models gain little from more, and their weights are logged for each client in each round."""
 SAMPLE = 500
 
 
@@ -32,16 +34,16 @@ def shape_for(table: Table, x: Pictures) -> tuple[int, ...]:
     return agree(shapes)
 
 
-def agree(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
+def agree(shapes: Sequence[tuple[int, ...]], largest: int = LARGEST_SIDE) -> tuple[int, ...]:
     """The size that most have, or else a round size near the middle; in colour if any is.
 
     >>> agree([(1, 28, 28), (3, 28, 28), (1, 40, 30)]), agree([(3, 3000, 4000), (3, 600, 800), (3, 3024, 4032)])
-    ((3, 28, 28), (3, 168, 224))
+    ((3, 28, 28), (3, 192, 256))
     """
     size, count = Counter(shape[1:] for shape in shapes).most_common(1)[0]
     if 2 * count <= len(shapes):
         size = tuple(max(8, 8 * round(statistics.median(shape[axis] for shape in shapes) / 8)) for axis in (1, 2))
-    shrink = min(1, LARGEST_SIDE / max(size))
+    shrink = min(1, largest / max(size))
     return (max(shape[0] for shape in shapes), *(max(1, round(side * shrink)) for side in size))
 
 

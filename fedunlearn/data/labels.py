@@ -21,7 +21,7 @@ FRACTION = re.compile(r"-?\d*[.,]\d+([eE][-+]?\d+)?")
 
 def distinct(table: Table) -> tuple[list[Label], NDArray[Any]]:
     """The labels that occur, as whole numbers or text, and which of them each row has."""
-    if table.lacks or table.y is None:
+    if table.y is None:
         raise Refused(table.lacks or f"{table.origin} has no labels.")
     y = table.y.astype(np.uint8) if table.y.dtype.kind == "b" else table.y
     if y.dtype.kind in "US":

@@ -11,7 +11,9 @@ MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", ".")
 ORNAMENTS = r"[\s\x{a0}\x{202f}'’$€£%]"
 GLANCE = 200
 DATES = ("%Y/%m/%d", "%d.%m.%Y", "%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y", "%d %b %Y", "%d-%b-%Y", "%b %d, %Y")
-DATE_LIKE = r"^(\d{1,4}[-/.]\d\d?[-/.]\d{4}|\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[- ]\pL{3,9}[- ]\d{4}|\pL{3,9} \d\d?, \d{4})$"
+DATE_LIKE = (
+    r"^(\d{1,4}[-/.]\d\d?[-/.]\d{4}|\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[- ][A-Za-z]+[- ]\d{4}|[A-Za-z]+ \d\d?, \d{4})$"
+)
 
 
 def _pattern(point: str, group: str) -> str:

@@ -23,7 +23,7 @@ logger = logging.getLogger("fedunlearn")
 SAMPLE = 2000
 TEXT_NAMES = ("text", "sentence", "content", "review", "message", "title", "description")
 ID_NAME = re.compile(r"(?i:(.*[\W_])?id|index)|.*[a-z](Id|ID)")
-PRECEDENCE: tuple[Role, ...] = ("number", "text", "category", "identifier", "empty")
+PRECEDENCE: tuple[Role, ...] = ("number", "text", "category", "identifier", "empty", "ignored")
 """Among equal votes. A column that is wrongly taken for numbers is refused, so that mistake is never silent."""
 
 
@@ -34,9 +34,6 @@ def describe(origin: str, x: Columns, settings: Settings) -> Schema:
         for name in comma_list(getattr(data, key)):
             if plain(name) not in x.by_name:
                 raise Refused(no_column(origin, name, present, f"data.{key} names"))
-    for name in comma_list(data.ignore):  # a slip here would train on what the user meant to keep out
-        if plain(name) not in x.by_name:
-            logger.warning(no_column(origin, name, present, "data.ignore names"))
     taken = {plain(name) for name in (x.label, data.id_column, data.owner_column)}
     names = [n for n in comma_list(data.text or data.features) or present if plain(n) not in taken and wanted(n, data)]
     columns = [_column(name, x.by_name[plain(name)], settings) for name in names]
@@ -45,7 +42,7 @@ def describe(origin: str, x: Columns, settings: Settings) -> Schema:
         classes=(),
         shape=(text.length_for(text.joined(prose)) if prose and len(x) >= scaling.FEWEST_ROWS else 0,),
         kind="float",
-        columns=columns,
+        columns=columns + [Column(name=n, role="ignored") for n in comma_list(data.ignore) if plain(n) in x.by_name],
         tokens=Tokens(),
     )
 
@@ -56,6 +53,10 @@ def agree(parts: Sequence[tuple[str, Schema]], settings: Settings) -> Schema:
     usual = Counter(tuple(table) for table in tables).most_common(1)[0][0]
     keys = dict.fromkeys([*usual, *(key for table in tables for key in table)])
     columns = [_vote([table[key] for table in tables if key in table]) for key in keys]
+    for name in comma_list(settings.data.ignore):  # a slip here would train on what the user meant to keep out
+        if plain(name) not in keys:
+            raise Refused(no_column(parts[0][0], name, [column.name for column in columns], "data.ignore names"))
+    columns = [column for column in columns if column.role != "ignored"]
     cells = [column for column in columns if column.role in ("number", "category")]
     as_text = not cells or bool(settings.data.text) or settings.model.reads_text
     used = [column for column in columns if column.role == "text"] if as_text else cells
@@ -80,7 +81,7 @@ def agree(parts: Sequence[tuple[str, Schema]], settings: Settings) -> Schema:
 
 
 def _sample(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    return column.take(np.arange(0, len(column), math.ceil(len(column) / SAMPLE)))
+    return column if len(column) <= SAMPLE else column.take(np.arange(0, len(column), math.ceil(len(column) / SAMPLE)))
 
 
 def _column(name: str, cells: pa.ChunkedArray, settings: Settings) -> Column:
@@ -105,9 +106,11 @@ def _role(name: str, sample: pa.ChunkedArray, settings: Settings) -> Role:
         return "identifier"
     if is_number or numbers.date_like(values) or pc.mean(numbers.numeric(values)).as_py() > 0.8:
         return "number"
+    if distinct <= 0.2 and plain(name) not in TEXT_NAMES:
+        return "category"
     words = text.word_counts(values.combine_chunks()).mean()
     spaced = pc.mean(pc.match_substring_regex(values, rf"\pL\W*\s\W*\pL|{text.UNSPACED}")).as_py() > 0.5
-    if (spaced and words >= 4 and distinct > 0.2) or (plain(name) in TEXT_NAMES and (words >= 3 or distinct > 0.5)):
+    if (spaced and words >= 4) or (plain(name) in TEXT_NAMES and (words >= 3 or distinct > 0.5)):
         return "text"
     if plain(name) == "text":
         return "text"

@@ -29,8 +29,8 @@ class Rows:
         return draws.keys_for(self.ids.tolist())
 
     def take(self, rows: NDArray[Any]) -> "Rows":
-        index = torch.from_numpy(rows)
-        return Rows(self.x[index], self.y[index], self.ids[rows])
+        index = torch.from_numpy(np.flatnonzero(rows) if rows.dtype == bool else rows).to(self.x.device)
+        return Rows(self.x.index_select(0, index), self.y[index], self.ids[rows])
 
     def without(self, ids: Collection[str], classes: Collection[int] = ()) -> "Rows":
         if not ids and not classes:

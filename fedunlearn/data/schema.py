@@ -9,7 +9,7 @@ from fedunlearn.errors import NotFound, suggest
 
 Label = int | str
 Kind = Literal["float", "pixels", "integer"]
-Role = Literal["number", "category", "text", "identifier", "empty"]
+Role = Literal["number", "category", "text", "identifier", "empty", "ignored"]
 
 WORDS = 8192
 """How many token ids words are hashed to."""
@@ -25,7 +25,7 @@ class Scaling(BaseModel, frozen=True, allow_inf_nan=False):
 class Column(BaseModel, frozen=True):
     name: str
     role: Role
-    """An agreed schema lists no `identifier` or `empty` column."""
+    """An agreed schema lists only numbers and categories, or only text."""
     width: int = Field(1, ge=1, le=64)
     """How many of the model's inputs it fills."""
     scaling: Scaling | None = None

@@ -21,6 +21,8 @@ from fedunlearn.data.table import Columns, Contents, Table
 from fedunlearn.errors import Refused
 from fedunlearn.settings.definition import Settings
 
+SURVEYED_AT_ONCE = 2048
+
 
 @dataclass(frozen=True)
 class Holding:
@@ -90,8 +92,7 @@ def test_file(settings: Settings, home: Path | None = None) -> Table | None:
         return None
     if is_function(name):
         return read_function(name, home, settings.seed).rows
-    contents = files.read(name, settings.data)
-    return contents.test or contents.rows
+    return files.read_test(name, settings.data)
 
 
 def _schema(settings: Settings, parties: Iterable[Contents], test: Table | None) -> Schema:
@@ -145,7 +146,9 @@ class ClientFiles:
         if is_function(data.source):
             read = partial(read_function, data.source, self.home, self.settings.seed)
             return {str(client): partial(read, str(client)) for client in range(data.clients)}
-        return {name: partial(files.read, path, data) for name, path in folders.clients(Path(data.source)).items()}
+        servers = {Path(name).resolve() for name in (data.test, data.reference, self.settings.purge.transfer) if name}
+        paths = folders.clients(Path(data.source)).items()
+        return {name: partial(files.read, path, data) for name, path in paths if path.resolve() not in servers}
 
     @cached_property
     def _test(self) -> Table | None:
@@ -176,8 +179,10 @@ class Split:
         schema = _schema(self._settings, [Contents(self._whole)], self._given_test)
         schema = schema.model_copy(update={"source_sha256": self._sha256})
         self.test(schema)
-        self.transfer(schema)
-        return Survey(schema, list(self._parts), [name for name in self._parts if not self.holding(name, schema).train])
+        rest = np.concatenate([self._transfer_rows, *self._parts.values()])
+        for start in range(0, len(rest), SURVEYED_AT_ONCE):
+            self._rows(rest[start : start + SURVEYED_AT_ONCE], schema)
+        return Survey(schema, list(self._parts), [name for name, rows in self._parts.items() if not len(rows)])
 
     def holding(self, client: str, schema: Schema, state: Path | None = None) -> Holding:
         if schema.source_sha256 != self._sha256:

@@ -94,7 +94,8 @@ class Table:
         """Its contents, to be hashed."""
         arrays = [self.y, self.ids, self.owners]
         if isinstance(self.x, Pictures):
-            yield from (file.read_bytes() if isinstance(file, Path) else file or b"" for file in self.x.files)
+            for file in self.x.files:  # one that is missing is refused when it is decoded
+                yield file if isinstance(file, bytes) else file.read_bytes() if file and file.is_file() else b""
         elif isinstance(self.x, Columns):
             for _, column in sorted(self.x.by_name.items()):
                 if pa.types.is_floating(column.type):

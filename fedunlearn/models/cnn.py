@@ -4,12 +4,11 @@ import math
 
 from torch import Tensor, nn
 
+from fedunlearn.data.images import BUILT_IN_SIDE
 from fedunlearn.data.schema import Schema, channels_first, channels_last
 from fedunlearn.errors import Refused
 
 __all__ = ["Images", "channels_last", "cnn", "lenet", "wide_cnn"]
-
-LARGEST_SIDE = 64
 
 
 class Images(nn.Module):
@@ -63,5 +62,5 @@ def wide_cnn(schema: Schema) -> nn.Module:
 def _shrunk(images: Images) -> tuple[list[nn.Module], list[int]]:
     """Large images are averaged down first, or the dense layer, which is logged each round, would be huge."""
     sides = [images.height, images.width]
-    factor = math.ceil(max(sides) / LARGEST_SIDE)
+    factor = math.ceil(max(sides) / BUILT_IN_SIDE)
     return [nn.AvgPool2d(factor, ceil_mode=True)] * (factor > 1), [math.ceil(side / factor) for side in sides]

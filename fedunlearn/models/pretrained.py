@@ -70,7 +70,7 @@ class Pretrained(nn.Module):
         self.encoder = encoder.eval()
         with torch.no_grad():
             self.classifier = nn.Linear(encoder(x).shape[1], classes)
-        self._fingerprint = b""
+        self._tuned, self._fingerprint = any(p.requires_grad for p in encoder.parameters()), b""
         self.register_load_state_dict_post_hook(_forget_fingerprint)
 
     def train(self, mode: bool = True) -> "Pretrained":
@@ -80,25 +80,24 @@ class Pretrained(nn.Module):
         return self
 
     def forward(self, x: Tensor) -> Tensor:
-        live = (
-            x.requires_grad or torch.compiler.is_exporting() or any(p.requires_grad for p in self.encoder.parameters())
-        )
-        features = self.encoder(x) if live or not len(x) else torch.stack([self._recall(row) for row in x])
+        live = self._tuned or x.requires_grad or torch.compiler.is_exporting()
+        features = self.encoder(x) if live or not len(x) else self._recall(x)
         logits: Tensor = self.classifier(LENGTH * F.normalize(features))
         return logits
 
     @torch.no_grad()
-    def _recall(self, row: Tensor) -> Tensor:
+    def _recall(self, x: Tensor) -> Tensor:
         """A frozen encoder sees each row once in a process. It sees it alone, as a batch would change the rounding."""
         if not self._fingerprint:
             self._fingerprint = state.sha256(self.encoder.state_dict()).encode()
-        conditions = f"{row.device} {torch.get_num_threads()} {tuple(row.shape)}".encode()
-        key = hashlib.sha256(self._fingerprint + conditions + row.cpu().numpy().tobytes()).digest()
-        if (features := _remembered.get(key)) is None:
-            features = self.encoder(row[None])[0]
+        conditions = self._fingerprint + f"{x.device} {torch.get_num_threads()} {tuple(x.shape[1:])}".encode()
+        found = []
+        for number, row in enumerate(x.cpu().numpy()):
+            key = hashlib.sha256(conditions + row.tobytes()).digest()
+            found.append(_remembered[key] if key in _remembered else self.encoder(x[number : number + 1])[0])
             if len(_remembered) < REMEMBERED_ROWS:
-                _remembered[key] = features
-        return features
+                _remembered[key] = found[-1]
+        return torch.stack(found)
 
 
 def _forget_fingerprint(model: Pretrained, _: object) -> None:

@@ -27,6 +27,10 @@ class Model(Section):
         return self.name.removeprefix(HUB) if bare or self.name.startswith(HUB) else ""
 
     @property
+    def built_in(self) -> bool:
+        return ":" not in self.name and not self.pretrained
+
+    @property
     def reads_text(self) -> bool:
         """Whether, given a table, it wants the text in it."""
         return self.name in ("text", "transformer") or bool(self.pretrained)

@@ -88,7 +88,7 @@ def test_predict_treats_folders_files_parquet_and_arrays_alike(save, train, tmp_
     assert np.array_equal(run.predict(tmp_path / "new.parquet"), wanted)
     assert np.array_equal(run.predict(np.stack([Image.open(io.BytesIO(p.read_bytes())) for p in new])), wanted)
     assert np.allclose(run.predict(save("big.jpg", 230, size=(400, 300))), wanted[1:], atol=0.01)
-    with pytest.raises(NotFound, match='no row "25.png"'):
+    with pytest.raises(NotFound, match=r'no row "25\.png"'):
         run.forget("a", samples=["25.png"])
     assert run.forget("b", samples=["25.png"]).state == "done"
 
@@ -98,3 +98,15 @@ def test_a_table_of_file_names_and_labels_is_read_as_images(save, load, write):
     save("set/pics/b.png", 255)
     rows = load(write("set/metadata.csv", "file_name,label\npics/b.png,day\npics/a.png,night\n"))[1]["0"]
     assert (rows.x.mean((1, 2, 3)).tolist(), rows.y.tolist()) == ([1, 0], [0, 1])
+    with pytest.raises(Refused, match=r"gone\.png cannot be read"):
+        load(write("set/metadata.csv", "file_name,label\npics/b.png,day\ngone.png,night\n"))
+
+
+@pytest.mark.parametrize(
+    ("settings", "shape"),
+    [({}, (1, 48, 64)), ({"model": "own:net"}, (1, 192, 256)), ({"shape": "20,30,3"}, (20, 30, 3))],
+)
+def test_photos_are_shrunk_to_suit_the_model_or_to_the_stated_shape(settings, shape, save, load, tmp_path):
+    for name in ("cat/a.jpg", "dog/b.jpg"):
+        save(f"all/{name}", size=(2000, 1500))
+    assert load(tmp_path / "all", **settings)[1]["0"].x.shape == (2, *shape)

@@ -142,9 +142,9 @@ def test_codes_can_be_declared_categories_and_columns_that_are_left_out_are_name
     assert torch.linalg.matrix_rank(got["0"].x) == 3
 
 
-@pytest.mark.parametrize("key", ["label", "id_column", "features", "text", "categories", "partition"])
+@pytest.mark.parametrize("key", ["label", "id_column", "features", "text", "categories", "partition", "ignore"])
 def test_a_misspelt_column_is_refused_with_the_nearest(key, load, write, patients):
-    with pytest.raises(Refused, match='no column "wrd".*Did you mean "ward"'):
+    with pytest.raises(Refused, match=r'no column "wrd".*Did you mean "ward"'):
         load(write("a.csv", patients()), **{key: "wrd"})
 
 
@@ -167,3 +167,15 @@ def test_predict_takes_every_form_of_a_table_alike_and_answers_in_users_labels(h
     assert np.array_equal(np.array([row["ill"] for row in written], np.float32), wanted[:, 0])
     with pytest.raises(Refused, match='no column "dose"'):
         run.predict({"age": [50]})
+
+
+def test_an_input_that_looks_like_a_label_is_still_an_input_when_predicting(train, write):
+    rows = [[n % 2, n / 7, "ab"[n % 2]] for n in range(60)]
+    run = train(data__source=write("a.csv", rows), data__label="3", rounds=1)
+    assert np.array_equal(run.predict(write("new.csv", [row[:2] for row in rows])), run.predict(write("b.csv", rows)))
+
+
+def test_a_test_file_needs_no_record_ids_and_is_no_client_even_among_the_clients_files(load, write, patients, tmp_path):
+    write("sites/a.csv", [[*row, n or "record"] for n, row in enumerate(patients())])
+    test = write("sites/held-back.csv", patients(20, 5))
+    assert list(load(tmp_path / "sites", test=str(test), id_column="record")[1]) == ["a"]
