@@ -11,7 +11,8 @@ from torch.optim.adam import adam
 from fedunlearn import compute, draws
 from fedunlearn.errors import FedUnlearnError
 from fedunlearn.ledger.manifest import Brief
-from fedunlearn.models.building import build
+from fedunlearn.models.building import BUILT_IN, build
+from fedunlearn.purge.jitter import Jitter
 
 MODEL = "model."
 
@@ -26,6 +27,9 @@ class Learner:
         self._device = compute.device(settings)
         chosen = settings.model.model_copy(update={"name": architecture})
         self.model = build(chosen, brief.data, brief.home, draws.seed_for(*self._names)).to(self._device)
+        if architecture in BUILT_IN:  # it halves a CPU's time in convolutions, but breaks a user's `Tensor.view`
+            self.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self._jitter = Jitter.for_model(self.model, brief.data.shape, settings.purge.shift)
         self._parameters: list[Tensor] = [p for p in self.model.parameters() if p.requires_grad]
         self._adam = [(torch.zeros_like(p), torch.zeros_like(p), p.new_zeros(()).float()) for p in self._parameters]
 
@@ -58,11 +62,12 @@ class Learner:
         x, targets = x.to(self._device), targets.to(self._device)
         batches = max(1, min(math.ceil(len(x) / self._batch_size), len(x) // 2))
         self.model.train(len(x) > 1)  # BatchNorm cannot take the variance of one row
+        shifts = draws.generator(*self._names, "shift", number)
         with compute.seeded(draws.seed_for(*self._names, "dropout", number)):
             for epoch in range(epochs):
                 order = torch.from_numpy(draws.order(keys, *self._names, number, epoch)).to(self._device)
                 for position, batch in enumerate(order.tensor_split(batches)):
-                    loss = F.cross_entropy(adjust(self.model(x[batch])), targets[batch])
+                    loss = F.cross_entropy(adjust(self.model(self._jitter(x[batch], shifts))), targets[batch])
                     self._descend(loss, self._lr * (1 - (epoch + position / batches) / epochs))
         if not all(compute.finite(parameter.detach()) for parameter in self._parameters):
             raise FedUnlearnError(f"a {self._role}'s loss diverged; try a lower purge.{self._role}-lr.")

@@ -17,6 +17,7 @@ class Purge(Section):
     labels: Literal["incremental", "every-teacher", "one-teacher"] = "incremental"
     corrections: bool = True
     temperature: float = Field(2.0, ge=1, le=100)
+    shift: float = Field(0.075, ge=0, le=0.5)
     batch_size: int = Field(32, ge=2)
     student_epochs: int = Field(0, ge=0)
     student_lr: float = Field(0.002, gt=0)
