@@ -1,4 +1,4 @@
-"""The ClientApp of a real site. Its node's config names its `data`, its `state`, its `models` and their `code`."""
+"""The ClientApp of a real site. Its node's config names its `data`, its `state`, what it `runs` and that `code`."""
 
 import logging
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from clients.handlers import HANDLERS
 from fedunlearn import draws, wire
 from fedunlearn.data import sources
 from fedunlearn.deployment.description import Describe, Described
-from fedunlearn.deployment.model_code import PRETRAINED, model_names, pretrained_folder
+from fedunlearn.deployment.model_code import PRETRAINED, pretrained_folder, site_code
 from fedunlearn.errors import FedUnlearnError, Refused
 from fedunlearn.ledger.manifest import Brief
 from fedunlearn.models.building import BUILT_IN
@@ -41,10 +41,10 @@ def _describe(message: Message, context: Context) -> Message:
 
 def _work(message: Message, context: Context) -> Message:
     brief, node = Brief.model_validate_json(wire.text(message.content, "brief")), context.node_config
-    allowed = comma_list(str(node["models"]))
+    allowed = comma_list(str(node["runs"]))
     tokenizer = brief.data.tokens.tokenizer if brief.data.tokens else ""
-    if unknown := model_names(brief.settings).difference(BUILT_IN, allowed):
-        raise Refused(f'its bundle does not list the model "{min(unknown)}", so it will not run that.')
+    if unknown := site_code(brief.settings).difference(BUILT_IN, allowed):
+        raise Refused(f'its bundle does not list "{min(unknown)}", so it will not run that.')
     if tokenizer not in ("", brief.settings.model.pretrained):
         raise Refused(f'the tokenizer "{tokenizer}" is not its model\'s, so it will not load that.')
     local = _with_own_code(brief, Path(str(node["code"])))

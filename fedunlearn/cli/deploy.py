@@ -9,8 +9,7 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
-from fedunlearn.cli.options import Json
-from fedunlearn.cli.train import key_and_value
+from fedunlearn.cli.options import Json, Overrides, overrides
 from fedunlearn.errors import Refused
 
 app = Typer(help="Run a federation across machines.", no_args_is_help=True, rich_markup_mode=None)
@@ -29,7 +28,7 @@ def init(
     host: Annotated[list[str], Option(metavar="NAME", help="The server's name or address. Sites call the first.")],
     sites: Sites,
     experiment: Annotated[Path | None, Argument(help="A TOML file of settings.")] = None,
-    settings: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a setting.")] = None,
+    settings: Overrides = None,
     public_keys: PublicKeys = None,
     port: Annotated[int, Option(help="For sites.")] = 9092,
     service_port: Annotated[int, Option(min=1, max=65535, help="For requests.")] = 8470,
@@ -46,7 +45,7 @@ def init(
     listen = listen or ("::" if host[0].count(":") > 1 and "/" not in host[0] else "0.0.0.0")
     config = ServerConfig.checked("options", {"hosts": host, "listen": listen, "port": port, "min-sites": min_sites})
     with redirect_stdout(sys.stderr):  # users' models may print
-        wanted = loading.load(experiment, dict(map(key_and_value, settings or [])), None, Path.cwd())
+        wanted = loading.load(experiment, overrides(settings), None, Path.cwd())
         bundles = found(out, wanted, config, service_port, _with_keys(sites, public_keys or []), include or [])
     _show(bundles, json)
     if not json:

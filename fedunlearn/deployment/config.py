@@ -5,14 +5,16 @@ from pathlib import Path
 from typing import Annotated, Any, Self
 
 import tomli_w
-from pydantic import Field, IPvAnyAddress, ValidationError
+from pydantic import AfterValidator, Field, IPvAnyAddress, ValidationError
 
+from fedunlearn.deployment import keys
 from fedunlearn.errors import Refused
 from fedunlearn.ledger import disk
 from fedunlearn.ledger.request import Id
 from fedunlearn.settings.section import Section
 
 Port = Annotated[int, Field(ge=1, le=65535)]
+PublicKey = Annotated[str, AfterValidator(keys.canonical)]
 
 
 class Config(Section):
@@ -41,7 +43,7 @@ class ServerConfig(Config):
     listen: IPvAnyAddress
     port: Port
     min_sites: int = Field(0, ge=0)
-    sites: dict[Id, str] = Field(default_factory=dict)
+    sites: dict[Id, PublicKey] = Field(default_factory=dict)
     """Each client id's public key."""
 
     def quorum(self, sites: int, begun: bool) -> int:
@@ -52,9 +54,9 @@ class ServerConfig(Config):
 class SiteConfig(Config):
     client_id: Id
     server: str
-    public_key: str
-    models: tuple[str, ...]
-    """All that the site will build, besides the built-in ones."""
+    public_key: PublicKey
+    runs: tuple[str, ...]
+    """The models and functions that the site will run, besides the built-in ones."""
 
 
 class PrivacyLimits(Config):

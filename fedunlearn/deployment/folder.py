@@ -7,7 +7,7 @@ from filelock import FileLock
 
 from fedunlearn.deployment import bundle, keys
 from fedunlearn.deployment.config import ServerConfig, SiteConfig, address
-from fedunlearn.deployment.model_code import CODE, model_names
+from fedunlearn.deployment.model_code import CODE, site_code
 from fedunlearn.errors import NotFound, Refused, suggest
 from fedunlearn.ledger.folder import is_run
 from fedunlearn.settings import loading
@@ -43,7 +43,7 @@ class Deployment:
         if not replace and not self.takes_new_sites():
             raise Refused("a purge run's sites are fixed once it has begun. Make a new deployment that names them all.")
         with FileLock(self.path / "sites.lock", mode=0o600):
-            config, models = self.config(), sorted(model_names(self.experiment().settings))
+            config, runs = self.config(), sorted(site_code(self.experiment().settings))
             sites = dict(config.sites)
             private: dict[str, bytes | None] = {}
             for client, file in public_keys.items():
@@ -56,7 +56,7 @@ class Deployment:
             bundles = {client: self.path / BUNDLES / bundle.folder_name(client) for client in public_keys}
             server = address(config.hosts[0], config.port)
             for client, path in bundles.items():
-                own = {"client-id": client, "server": server, "public-key": sites[client], "models": models}
+                own = {"client-id": client, "server": server, "public-key": sites[client], "runs": runs}
                 bundle.write(path, self.path, SiteConfig.model_validate(own), private[client])
             config.write(self.path / CONFIG)
         return bundles

@@ -33,8 +33,7 @@ def found(
     if config.min_sites > len(sites):
         raise Refused(f"--min-sites is {config.min_sites}, but only {len(sites)} sites are named.")
     check_deployable(settings)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+    with tempfile.TemporaryDirectory() as scratch:
         draft = Path(scratch) / "deployment"
         draft.mkdir(mode=0o700)
         model_code.gather(draft / model_code.CODE, experiment, include)
@@ -43,7 +42,7 @@ def found(
         config.write(draft / CONFIG)
         _write_settings(draft / EXPERIMENT, settings, address(config.listen, service_port))
         bundles = Deployment(draft).enrol(sites)
-        path.mkdir(exist_ok=True)  # it may be a mounted volume, which cannot be replaced
+        path.mkdir(parents=True, exist_ok=True)  # it may be a mounted volume, which cannot be replaced
         path.chmod(0o700)
         for entry in sorted(draft.iterdir(), key=lambda entry: entry.name == CONFIG):
             shutil.move(entry, path)

@@ -24,11 +24,18 @@ def generate() -> tuple[bytes, str]:
     return key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, NoEncryption()), _text(key.public_key())
 
 
-def read_public(path: Path) -> str:
+def canonical(public: str) -> str:
     """In one spelling, without any comment, so that equal keys are equal text."""
     try:
-        return _text(load_ssh_public_key(_read(path).strip()))
-    except (ValueError, UnsupportedAlgorithm):
+        return _text(load_ssh_public_key(public.strip().encode()))
+    except UnsupportedAlgorithm as error:
+        raise ValueError(str(error)) from None
+
+
+def read_public(path: Path) -> str:
+    try:
+        return canonical(_read(path).decode())
+    except ValueError:
         raise Refused(f"{path} is not an OpenSSH ECDSA public key. {HOW}") from None
 
 

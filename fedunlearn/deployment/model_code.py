@@ -1,4 +1,4 @@
-"""The files that a run's models are made of. Sites get them in their bundles, and can read them first."""
+"""The files that a run's models and functions are made of. Sites get them in their bundles, and can read them first."""
 
 import ast
 import shutil
@@ -15,9 +15,9 @@ CODE, PRETRAINED = "code", "pretrained-model"
 LEFT_OUT = shutil.ignore_patterns("__pycache__", ".git")
 
 
-def model_names(settings: Settings) -> set[str]:
-    """Of all that the settings could have a site build."""
-    return {settings.model.name, *teacher_models(settings).values()}
+def site_code(settings: Settings) -> set[str]:
+    """The names of all the models and functions that the settings could have a site run."""
+    return {settings.model.name, *teacher_models(settings).values(), settings.local.loss, settings.local.train} - {""}
 
 
 def pretrained_folder(settings: Settings) -> Path | None:
@@ -27,12 +27,12 @@ def pretrained_folder(settings: Settings) -> Path | None:
 
 
 def gather(folder: Path, experiment: Experiment, extra: Sequence[Path]) -> None:
-    """Copy the models' modules, what they import from the experiment's folder, and `extra`.
+    """Copy their modules, what they import from the experiment's folder, and `extra`.
 
     Nothing else is taken, since that folder often holds data.
     """
     settings, home = experiment.settings, experiment.home.resolve()
-    names = [*model_names(settings), settings.data.test]
+    names = [*site_code(settings), settings.data.test]
     files = _modules([name.partition(":")[0] for name in names if ":" in name], home)
     for path in (path.resolve() for path in extra):
         if not path.exists() or home not in path.parents:
@@ -44,8 +44,9 @@ def gather(folder: Path, experiment: Experiment, extra: Sequence[Path]) -> None:
         shutil.copyfile(file, folder / file.relative_to(home))
     if weights := pretrained_folder(settings):
         shutil.copytree(weights, folder / PRETRAINED, ignore=LEFT_OUT)
-    elif ":" in settings.model.name and not settings.model.pretrained:
-        _require_loadable(settings.model.name, folder)
+    for name in ("" if settings.model.pretrained else settings.model.name, settings.local.loss, settings.local.train):
+        if ":" in name:
+            _require_loadable(name, folder)
 
 
 def _modules(names: list[str], home: Path) -> set[Path]:
@@ -70,9 +71,9 @@ def _imports(source: Path) -> Iterator[str]:
             yield node.module
 
 
-def _require_loadable(model: str, folder: Path) -> None:
+def _require_loadable(name: str, folder: Path) -> None:
     try:
-        plugins.load(model, folder)
+        plugins.load(name, folder)
     except Refused as error:
         cause = f"{type(error.__cause__).__name__}: {error.__cause__}"
-        raise Refused(f'sites could not load "{model}": {cause}. Name any file it needs with --include.') from None
+        raise Refused(f'sites could not load "{name}": {cause}. Name any file it needs with --include.') from None

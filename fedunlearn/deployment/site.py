@@ -57,7 +57,7 @@ def run(premises: Premises, limits: PrivacyLimits) -> None:
 
 def _start(premises: Premises, config: SiteConfig, limits: PrivacyLimits, group: Group) -> None:
     paths = {"data": premises.data, "state": premises.state, "code": premises.bundle / CODE}
-    node = {"client-id": config.client_id, "models": ",".join(config.models)} | {
+    node = {"client-id": config.client_id, "runs": ",".join(config.runs)} | {
         name: str(path) for name, path in paths.items()
     }
     node_config, port = group.scratch / "node.toml", free_port()

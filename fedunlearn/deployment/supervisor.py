@@ -110,6 +110,7 @@ def supervised(secret: Path) -> Iterator[None]:
     """The frame of one of our own programs: it logs as its supervisor does, and hands any refusal up to it."""
     log_to_stderr()
     structure_log()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # Flower's way to end it, which shells' `&` turns off
     try:
         yield
     except Refused as error:

@@ -57,6 +57,8 @@ class Line:
     node: int
     """The SuperLink's id for the key, which changes when the server restarts."""
     errand: Errand | None = None
+    withheld: str | None = None
+    """An instruction that the SuperLink gave out just before it became the errand. It gives none out twice."""
     online_until: float = 0.0
     wake: Callable[[], object] = lambda: None
     """Ends the wait of a call for work that is being held open. Any thread may call it."""
@@ -64,6 +66,10 @@ class Line:
     @property
     def online(self) -> bool:
         return time.monotonic() < self.online_until
+
+    @property
+    def must_resend(self) -> bool:
+        return self.errand is not None and (self.errand.lost or self.errand.id == self.withheld)
 
     def heard(self) -> None:
         self.online_until = time.monotonic() + SILENCE_SECONDS

@@ -121,13 +121,14 @@ async def pull_messages(call: Call) -> bytes:
             if line.wake is wake:  # or else it has already called again
                 line.hung_up()
             return b""
-    if not (errand := line.errand) or errand.handed_over:
-        return b""
-    while errand is line.errand:  # instructions that were withdrawn come first, as empty answers
+    # Instructions that were withdrawn come first, as empty answers.
+    while (errand := line.errand) and not errand.handed_over:
         answer = await call.forward()
-        if [m.metadata.message_id for m in PullMessagesResponse.FromString(answer).messages_list] == [errand.id]:
-            errand.handed_over = True
-            return answer
+        for pulled in PullMessagesResponse.FromString(answer).messages_list:
+            if pulled.metadata.message_id == errand.id:
+                errand.handed_over = True
+                return answer
+            line.withheld = pulled.metadata.message_id
         await asyncio.sleep(0.05)
     return b""
 

@@ -69,7 +69,7 @@ class Switchboard:
                 try:
                     if seen != (seen := self._deployment.config_stamp()):
                         self.reread()
-                except (Refused, OSError, ValueError) as error:
+                except (Refused, OSError) as error:
                     logger.error("The sites stay as they were: %s", error)
 
         threading.Thread(target=follow, name="sites", daemon=True).start()
@@ -98,7 +98,7 @@ class Switchboard:
                 assert line.errand
                 if not wanted(client):
                     self._withdraw(waiting.pop(client))
-                elif line.errand.lost and tries[client] + 1 < TRIES:
+                elif line.must_resend and tries[client] + 1 < TRIES:
                     tries[client] += 1
                     self._withdraw(line)
                 elif (outcome := self._outcome(line, line.errand, deadline, timeout)) is not None:
@@ -121,7 +121,7 @@ class Switchboard:
     def _outcome(self, line: Line, errand: Errand, deadline: float, timeout: float) -> Outcome | None:
         if errand.answered:
             return self._collect(errand)
-        if errand.lost:
+        if line.must_resend:
             return "it restarted twice at this work"
         if not line.online:
             return "it went offline"

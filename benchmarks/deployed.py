@@ -1,0 +1,108 @@
+"""A server and three sites on one machine, over TLS: the time that things take, and how well a site is forgotten.
+
+    python benchmarks/deployed.py [--seeds 3]
+
+Needs nginx. As root, each machine gets a network namespace of its own.
+"""
+
+import argparse
+import os
+import statistics
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import fedunlearn
+from tests.deployment import digits
+from tests.deployment.cluster import running
+
+SITES = ("a", "b", "c")
+ROUNDS = 20
+LARGE = """
+from torch import nn
+
+def make():
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, 3200), nn.ReLU(), nn.Linear(3200, 3200), nn.Linear(3200, 10))
+"""
+
+
+@contextmanager
+def deployed(settings):
+    with tempfile.TemporaryDirectory() as scratch, running(Path(scratch)) as cluster:
+        (cluster.root / "large.py").write_text(LARGE)
+        test = digits.deal(cluster.root / "data", SITES, backdoor="c", seed=settings.get("seed", 0))
+        cluster.init(SITES, **settings)
+        cluster.start_server()
+        for site in SITES:
+            cluster.start_site(site)
+        yield cluster, test
+
+
+def seconds(wait, *arguments):
+    started = time.perf_counter()
+    wait(*arguments)
+    return time.perf_counter() - started
+
+
+def next_round(cluster):
+    done = cluster.rounds()
+    cluster.until(lambda: cluster.rounds() > done)
+
+
+def processor_seconds(cluster):
+    def spent(pid):
+        user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()[11:13]
+        return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+    return {machine: sum(map(spent, cluster.pids(machine))) for machine in ("server", *SITES)}
+
+
+def resident(pid):
+    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") // 10**6
+
+
+def timings():
+    for name, model in (("mlp", "mlp"), ("10 million parameters", "large:make")):
+        with deployed({"rounds": 1000, "model.name": model, "local.batch-size": 256}) as (cluster, _):
+            print(f"{name}: from the commands to the end of round 1, {seconds(next_round, cluster):.1f} s")
+            before = processor_seconds(cluster)
+            print(f"  a round, median of 9: {statistics.median(seconds(next_round, cluster) for _ in range(9)):.2f} s")
+            spent = {name: round((now - before[name]) / 9, 2) for name, now in processor_seconds(cluster).items()}
+            print(f"  processor seconds a round: {spent}; load {os.getloadavg()[0]:.1f}")
+            for machine, program in (("server", "flower-superlink"), ("a", "flower-supernode")):
+                print(f"  memory of {program} after those: {resident(*cluster.pids(machine, program))} MB")
+            if model != "mlp":
+                continue
+            cluster.kill("a")
+            cluster.start_site("a")
+            print(f"  from killing and starting a site to the next round: {seconds(next_round, cluster):.1f} s")
+            cluster.kill("server")
+            cluster.start_server()
+            print(f"  from killing and starting the server to the next round: {seconds(next_round, cluster):.1f} s")
+
+
+def forgetting(seed):
+    """The request comes after the last round, so that further training has no part in the result."""
+    settings = {"seed": seed, "rounds": ROUNDS, **digits.LOCAL}
+    with deployed(settings) as (cluster, test):
+        cluster.until(lambda: cluster.events("server", "waiting"))
+        run = fedunlearn.Run(cluster.folder / "run")
+        models = {"before": run.model()}
+        receipt = cluster.service(lambda service: service.forget("c"))
+        models["after"] = run.model()
+        settings |= {"data.source": "data", "exclude": "c"}
+        models["retrained"] = fedunlearn.train(out=cluster.root / "again", settings=settings, home=cluster.root).model()
+    scores = (
+        f"{n} {digits.backdoor_success(m, *test):.1%} / {digits.accuracy(m, *test):.1%}" for n, m in models.items()
+    )
+    print(f"seed {seed}, backdoor / accuracy: {', '.join(scores)}; {receipt.seconds} s, {receipt.client_rounds} rounds")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=3)
+    seeds = parser.parse_args().seeds
+    timings()
+    for seed in range(seeds):
+        forgetting(seed)
