@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from torch import Tensor, nn
 
 from fedunlearn.data.images import BUILT_IN_SIDE
@@ -23,6 +24,13 @@ class Images(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return (x.unsqueeze(1) if self.grey else x.permute(0, 3, 1, 2) if self.last else x).float()
+
+
+class Interleaved(Images):
+    """Stored with each pixel's channels together, which nearly halves the time of wide convolutions on a CPU."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x).movedim(1, -1).clone(memory_format=torch.contiguous_format).movedim(-1, 1)
 
 
 def cnn(schema: Schema, batch_norm: bool = True) -> nn.Module:
@@ -49,7 +57,7 @@ def lenet(schema: Schema) -> nn.Module:
 
 
 def wide_cnn(schema: Schema) -> nn.Module:
-    images = Images(schema.shape)
+    images = Interleaved(schema.shape)
     shrink, sides = _shrunk(images)
     layers: list[nn.Module] = [images, *shrink]
     for inputs, outputs in ((images.channels, 32), (32, 64)):
