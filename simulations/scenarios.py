@@ -15,7 +15,7 @@ from fedunlearn.data.schema import Schema
 from fedunlearn.data.sources import Source
 from fedunlearn.errors import Refused
 from fedunlearn.ledger.request import Target
-from fedunlearn.models.cnn import channels_last
+from fedunlearn.data.schema import channels_last
 from fedunlearn.settings.definition import Settings
 
 Dealt = Callable[[str], Rows]

@@ -103,7 +103,7 @@ def _candidate(strategy: RunStrategy, grid: Grid, request: Request) -> Candidate
             raise FedUnlearnError(f"request {earlier.id} failed, so nothing is on hold.")
         return Candidate(earlier.guarantee if request.action == "commit" else None)
     method = unlearner(folder, request.method)
-    if request.action == "forget" and request.target.samples and folder.manifest.deployed:
+    if request.action == "forget" and request.target.samples and folder.manifest.deployed and not method.checks_rows:
         require_rows(folder, grid, request.target)  # a simulation has looked already, before it accepted
     if request.action == "forget" and (withdrawn := method.withdraw(strategy, request)):
         withdraw(folder, withdrawn)

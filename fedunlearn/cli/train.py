@@ -9,7 +9,6 @@ from typer import Argument, Option
 
 import fedunlearn
 from fedunlearn.cli.options import EngineName, Json, Overrides, overrides
-from fedunlearn.cli.options import key_and_value as key_and_value
 from fedunlearn.cli.status import show
 
 

@@ -42,6 +42,8 @@ class Unlearner(ABC, Generic[S]):
     strategy: ClassVar[type[RunStrategy]]
     """The kind of run that it works on."""
     promise: ClassVar[Guarantee]
+    checks_rows: ClassVar[bool] = False
+    """Whether it has the client confirm a request's record ids itself."""
 
     @abstractmethod
     def refusal(self, folder: RunFolder, request: Request) -> str | None:
