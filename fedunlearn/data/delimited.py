@@ -21,6 +21,7 @@ from fedunlearn.errors import Refused
 SEPARATORS = "\t;|,"
 """The likeliest to be part of a value is last, and loses a tie."""
 SAMPLE_ROWS = 100
+TITLE_ROWS = 5
 BLOCK = 1 << 24
 """No row may be longer."""
 NUMBER = re.compile(r"[-+−$€£]?[.,]?\d[\d.,]*([eE][-+]?\d+)?%?")
@@ -86,7 +87,10 @@ def _first_row(lines: list[Line], data: Data) -> tuple[Line, bool]:
     """The first row below any title, and whether it is a header."""
     width = _width(lines)[0]
     even = [line for line in lines if len(line.cells) == width]
-    full = next((index for index, line in enumerate(even) if 2 * line.filled > width), 0)
+    fullest = max(line.filled for line in even)
+    full = next(index for index, line in enumerate(even) if 2 * line.filled > fullest)
+    # A title may have as many commas as the header, which then shows itself by standing over numbers.
+    full = next((i for i in range(full, min(full + TITLE_ROWS, len(even))) if _tops_numbers(even[i:], data)), full)
     if data.header == "yes" or (data.header == "auto" and _is_header(even[full].cells, even[full + 1 :], data)):
         return even[full], True
     for line in lines:
@@ -99,8 +103,7 @@ def _first_row(lines: list[Line], data: Data) -> tuple[Line, bool]:
 def _is_header(cells: list[str], below: list[Line], data: Data) -> bool:
     """A header is published in the schema, so a row is taken for one only on evidence."""
     columns = [[line.cells[index] for line in below] for index in range(len(cells))]
-    known = {*LABELS, *(plain(name) for name in (data.label, data.id_column) if name and not name.isdigit())}
-    counted = [cell for cell in cells if _numeric(cell)]
+    known, counted = _known_names(data), [cell for cell in cells if _numeric(cell)]
     pairs = list(zip(cells, columns, strict=True))
     if any(plain(cell) in known and len(cell) > 1 and cell not in column for cell, column in pairs):
         return True
@@ -113,6 +116,17 @@ def _is_header(cells: list[str], below: list[Line], data: Data) -> bool:
     if counted:
         return len(counted) > 3 and _counts_up(counted)
     return not any(_prose(cell) or (cell and cell in column) for cell, column in pairs)
+
+
+def _tops_numbers(lines: list[Line], data: Data) -> bool:
+    """Whether the first line names the label, holds no number, and has numbers in the line below."""
+    cells = lines[0].cells
+    named = not _known_names(data).isdisjoint(plain(cell) for cell in cells if len(cell) > 1)
+    return named and not any(map(_numeric, cells)) and any(map(_numeric, lines[1].cells if lines[1:] else ()))
+
+
+def _known_names(data: Data) -> set[str]:
+    return {*LABELS, *(plain(name) for name in (data.label, data.id_column) if name and not name.isdigit())}
 
 
 def _prose(cell: str) -> bool:

@@ -24,6 +24,8 @@ SAVED_AS = {
     "empty rows": lambda text: "\n,,,\n" + text.replace("\n", "\n\n,,,\n  \n", 3) + ",,,\n\n",
     "a title": lambda text: "Ward report, March\n\n" + text,
     "a padded title": lambda text: "Ward report,,,\nExported:,2024-03-01,,\n,,,\n" + text,
+    "a title as wide as the table": lambda text: "Wards east, west and south, March, 2024\n" + text,
+    "a title and much padding": lambda text: ("Report,,,\n" + text).replace("\n", ",,,,,,\n"),
     "Excel's separator line": lambda text: "sep=;\n" + european(text),
     "spaces": lambda text: text.replace(",", " , "),
     "an empty last column": lambda text: text.replace("\n", ",\n"),
