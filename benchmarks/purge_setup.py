@@ -21,12 +21,14 @@ def parser(description):
 
 
 @contextmanager
-def trained(options, settings):
+def trained(options, settings, test_rows=None):
     """Without `--held-out`, the transfer set is the 60,000 training images, less their labels."""
     with tempfile.TemporaryDirectory() as scratch:
-        data = {"data.source": options.mnist.resolve()}
+        mnist = np.load(options.mnist)
+        data = {"data.source": options.mnist.resolve(), "data.test": Path(scratch) / "test.npz"}
+        np.savez(data["data.test"], x=mnist["x_test"][:test_rows], y=mnist["y_test"][:test_rows])
         if not options.held_out:
             data["purge.transfer"] = Path(scratch) / "transfer.npz"
-            np.savez(data["purge.transfer"], x=np.load(options.mnist)["x_train"])
+            np.savez(data["purge.transfer"], x=mnist["x_train"])
         typed = dict(item.split("=", 1) for item in options.set)
         yield fedunlearn.train(EXPERIMENT, out=Path(scratch) / "run", settings=data | settings | typed)

@@ -19,6 +19,7 @@ from strategies.purge.draft import Draft
 from strategies.purge.stored import SHARD, Stored
 from strategies.purge.strategy import Distillation
 from strategies.purge.teaching import Teaching, go_on_without
+from strategies.purge.work import first_touched, report, survives
 from strategies.unlearners.base import Candidate, Unlearner
 
 
@@ -28,6 +29,7 @@ class Purge(Unlearner[Distillation]):
     name = "purge"
     strategy = Distillation
     promise = "exact"
+    checks_rows = True
     afresh = False
     """Whether to do without checkpoints."""
 
@@ -44,7 +46,7 @@ class Purge(Unlearner[Distillation]):
             known = np.concatenate([stored.shard(student).keys for student in stored.reached_by(target)])
             if problem := unknown_rows(target.transfer_rows, known):
                 return f"the transfer set is not as the request has it: {problem}"
-        if not any(_survives(stored, student) for student in stored.plan.students):
+        if not any(survives(stored, student) for student in stored.plan.students):
             return "no student would be left with both a teacher and transfer rows. Delete the run folder instead."
         return None
 
@@ -52,11 +54,11 @@ class Purge(Unlearner[Distillation]):
         stored = _granted(folder, request)
         students = self._students(stored, request)
         slices = {
-            student: range(0 if self.afresh else _first_touched(stored, student), stored.plan.slices(student))
+            student: range(0 if self.afresh else first_touched(stored, student), stored.plan.slices(student))
             for student in students
-            if _survives(stored, student) and not stored.awaits_teachers(student)
+            if survives(stored, student) and not stored.awaits_teachers(student)
         }
-        return _work(stored, students, self._teachers(stored, request), slices)
+        return report(stored, students, self._teachers(stored, request), slices)
 
     def withdraw(self, strategy: Distillation, request: Request) -> Sequence[str]:
         stored = Stored(strategy.folder)
@@ -76,7 +78,7 @@ class Purge(Unlearner[Distillation]):
         if missing := {client: reason for client, reason in failed.items() if client in needed}:
             raise FedUnlearnError(
                 f"a teacher that must retrain did not: {first_reason(missing)}. "
-                "Any student that the rows reached stays out of the served model until then."
+                "A student that forgotten rows reached stays out of the served model until it has."
             )
         go_on_without(draft, failed)
         for student in students if self.afresh else ():
@@ -85,7 +87,7 @@ class Purge(Unlearner[Distillation]):
         while distil(draft, grid, students):
             pass
         relabelled = [client for client in teachers if client not in failed]
-        details = _work(draft, students, relabelled, slices) | ({"absent": sorted(failed)} if failed else {})
+        details = report(draft, students, relabelled, slices) | ({"absent": sorted(failed)} if failed else {})
         return Candidate("exact", draft.staged, draft.retired, client_rounds=int(bool(relabelled)), details=details)
 
     def _students(self, stored: Stored, request: Request) -> Sequence[int]:
@@ -105,18 +107,6 @@ class Purge(Unlearner[Distillation]):
 def _granted(folder: RunFolder, request: Request) -> Stored:
     """The store, under the standing that there is once the request has been accepted."""
     return Stored(folder, Standing(folder.manifest, [*folder.requests.all(), request]))
-
-
-def _survives(stored: Stored, student: int) -> bool:
-    notes = stored.artefacts[SHARD, str(student)].notes
-    rows = notes["ends"][-1] + notes["gaps"] - len(stored.gaps[student])
-    return bool(rows) and not stored.eligible.isdisjoint(stored.plan.teachers(student))
-
-
-def _first_touched(stored: Stored, student: int) -> int:
-    present = stored.present(student)
-    labelled = (stored.plan.first_labelled(student, client, present) for client in filter(stored.barred, present))
-    return min(stored.trained(student), stored.first_new_gap(student), *labelled)
 
 
 def _relabel(
@@ -148,26 +138,3 @@ def _call_off(folder: RunFolder, grid: Grid, request: Request, reason: str) -> N
         pass
     draft.publish()
     raise Refused(reason)
-
-
-def _work(
-    stored: Stored, students: Sequence[int], teachers: Sequence[str], slices: Mapping[int, range]
-) -> dict[str, Any]:
-    """A pass is one transfer row through one student, forwards and backwards."""
-    plan = stored.plan
-    passes = {s: [plan.epochs(s, end) * end for end in _ends(stored, s)] for s in plan.students}
-    return {
-        "students": list(students),
-        "teachers_retrained": list(teachers),
-        "slices_retrained": {str(s): f"{len(slices.get(s, ()))} of {plan.slices(s)}" for s in students},
-        "passes": sum(passes[s][number] for s in slices for number in slices[s]),
-        "passes_for_every_student": sum(sum(passes[s]) for s in plan.students if _survives(stored, s)),
-    }
-
-
-def _ends(stored: Stored, student: int) -> list[int]:
-    """As they are once the shard has its new gaps."""
-    if not stored.has_new_gaps(student):
-        return stored.ends(student)
-    shard = stored.shard(student)
-    return stored.plan.ends(student, shard.keys[~np.isin(shard.keys, stored.gaps[student])])

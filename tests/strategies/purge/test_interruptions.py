@@ -12,6 +12,8 @@ from fedunlearn.ledger.ask import Ask
 from fedunlearn.ledger.request import Request, Target
 from fedunlearn.purge.learner import Learner
 from fedunlearn.purge.lesson import Lesson
+from simulations.engines.local import local_grid
+from strategies.loop import Loop
 from strategies.purge.strategy import Distillation
 
 
@@ -110,7 +112,12 @@ def test_rows_that_a_site_does_not_know_void_the_request_even_once_some_were_lef
     # As in a deployment, where only the site can tell.
     target = Target(clients=["1"], samples=[ids["1"][5], "no such row"])
     bad = run.folder.requests.save(Request(run=good.run, target=target, method="purge", guarantee="exact"))
+    run.folder.amend(deployed=True)
     real = Lesson.__call__
+
+    def serve():
+        with run.folder.hold(), local_grid(run.folder) as grid:
+            Loop(run.folder, grid).serve()
 
     def interrupted(lesson):
         if run.folder.requests.get(bad.id).error:
@@ -119,7 +126,8 @@ def test_rows_that_a_site_does_not_know_void_the_request_even_once_some_were_lef
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Lesson, "__call__", interrupted)
-        run.wait(bad.id)
-    receipt = run.wait(bad.id)
+        serve()
+    serve()
+    receipt = run.folder.requests.get(bad.id)
     assert (receipt.state, receipt.details) == ("failed", {"void": True}) and "no such row" in receipt.error
     assert run.model_sha256 == fresh.model_sha256 and tensors_on_disk(run) == tensors_on_disk(fresh)
