@@ -19,8 +19,8 @@ from strategies.unlearners.table import UNLEARNERS
 GRID = {
     "federaser": ("effort", [0.25, 0.5, 1.0]),
     "not": ("recovery", [1 / 3, 1 / 2, 2 / 3]),
-    "pga": ("stop", [0.7, 2.2, 7.0]),
-    "fedosd": ("step", [0.03, 0.1, 0.3]),
+    "pga": ("stop", [2.2, 7.0, 20.0]),
+    "fedosd": ("step", [0.1, 0.3, 1.0]),
     "fedquit": ("lr", [1e-3, 3e-3, 1e-2]),
 }
 # Five equal clients, one of which stamps two thirds of its rows.
@@ -49,7 +49,7 @@ def main():
     arguments = parser.parse_args()
     tuning = [(name, {key: value}) for name, (key, values) in GRID.items() for value in values]
     variants, more = (
-        ([("pga", {}), ("federaser", {})], PAPER | {"local__lr": 0.01}) if arguments.study == "papers" else (tuning, {})
+        ([("pga", {"stop": 2.2}), ("federaser", {})], PAPER | {"local__lr": 0.01}) if arguments.study == "papers" else (tuning, {})
     )
     for case in arguments.cases:
         results = {}

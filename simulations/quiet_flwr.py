@@ -4,6 +4,7 @@ A bare `flwr run` leaves a SuperLink in the background that keeps the first run'
 the dependencies anew for each run, calls home, and exits with 0 when the run fails. This does none of that.
 """
 
+import signal
 import json
 import os
 import subprocess
@@ -36,6 +37,7 @@ def superlink() -> Iterator[dict[str, str]]:
 
 
 def main(arguments: list[str]) -> int:
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # so that the SuperLink ends too
     with superlink() as environment:
         if code := subprocess.run(["flwr", *arguments], env=environment, check=False).returncode:
             return code

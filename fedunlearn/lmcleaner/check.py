@@ -6,11 +6,11 @@ from torch import Tensor
 
 from fedunlearn.ledger.rounds import Round, RoundLog
 
-MOST_LOSS_RATIO, STRICT_LOSS_RATIO = 1.15, 1.05
+MOST_LOSS_RATIO, STRICT_LOSS_RATIO = 1.15, 1.03
 """A true retrain can raise the loss by a tenth. The strict limit is for an attempt that is cheap to better."""
 MOST_UNDONE = 0.015
-LOSS_FLOOR = 0.01
-"""Added to both losses, so that the ratio of two that are next to nothing does not count."""
+LOSS_FLOOR = 0.1
+"""Added to both losses. Where clients fit their rows almost perfectly, a harmless change can double the loss."""
 
 
 @dataclass(frozen=True)

@@ -130,13 +130,13 @@ def test_the_quickstart_app_forgets_its_poisoner_under_a_real_flwr_run(tmp_path,
 
     command = [sys.executable, "-m", "simulations.quiet_flwr", "run", ".", "--stream"]
     command += ["--run-config", f"out='{out}' serve='127.0.0.1:0'", "--federation-config", "num-supernodes=5"]
-    with subprocess.Popen(command, cwd=project, process_group=0) as flwr:
+    with subprocess.Popen(command, cwd=project) as flwr:
         try:
             wait_for(lambda: flwr.poll() is not None or (is_run(out) and fedunlearn.Run(out).status().rounds == 20))
             run = fedunlearn.Run(out)
             before, receipt = score(), run.forget("3")
         finally:
-            os.killpg(flwr.pid, signal.SIGINT)
+            flwr.terminate()
     after = score()
     assert receipt.details["checked"] and before["backdoor"] > 0.5 and after["backdoor"] < 0.05
     assert after["accuracy"] > before["accuracy"] - 0.03

@@ -14,7 +14,7 @@ from strategies.unlearners.rivals.base import Lab, Rival
 class FedOSD(Rival):
     name = "fedosd"
     needs_leaver = True
-    step: float = 0.1
+    step: float = 1.0
     """The unlearning rounds' learning rate, as a share of training's."""
     unlearning: float = 1 / 6
     recovery: float = 1 / 6

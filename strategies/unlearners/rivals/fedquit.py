@@ -15,7 +15,7 @@ from strategies.unlearners.rivals.base import Lab, Rival
 class FedQUIT(Rival):
     name = "fedquit"
     needs_leaver = True
-    lr: float = 1e-3
+    lr: float = 3e-3
     recovery: float = 1 / 3
 
     def forget(self, lab: Lab) -> Tensor:

@@ -20,8 +20,8 @@ class PGA(Rival):
     name = "pga"
     needs_leaver = True
     lr: float = 0.01
-    stop: float = 2.2
-    """The squared distance from the client's own last model at which the ascent ends."""
+    stop: float = 20.0
+    """The squared distance from the client's own last model at which the ascent ends. The authors use 2.2."""
     recovery: float = 1 / 3
 
     def forget(self, lab: Lab) -> Tensor:
