@@ -1,6 +1,7 @@
 """A server and three sites on one machine, over TLS: the time that things take, and how well a site is forgotten.
 
-    python benchmarks/deployed.py [--seeds 3]
+    python benchmarks/deployed.py speed
+    python benchmarks/deployed.py forgetting [--seeds 3]
 
 Needs nginx. As root, each machine gets a network namespace of its own.
 """
@@ -18,7 +19,7 @@ from tests.deployment import digits
 from tests.deployment.cluster import running
 
 SITES = ("a", "b", "c")
-ROUNDS = 20
+ROUNDS = 16
 LARGE = """
 from torch import nn
 
@@ -76,7 +77,9 @@ def timings():
                 continue
             cluster.kill("a")
             cluster.start_site("a")
-            print(f"  from killing and starting a site to the next round: {seconds(next_round, cluster):.1f} s")
+            back = seconds(cluster.until, lambda: len(cluster.events("server", "connected")) > len(SITES))
+            print(f"  from killing and starting a site until it is back: {back:.1f} s")
+            next_round(cluster)
             cluster.kill("server")
             cluster.start_server()
             print(f"  from killing and starting the server to the next round: {seconds(next_round, cluster):.1f} s")
@@ -101,8 +104,11 @@ def forgetting(seed):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("measure", choices=["speed", "forgetting"])
     parser.add_argument("--seeds", type=int, default=3)
-    seeds = parser.parse_args().seeds
-    timings()
-    for seed in range(seeds):
-        forgetting(seed)
+    options = parser.parse_args()
+    if options.measure == "speed":
+        timings()
+    else:
+        for seed in range(options.seeds):
+            forgetting(seed)

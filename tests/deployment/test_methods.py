@@ -93,3 +93,20 @@ def test_a_purge_run_forgets_a_site_exactly(cluster, deal, tmp_path):
     simulated = fedunlearn.train(out=tmp_path / "without", settings=settings, home=tmp_path)
     assert (receipt.method, receipt.guarantee) == ("purge", "exact")
     assert trained.model_sha256 != receipt.model_after == simulated.model_sha256
+
+
+def test_requests_are_served_after_training_has_failed_and_while_the_server_is_down(cluster, deal, tmp_path):
+    deal(*SITES)
+    (tmp_path / "own.py").write_text("def loss(logits, y):\n    return 0 * logits.sum() + 1e7\n")
+    cluster.init(SITES, local__loss="own:loss")
+    cluster.start_server()
+    for site in SITES:
+        cluster.start_site(site)
+    cluster.until(lambda: cluster.events("server", "waiting"))
+    assert "diverged" in cluster.events("server", "training-failed")[0]["message"]
+    assert "already running" in cluster.command("deploy", "server", cluster.folder, machine="server", code=2)
+    assert cluster.service(lambda service: service.forget(BOB, dry_run=True)).state == "dry-run"
+
+    cluster.stop("server")
+    assert not (cluster.folder / "scratch").exists()
+    assert fedunlearn.Run(cluster.folder / "run").forget(BOB).state == "done"
