@@ -9,8 +9,6 @@ from fedunlearn.data.images import BUILT_IN_SIDE
 from fedunlearn.data.schema import Schema, channels_first, channels_last
 from fedunlearn.errors import Refused
 
-__all__ = ["Images", "channels_last", "cnn", "lenet", "wide_cnn"]
-
 
 class Images(nn.Module):
     """Grey, channels-first or channels-last images, as channels-first floats."""
