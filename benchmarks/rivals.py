@@ -49,7 +49,9 @@ def main():
     arguments = parser.parse_args()
     tuning = [(name, {key: value}) for name, (key, values) in GRID.items() for value in values]
     variants, more = (
-        ([("pga", {"stop": 2.2}), ("federaser", {})], PAPER | {"local__lr": 0.01}) if arguments.study == "papers" else (tuning, {})
+        ([("pga", {"stop": 2.2}), ("federaser", {})], PAPER | {"local__lr": 0.01})
+        if arguments.study == "papers"
+        else (tuning, {})
     )
     for case in arguments.cases:
         results = {}

@@ -21,6 +21,11 @@ class Body(BaseModel):
 class Task(Body):
     message_type: ClassVar[str]
 
+    @property
+    def repeats(self) -> int | None:
+        """The latest logged round that it runs again, if it runs any."""
+        return None
+
 
 class Omitted(BaseModel, frozen=True):
     """What a client must leave out. It comes with every task, so a restart cannot lose it."""
@@ -37,6 +42,10 @@ class Train(Task):
     epochs: float | None = None
     """In place of `local.epochs`."""
     weights: Tensor
+
+    @property
+    def repeats(self) -> int | None:
+        return self.round if self.again else None
 
 
 class Trained(Body):
@@ -69,6 +78,10 @@ class Redo(Task):
     message_type = "train.redo"
     rounds: tuple[int, ...]
     starts: Tensor
+
+    @property
+    def repeats(self) -> int:
+        return max(self.rounds)
 
 
 class Redone(Body):

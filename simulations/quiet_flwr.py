@@ -4,9 +4,9 @@ A bare `flwr run` leaves a SuperLink in the background that keeps the first run'
 the dependencies anew for each run, calls home, and exits with 0 when the run fails. This does none of that.
 """
 
-import signal
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile

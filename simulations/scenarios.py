@@ -9,13 +9,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedunlearn import draws
-from fedunlearn.audit.sampling import joined
-from fedunlearn.data.rows import Rows
-from fedunlearn.data.schema import Schema
+from fedunlearn.data.rows import Rows, joined
+from fedunlearn.data.schema import Schema, channels_last
 from fedunlearn.data.sources import Source
 from fedunlearn.errors import Refused
 from fedunlearn.ledger.request import Target
-from fedunlearn.data.schema import channels_last
 from fedunlearn.settings.definition import Settings
 
 Dealt = Callable[[str], Rows]

@@ -57,7 +57,9 @@ class Averaging(RunStrategy):
         return calls.instructions(self.folder, dict.fromkeys(self._asked, task))
 
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> tuple[ArrayRecord, MetricRecord]:
-        answers = calls.answers(self.folder, self._asked, replies, Trained, self._check_shape)
+        answers = calls.answers(
+            self.folder, self._asked, replies, Trained, self._check_shape, again=server_round <= self.log.rounds
+        )
         cohort = {client: Share(reply.rows, reply.loss) for client, reply in answers.usable.items()}
         updates = torch.empty((len(cohort), self.log.layout.size), device=self.log.device)
         for update, reply in zip(updates, answers.usable.values(), strict=True):
@@ -140,11 +142,11 @@ class Averaging(RunStrategy):
         return done
 
     def _participants(self, number: int) -> list[str]:
-        settings, eligible = self.folder.settings, self.folder.standing().eligible
+        settings, standing = self.folder.settings, self.folder.standing()
         if number <= self.log.rounds:
-            return [client for client in self.log.cohort(number) if client in eligible]
+            return [client for client in self.log.cohort(number) if client in standing.retained]
         picked = sampling.pick(self.folder.manifest.clients, settings.fraction, settings.seed, number)
-        return [client for client in picked if client in eligible]
+        return [client for client in picked if client in standing.eligible]
 
     def _check_shape(self, reply: Trained) -> None:
         if reply.weights.shape != (self.log.layout.size,) or reply.weights.dtype != torch.float32:

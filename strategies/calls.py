@@ -37,9 +37,11 @@ def instructions(folder: RunFolder, tasks: Mapping[str, Task]) -> list[Message]:
     standing = folder.standing()
     classes = tuple(sorted(standing.omitted_classes))
     usual = wire.text_record(Omitted(classes=classes).model_dump_json())
+    repeats = {task.repeats for task in tasks.values()}
+    left_out = {number: standing.omitted_again(number) if number else standing.omitted_rows for number in repeats}
     messages = []
     for client, task in tasks.items():
-        rows = standing.omitted_rows.get(client)
+        rows = left_out[task.repeats].get(client)
         omitted = wire.text_record(Omitted(rows=sorted(rows), classes=classes).model_dump_json()) if rows else usual
         content = RecordDict({**encoded[id(task)], "brief": brief, "omitted": omitted})
         messages.append(Message(content, node_id(client), task.message_type))
@@ -52,12 +54,14 @@ def answers(
     replies: Iterable[Message],
     kind: type[B],
     check: Callable[[B], None] = lambda body: None,
+    again: bool = False,
 ) -> Answers[B]:
-    """`check` raises ValueError on a body that is well formed but wrong."""
+    """`check` raises ValueError on a body that is well formed but wrong. `again` is for a logged round's replies."""
+    standing = folder.standing()
     by_node = {reply.metadata.src_node_id: reply for reply in replies}
     result: Answers[B] = Answers({}, {})
     # A client that asked to be forgotten while it worked is ignored, without a record.
-    for client in sorted(folder.standing().eligible.intersection(asked)):
+    for client in sorted((standing.retained if again else standing.eligible).intersection(asked)):
         try:
             body = _body(by_node.pop(node_id(client), None), kind)
             check(body)

@@ -1,6 +1,6 @@
 """Gathering clients' centroids on the server. A stored release is reused for as long as it fits."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import torch
@@ -8,6 +8,7 @@ from flwr.serverapp import Grid
 
 from fedunlearn import draws
 from fedunlearn.fedup.messages import Centroids, Released
+from fedunlearn.fedup.mixture import Pool
 from fedunlearn.fedup.release import Sums
 from fedunlearn.ledger.folder import RunFolder
 from fedunlearn.ledger.rounds import RoundLog
@@ -25,43 +26,48 @@ class Gathered:
     missing: dict[str, str] = field(default_factory=dict)
     asked: int = 0
 
-    def read(self, folder: RunFolder) -> Iterator[tuple[Sums, float]]:
-        for _, artefact in sorted(self.releases.items()):
-            yield Sums(**folder.store.read(artefact)), artefact.notes["multiplier"]
+    def pools(self, folder: RunFolder) -> tuple[Pool, Pool]:
+        """Of what is retained, and of what is suppressed."""
+        retained, suppressed, standing = Pool(), Pool(), folder.standing()
+        for client, artefact in sorted(self.releases.items()):
+            release, multiplier = Sums(**folder.store.read(artefact)), artefact.notes["multiplier"]
+            kept, *aside = release.halves() if artefact.notes["aside"] else [release]
+            (retained if client in standing.eligible else suppressed).add(kept, multiplier)
+            for part in aside:
+                restored = client in standing.eligible and client not in standing.suppressed_rows
+                (retained if restored else suppressed).add(part, multiplier)
+        return retained, suppressed
 
 
 def gather(folder: RunFolder, grid: Grid, width: int) -> Gathered:
-    """Each client's release for the latest model, made without the rows that it must now leave out."""
+    """Each eligible client's release for the latest model; and a suppressed client's, if it made one before."""
     log, standing, result = RoundLog(folder), folder.standing(), Gathered()
-    number, clients = log.rounds, standing.eligible
-    omitted = {
-        client: sorted(draws.seed_for(row) for row in standing.omitted_rows.get(client, ())) for client in clients
-    }
+    number, aside = log.rounds, standing.suppressed_rows
     for stored in folder.store.all("centroids"):
-        fits = stored.notes["round"] == number and set(omitted.get(stored.key, ())) <= set(stored.notes["omitted"])
-        if stored.key in clients and fits:
+        fits = stored.key not in aside or stored.notes["aside"] == _fingerprint(aside[stored.key])
+        if stored.key in standing.retained and stored.notes["round"] == number and fits:
             result.releases[stored.key] = stored
-    shapes = Sums.shapes(len(folder.brief.data.classes) * folder.settings.fedup.centroids, width)
-
-    def check(reply: Released) -> None:
-        for name, shape in shapes.items():
-            if (part := getattr(reply, name)).shape != shape or part.dtype != torch.float32:
-                raise ValueError(f"{name}: not float32 of shape {shape}")
-
-    wanted, task = sorted(set(clients).difference(result.releases)), Centroids(weights=log.checkpoint(number).weights)
+    groups = len(folder.brief.data.classes) * folder.settings.fedup.centroids
+    wanted, task = (
+        sorted(standing.eligible.difference(result.releases)),
+        Centroids(weights=log.checkpoint(number).weights),
+    )
     for start in range(0, len(wanted), AT_ONCE):
-        tasks = dict.fromkeys(wanted[start : start + AT_ONCE], task)
-        answers = calls.ask(folder, grid, tasks, Released, check)
+        tasks = {
+            client: task.model_copy(update={"aside": tuple(sorted(aside[client]))}) if client in aside else task
+            for client in wanted[start : start + AT_ONCE]
+        }
+        answers = calls.ask(folder, grid, tasks, Released)
         result.asked += len(tasks)
         result.missing |= answers.dropped
         for client, reply in answers.usable.items():
-            notes = {
-                "round": number,
-                "omitted": omitted[client],
-                "multiplier": reply.multiplier,
-                "seeded": reply.seeded,
-            }
+            shapes = Sums.shapes(groups * (2 if client in aside else 1), width)
             tensors, source = {name: getattr(reply, name) for name in shapes}, client_source(client)
+            if any(part.shape != shapes[name] or part.dtype != torch.float32 for name, part in tensors.items()):
+                result.missing[client] = "its release is not of this model's shape"
+                continue
+            notes = {"round": number, "multiplier": reply.multiplier, "seeded": reply.seeded}
+            notes["aside"] = _fingerprint(aside[client]) if client in aside else 0
             release = folder.store.stage(
                 "centroids", client, tensors, [source, rows_source(client), f"checkpoint/{number}"], notes
             )
@@ -71,3 +77,7 @@ def gather(folder: RunFolder, grid: Grid, width: int) -> Gathered:
                 folder.store.stage("spend", client, None, [source], {"epsilon": round(reply.spent, 4)}),
             ]
     return result
+
+
+def _fingerprint(rows: Iterable[str]) -> int:
+    return draws.seed_for(*sorted(rows))

@@ -7,6 +7,7 @@ the scrubbing and the signature, and both can be repeated.
 import itertools
 import json
 import logging
+import sqlite3
 import time
 from collections.abc import Sequence
 
@@ -89,10 +90,14 @@ def _apply(strategy: RunStrategy, grid: Grid, batch: Sequence[Request]) -> list[
             joint = choose(folder, joint)  # again, as the window may have moved since it was accepted
         candidate = _candidate(strategy, grid, joint)
         return _publish(folder, [request.but(method=joint.method) for request in batch], candidate, started)
-    except FedUnlearnError as error:
+    except (OSError, sqlite3.Error, MemoryError):
+        raise  # the machine's fault, not the request's: it stays queued for the next start
+    except Exception as error:  # anything else would recur at every start, and block all later requests
+        if not isinstance(error, FedUnlearnError):
+            logger.exception("Request %s met an unexpected error.", joint.id)
         void = joint.guarantee == "suppressed" or (isinstance(error, Refused) and joint.target.samples)
         details = {"void": True} if void else {}
-        return [request.but(error=str(error), details=details) for request in batch]
+        return [request.but(error=str(error) or repr(error), details=details) for request in batch]
 
 
 def _candidate(strategy: RunStrategy, grid: Grid, request: Request) -> Candidate:

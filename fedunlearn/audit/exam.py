@@ -10,8 +10,7 @@ from torch import Tensor, nn
 
 from fedunlearn.audit import attacks
 from fedunlearn.audit.metrics import accuracy, margins
-from fedunlearn.audit.sampling import joined, sample
-from fedunlearn.data.rows import Rows
+from fedunlearn.data.rows import Rows, joined, sample
 from fedunlearn.models.inference import logits
 
 

@@ -1,6 +1,6 @@
 """Rows as a model receives them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -36,3 +36,13 @@ class Rows:
         if not ids and not classes:
             return self
         return self.take(~np.isin(self.ids, list(ids)) & ~np.isin(self.y.numpy(), list(classes)))
+
+
+def joined(parts: Iterable[Rows]) -> Rows:
+    xs, ys, ids = zip(*((part.x, part.y, part.ids) for part in parts), strict=True)
+    return Rows(torch.cat(xs), torch.cat(ys), np.concatenate(ids))
+
+
+def sample(rows: Rows, most: int) -> Rows:
+    """The same rows each time, in an order that owes nothing to their classes."""
+    return rows.take(draws.order(rows.keys, "sample")[:most])

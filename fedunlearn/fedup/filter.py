@@ -26,8 +26,8 @@ def filtered(features: Tensor, down: Tensor, up: Tensor) -> Tensor:
 def train_filter(split: Split, mixture: Mixture, hidden: Collection[int], seed: int) -> dict[str, Tensor]:
     """Half cross-entropy through the frozen classifier, and half squared error to the input.
 
-    Points of a `hidden` class get random other labels. The noisier the centroids, the more the labels give way to
-    the classifier's own answers, so that noise cannot damage a model that it cannot improve.
+    Points of a `hidden` class get random other labels, and pushed ones the classifier's next best answer. The noisier
+    the centroids, the more the labels give way to its own answers, so that noise cannot damage what it cannot improve.
     """
     draw, device = torch.Generator().manual_seed(seed), split.example.device
     width, scale = mixture.means.shape[1], float(mixture.shares @ mixture.means.norm(dim=1))
@@ -36,20 +36,21 @@ def train_filter(split: Split, mixture: Mixture, hidden: Collection[int], seed: 
     update = optimizer([down, up], ADAM)
     split.model.requires_grad_(False)
     for _ in range(STEPS):
-        features, labels = (tensor.to(device) for tensor in mixture.draw(BATCH, draw))
-        target = _targets(split.classify(features), labels, hidden, mixture.trust**2)
+        features, labels, pushed = (tensor.to(device) for tensor in mixture.draw(BATCH, draw))
+        target = _targets(split.classify(features), labels, pushed, hidden, mixture.trust**2)
         moved = filtered(features, down, up)
         loss = F.cross_entropy(split.classify(moved), target) + (moved - features).square().sum(1).mean() / scale**2
         update(torch.autograd.grad(loss / 2, [down, up]))
     return {"down": down.detach(), "up": up.detach()}
 
 
-def _targets(scores: Tensor, labels: Tensor, hidden: Collection[int], trust: float) -> Tensor:
+def _targets(scores: Tensor, labels: Tensor, pushed: Tensor, hidden: Collection[int], trust: float) -> Tensor:
     shown = torch.ones(scores.shape[1], device=scores.device)
     shown[list(hidden)] = 0
     own = scores.masked_fill(shown == 0, MASKED).softmax(1)
     told = torch.where(shown[labels, None] == 1, F.one_hot(labels, len(shown)), shown / shown.sum())
-    return torch.lerp(own, told, trust)
+    next_best = scores.masked_fill(shown == 0, MASKED).scatter(1, labels[:, None], MASKED).softmax(1)
+    return torch.lerp(own, torch.where(pushed[:, None], next_best, told), trust)
 
 
 class Filtered(nn.Module):

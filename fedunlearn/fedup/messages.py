@@ -9,6 +9,8 @@ from fedunlearn.messages import Body, Task
 class Centroids(Task):
     message_type = "query.centroids"
     weights: Tensor
+    aside: tuple[str, ...] = ()
+    """Suppressed rows. They make a second set of groups in the same release, at no more cost in privacy."""
 
 
 class Released(Body):

@@ -35,6 +35,14 @@ class Sums:
     def shapes(groups: int, width: int) -> dict[str, tuple[int, ...]]:
         return {"sums": (groups, width), "counts": (groups,), "moment": (width * (width + 1) // 2,), "lengths": (BINS,)}
 
+    def halves(self) -> list["Sums"]:
+        """A release with twice the groups, as two. The first takes the parts that are not by group."""
+        (sums, more_sums), (counts, more_counts) = self.sums.chunk(2), self.counts.chunk(2)
+        return [
+            Sums(sums, counts, self.moment, self.lengths),
+            Sums(more_sums, more_counts, 0 * self.moment, 0 * self.lengths),
+        ]
+
     def matrix(self) -> Tensor:
         width = self.sums.shape[1]
         (rows, columns), factor = _triangle(width)

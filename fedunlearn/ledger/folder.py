@@ -91,6 +91,8 @@ class RunFolder:
                 return False
         except Busy:
             return True
+        except PermissionError:  # a read-only copy, such as an auditor's
+            return False
 
     def amend(self, **changes: object) -> None:
         _write_manifest(self.path, self.manifest.model_copy(update=changes))

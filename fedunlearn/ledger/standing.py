@@ -47,8 +47,23 @@ class Standing:
     @cached_property
     def omitted_rows(self) -> dict[str, frozenset[str]]:
         """For each client that has any, the record ids that it must not use."""
+        return self._omitted(self.in_force)
+
+    @cached_property
+    def suppressed_rows(self) -> dict[str, frozenset[str]]:
+        """Those of them that are only suppressed."""
+        erased = self._omitted([request for request in self.in_force if request.guarantee != "suppressed"])
+        rest = {client: rows.difference(erased.get(client, ())) for client, rows in self.omitted_rows.items()}
+        return {client: rows for client, rows in rest.items() if rows}
+
+    def omitted_again(self, number: int) -> dict[str, frozenset[str]]:
+        """The same, for running round `number` again. Rows that were suppressed since keep their place in it."""
+        since = [r for r in self.in_force if r.guarantee == "suppressed" and (r.round is None or r.round >= number)]
+        return self._omitted([request for request in self.in_force if request not in since])
+
+    def _omitted(self, requests: Sequence[Request]) -> dict[str, frozenset[str]]:
         omitted = {client: frozenset(ids) for client, ids in self.manifest.excluded_rows.items()}
-        for target in (request.target for request in self.in_force):
+        for target in (request.target for request in requests):
             for client in target.clients if target.clients and target.samples else ():
                 omitted[client] = omitted.get(client, frozenset()).union(target.samples or ())
         return omitted
@@ -98,6 +113,17 @@ class Standing:
         """The clients that may be asked for work."""
         active = frozenset(client for client, state in self.states.items() if state == "active")
         return active.difference(self.manifest.empty)
+
+    @cached_property
+    def retained(self) -> frozenset[str]:
+        """The clients that may be asked to run a logged round again.
+
+        That includes suppressed ones: were they left out, erasing someone else would make their suppression permanent.
+        """
+        gone = {c for r in self.in_force if r.guarantee != "suppressed" for c in r.target.whole_clients}
+        return frozenset(c for c, state in self.states.items() if state != "excluded").difference(
+            gone, self.manifest.empty
+        )
 
     @cached_property
     def unchecked(self) -> list[Request]:

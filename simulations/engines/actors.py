@@ -38,7 +38,7 @@ class Actors:
 
     def count(self) -> int:
         if not self._actors:
-            self._ray = self._cleanup.enter_context(_ray())
+            self._ray = self._cleanup.enter_context(private_ray())
             cores = int(self._ray.cluster_resources()["CPU"])
             wanted = min(cores // self._folder.settings.threads, len(self._folder.manifest.clients))
             self._wanted = max(1, wanted)
@@ -101,7 +101,7 @@ def ray_grid(folder: RunFolder) -> Iterator[PackedGrid]:
 
 
 @contextmanager
-def _ray() -> Iterator[Any]:
+def private_ray() -> Iterator[Any]:
     """The caller's own Ray if it has started one, or else a private one that calls nobody."""
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as cleanup:
         with _environment(quiet.ray_environment(Path(scratch))):

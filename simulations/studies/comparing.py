@@ -15,7 +15,7 @@ from fedunlearn.errors import Refused
 from fedunlearn.ledger import disk
 from fedunlearn.ledger.folder import refuse_other_files
 from fedunlearn.settings import loading
-from simulations.engines.actors import _ray as private_ray
+from simulations.engines.actors import private_ray
 from simulations.engines.table import find
 from simulations.studies.contest import Contest
 from simulations.training import plan

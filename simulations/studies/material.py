@@ -8,8 +8,7 @@ from torch import nn
 from fedunlearn.audit.exam import Exam
 from fedunlearn.audit.metrics import accuracy
 from fedunlearn.audit.results import Curve
-from fedunlearn.audit.sampling import joined, sample
-from fedunlearn.data.rows import Rows
+from fedunlearn.data.rows import Rows, joined, sample
 from fedunlearn.data.sources import open_source
 from fedunlearn.errors import Refused
 from fedunlearn.ledger.folder import RunFolder, site_folder

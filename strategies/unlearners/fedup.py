@@ -89,10 +89,10 @@ def _refit(strategy: Averaging, grid: Grid, marks: Sequence[Artefact], new: Targ
     split = _split(folder)
     got = _gather(folder, grid, split)
     classes = folder.brief.data.classes
-    found = mixture.estimate(*mixture.pool(got.read(folder)), len(classes)) if got.releases else None
+    found = mixture.estimate(*got.pools(folder), len(classes))
     details |= {"releases": len(got.releases), "releases_asked_for": got.asked, "missing": sorted(got.missing)}
     if found is None:
-        why = "the noise hides every class" if got.releases else f"no centroids came: {first_reason(got.missing)}"
+        why = f"too few centroids came: {first_reason(got.missing)}" if got.missing else "the noise hides every class"
         if new and not new.label and not got.staged:
             raise Refused(f"{why}.")
         return Candidate("suppressed", got.staged, details=details | {"note": f"No filter was fitted, as {why}."})
@@ -108,6 +108,7 @@ def _refit(strategy: Averaging, grid: Grid, marks: Sequence[Artefact], new: Targ
         "filter": "fitted",
         "split": split.name,
         "hidden_classes": [classes[position] for position in hidden],
+        "pushed_away": [classes[c] for c in found.labels[found.pushed & (found.shares > 0)].unique().tolist()],
         "signal": round(found.trust, 3),
         "noise": "seeded, as this is a simulation" if seeded else "from each site's operating system",
     }

@@ -12,6 +12,7 @@ from fedunlearn.data.sources import open_source
 from fedunlearn.fedup.messages import Released
 from fedunlearn.models.state import sha256
 from simulations.demo import EXPERIMENT
+from simulations.scenarios import scenario
 
 
 def held_out(run):
@@ -93,7 +94,7 @@ def test_with_centroids_uploaded_after_training_no_client_is_needed(train, tampe
 
     run = fedunlearn.Run(train(fedup__upload="after-training").path, tampered(offline))
     details = run.forget("2", method="fedup").details
-    assert (details["filter"], details["releases"], details["releases_asked_for"]) == ("fitted", 4, 0)
+    assert (details["filter"], details["releases"], details["releases_asked_for"]) == ("fitted", 5, 0)
 
 
 def test_exports_are_the_filtered_model_and_cannot_pass_for_the_bare_one(run, tmp_path):
@@ -194,3 +195,28 @@ def test_the_command_says_first_that_nothing_is_erased_and_ray_gives_the_same_fi
     assert first_line.startswith("Suppressed, not erased: the weights still hold") and "--method retrain" in first_line
     assert run.model_sha256 == expected.model_after
     assert cli("restore", run.path, last.split()[1], "--json")["model_after"] == expected.model_before
+
+
+def test_erasing_someone_else_leaves_a_suppression_reversible(run, train):
+    suppressions = [run.forget("2", method="fedup"), run.forget("4", samples=some_rows(run, "4"), method="fedup")]
+    run.forget("3", method="retrain")
+    for request in suppressions:
+        run.restore(request.id)
+    assert run.model_sha256 == train(exclude="3").model_sha256
+
+
+def test_suppressing_backdoored_rows_pushes_the_backdoor_away_and_honest_rows_cost_nothing(train, shared_data):
+    run = train(
+        data__source=shared_data / "mnist.npz",
+        data__limit=6000,
+        data__partition="iid",
+        scenario__name="rows",
+        rounds=14,
+    )
+    brief, test = run.folder.brief, held_out(run)
+    story, source = scenario(brief.settings, brief.data), open_source(brief.settings)
+    clean, stamped = accuracy(run.model(), test), story.probe(test)
+    honest = run.forget("1", samples=source.holding("1", brief.data).train.ids[:600], method="fedup")
+    assert honest.details["pushed_away"] == [] and accuracy(run.model(), stamped) > 0.8
+    assert run.forget("3", samples=story.target(source).samples, method="fedup").details["pushed_away"] == [0]
+    assert accuracy(run.model(), stamped) < 0.2 and accuracy(run.model(), test) > clean - 0.03

@@ -243,3 +243,10 @@ def test_nothing_is_computed_from_an_altered_file(run):
         run.forget("1")
     assert run.model_sha256 == before
     assert run.forget("1", method="retrain").state == "done"
+
+
+def test_a_request_that_meets_an_unexpected_error_fails_and_blocks_no_other(run, monkeypatch):
+    monkeypatch.setattr(secant, "fit", lambda *arguments: 1 / 0)
+    with pytest.raises(fedunlearn.FedUnlearnError, match="division by zero"):
+        run.forget("1")
+    assert run.forget("1", method="retrain").state == "done"

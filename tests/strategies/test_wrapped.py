@@ -1,7 +1,5 @@
 import importlib
-import os
 import shutil
-import signal
 import subprocess
 import sys
 from pathlib import Path

@@ -75,9 +75,9 @@ class Erasure:
 
     def _begin(self, replay: int) -> int:
         """Where to start so that `replay` rounds have somebody in them, but no further back than helps."""
-        eligible = self.strategy.folder.standing().eligible
+        retained = self.strategy.folder.standing().retained
         floor = max(self.log.last_exact(self.first - 1) + 1, self.log.oldest)
-        peopled = (t for t in range(self.log.rounds, floor, -1) if not eligible.isdisjoint(self.log.cohort(t)))
+        peopled = (t for t in range(self.log.rounds, floor, -1) if not retained.isdisjoint(self.log.cohort(t)))
         return next(itertools.islice(peopled, min(replay - 1, self.log.rounds), None), floor)
 
     def _sweep_until(self, begin: int, strength: float) -> Point:

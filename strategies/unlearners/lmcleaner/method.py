@@ -121,7 +121,7 @@ def _responses(folder: RunFolder, log: RoundLog, request: Request) -> Responses:
     rows = encoding.encode(files.read_inputs(settings.lmcleaner.rows, settings, folder.brief.data), folder.brief.data)
     model, curvature = rebuild(folder.brief).to(log.device), Curvature(mode, settings.lmcleaner.damping)
     return ServerRows(
-        log, folder.standing().eligible, model, rows, curvature, settings.local, loss_function(folder.brief)
+        log, folder.standing().retained, model, rows, curvature, settings.local, loss_function(folder.brief)
     )
 
 

@@ -66,17 +66,27 @@ def test_a_server_that_asks_for_weaker_privacy_is_refused(tmp_path, asked):
         Budget(tmp_path, 99, 4, 1e-5).spend(*asked)
 
 
-def test_the_server_recovers_the_classes_from_noisy_releases_and_sees_which_is_absent():
-    draw, rng = torch.Generator().manual_seed(0), np.random.default_rng(0)
-    centres = 30 * torch.eye(3, 8) - 5
+CENTRES = 30 * torch.eye(3, 8) - 5
 
-    def client():
+
+def pool_of(clients, centres):
+    draw, rng, pool = torch.Generator().manual_seed(clients), np.random.default_rng(clients), mixture.Pool()
+    for _ in range(clients):
         labels = torch.randint(2, (2000,), generator=draw)
         exact = release.summarise(centres[labels] + 2 * torch.randn(2000, 8, generator=draw), labels, 3, 1)
-        return release.privatise(exact, 1.0, rng.bytes), 1.0
+        pool.add(release.privatise(exact, 1.0, rng.bytes), 1.0)
+    return pool
 
-    found = mixture.estimate(*mixture.pool(client() for _ in range(4)), classes=3)
-    features, labels = found.draw(4000, draw)
+
+def test_the_server_recovers_the_classes_from_noisy_releases_and_sees_which_is_absent():
+    found = mixture.estimate(pool_of(4, CENTRES), mixture.Pool(), classes=3)
+    features, labels, _ = found.draw(4000, torch.Generator().manual_seed(0))
     assert found.absent == [2] and found.trust > 0.99 and set(labels.tolist()) == {0, 1}
-    assert (features[labels == 0].mean(0) - centres[0]).norm() < 0.1 * centres[0].norm()
+    assert (features[labels == 0].mean(0) - CENTRES[0]).norm() < 0.1 * CENTRES[0].norm()
     assert features[labels == 0, 3:].std() == pytest.approx(2, rel=0.25)
+
+
+def test_only_suppressed_rows_that_stand_off_from_their_class_are_pushed_away():
+    found = mixture.estimate(pool_of(4, CENTRES), pool_of(1, CENTRES[[0, 2]]), classes=3)
+    _, labels, pushed = found.draw(1000, torch.Generator().manual_seed(0))
+    assert set(labels[pushed].tolist()) == {1}

@@ -55,9 +55,7 @@ def test_low_rank_finds_the_top_eigenvalue_and_is_exact_along_its_start(problem)
     objective, theta, _, ggn = problem
     found = dense(Curvature("low_rank", rank=8).at(objective, theta, start=theta), 24)
     assert torch.linalg.matrix_rank(found) == 8
-    torch.testing.assert_close(
-        torch.linalg.eigvalsh(found)[-1], torch.linalg.eigvalsh(ggn)[-1], rtol=1e-3, atol=0
-    )
+    torch.testing.assert_close(torch.linalg.eigvalsh(found)[-1], torch.linalg.eigvalsh(ggn)[-1], rtol=1e-3, atol=0)
     torch.testing.assert_close(found @ theta, ggn @ theta)
 
 
@@ -88,9 +86,7 @@ class Awkward(nn.Module):
 def awkward(dtype):
     torch.manual_seed(0)
     tokens = torch.randint(5, (6, 3))
-    return objective_of(
-        Awkward().to(dtype), lambda model: cross_entropy(model(tokens)["logits"], tokens[:, 0])
-    )
+    return objective_of(Awkward().to(dtype), lambda model: cross_entropy(model(tokens)["logits"], tokens[:, 0]))
 
 
 def test_exact_is_the_derivative_of_the_gradient_on_an_awkward_model():
