@@ -23,17 +23,17 @@ class SiteGrid(ClientGrid):
         super().__init__()
         self._folder, self._sites = folder, sites
         self._grace_ends, self._deserted = time.monotonic() + GRACE_SECONDS, False
-        self._eligible: tuple[float, frozenset[str]] = 0.0, frozenset()
+        self._retained: tuple[float, frozenset[str]] = 0.0, frozenset()
         self._awaited: set[str] = set()
 
     def online(self) -> set[str]:
-        """A site that is barred is as good as offline, and so gets no messages."""
+        """A site that is to be erased is as good as offline, and so gets no messages."""
         while True:
-            eligible = self._folder.standing().eligible
-            online = self._sites.online() & eligible
+            standing = self._folder.standing()
+            online = self._sites.online() & standing.retained
             if online and self._deserted:
                 self._grace_ends, self._deserted = time.monotonic() + GRACE_SECONDS, False
-            if online == eligible:
+            if online >= standing.eligible:
                 self._grace_ends = 0.0
             if time.monotonic() >= self._grace_ends:
                 self._deserted = not online
@@ -43,7 +43,7 @@ class SiteGrid(ClientGrid):
     def ready(self) -> bool:
         online, eligible = self.online(), self._folder.standing().eligible
         begun = bool(self._folder.database.fact("served").get("rounds"))
-        ready = len(online) >= self._sites.config.quorum(len(eligible), begun)
+        ready = len(online & eligible) >= self._sites.config.quorum(len(eligible), begun)
         if (awaited := set() if ready else set(eligible - online)) != self._awaited:
             self._awaited = awaited
             if awaited:
@@ -52,7 +52,7 @@ class SiteGrid(ClientGrid):
 
     def deliver(self, messages: Sequence[tuple[str, Message]], timeout: float | None) -> Iterator[Message]:
         timeout, model_bytes = timeout or self._folder.settings.timeout, 4 * self._folder.brief.layout.size
-        self._eligible = 0.0, frozenset()
+        self._retained = 0.0, frozenset()
         while messages:  # a site takes one message at a time
             turn = dict(reversed(messages))
             messages = [(client, message) for client, message in messages if turn[client] is not message]
@@ -62,9 +62,9 @@ class SiteGrid(ClientGrid):
                 yield Message(body, reply_to=turn[client])
 
     def _wanted(self, client: str) -> bool:
-        if time.monotonic() - self._eligible[0] > POLL_SECONDS:
-            self._eligible = time.monotonic(), self._folder.standing().eligible
-        return client in self._eligible[1]
+        if time.monotonic() - self._retained[0] > POLL_SECONDS:
+            self._retained = time.monotonic(), self._folder.standing().retained
+        return client in self._retained[1]
 
     def extend_roster(self) -> None:
         """With the sites that have been added to the deployment."""

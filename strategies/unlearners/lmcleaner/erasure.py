@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,9 +24,6 @@ from strategies.unlearners.lmcleaner.masking import Masking
 
 logger = logging.getLogger("fedunlearn")
 
-WEAK = 0.2
-"""Too much contraction puts forgotten data back where training never looks again. Too little does damage that real
-rounds repair, or that the check sees. So where real rounds follow, start well below the fitted `c`."""
 QUORUM = 2 / 3
 """The share of a round's rows that must answer for its replay to stand in for it."""
 
@@ -38,6 +35,8 @@ class Erasure:
     first: int
     """The first round that the target touched."""
     sweep: Sweep | None = None
+    strengths: Sequence[float] = (1.0,)
+    """Of the curvature, in the order to try them. The last is the best guess."""
     masking: Masking | None = None
     notes: dict[str, Any] = field(default_factory=dict)
     _client_rounds: int = 0
@@ -49,14 +48,16 @@ class Erasure:
         return self.strategy.log
 
     def swept(self, note: str, **details: object) -> Candidate:
-        """From the log alone, with the curvature as fitted."""
-        self._sweep_until(self.log.rounds + 1, strength=1.0)
-        return self._candidate({"strength": 1.0, "replayed": 0, "checked": False, "note": note} | details)
+        """From the log alone."""
+        self._sweep_until(self.log.rounds + 1, self.strengths[-1])
+        return self._candidate(
+            {"strength": self.strengths[-1], "replayed": 0, "checked": False, "note": note} | details
+        )
 
-    def replayed(self, replay: int, weaken: bool = False) -> Candidate:
+    def replayed(self, replay: int) -> Candidate:
         if not any(self.grid.get_node_ids()):
             raise NoClientAnswered("no client is online.")
-        for strength, rounds in self._ladder(replay, weaken):
+        for strength, rounds in self._ladder(replay):
             begin = self._begin(rounds)
             record = {"strength": strength, "replayed": self.log.rounds - begin + 1}
             if self._attempt(strength, begin, record):
@@ -67,11 +68,11 @@ class Erasure:
             logger.info("With %d rounds replayed the correction failed its check. Escalating.", rounds)
         raise FedUnlearnError("training diverges without the target, even when every round is run again.")
 
-    def _ladder(self, replay: int, weaken: bool) -> Iterator[tuple[float, int]]:
-        if weaken and self._begin(replay) > self.first:
-            yield WEAK, replay
+    def _ladder(self, replay: int) -> Iterator[tuple[float, int]]:
+        if self._begin(replay) > self.first:
+            yield from ((strength, replay) for strength in self.strengths[:-1])
         for power in itertools.count():
-            yield 1.0, replay * 4**power
+            yield self.strengths[-1], replay * 4**power
 
     def _begin(self, replay: int) -> int:
         """Where to start so that `replay` rounds have somebody in them, but no further back than helps."""

@@ -16,6 +16,7 @@ from fedunlearn.lmcleaner.server_rows import ServerRows
 from fedunlearn.lmcleaner.sweep import Responses, Sweep
 from fedunlearn.losses import loss_function
 from fedunlearn.models.building import rebuild
+from fedunlearn.rules import OPTIMISERS
 from fedunlearn.settings.definition import CurvatureMode
 from strategies.averaging import Averaging
 from strategies.calls import NoClientAnswered
@@ -25,6 +26,11 @@ from strategies.unlearners.lmcleaner.masking import Masking
 from strategies.unlearners.lmcleaner.redoing import redo
 
 REPLAY = 2
+STRENGTHS: tuple[float, ...] = (0.2, 1.0)
+"""Of `secant`'s fit. Too much contraction puts forgotten data back where training never looks again. Too little does
+damage that real rounds repair, or that the check sees. So where real rounds follow, start well below the fit."""
+STATEFUL_STRENGTHS = (3.0,)
+"""A server optimiser carries the sweep's damage in its state, and a few real rounds do not repair it."""
 
 
 class LMCleaner(Unlearner[Averaging]):
@@ -95,11 +101,13 @@ class LMCleaner(Unlearner[Averaging]):
         )
         notes: dict[str, Any] = {"curvature": _mode(folder, request)}
         notes |= {"rounds_redone_by_the_client": len(swept)} if request.target.samples else {}
-        erasure = Erasure(strategy, grid, rounds.start, sweep, Masking.of(folder, request), notes)
+        strengths = STATEFUL_STRENGTHS if folder.settings.strategy in OPTIMISERS else STRENGTHS
+        strengths = strengths if notes["curvature"] == "secant" else (1.0,)
+        erasure = Erasure(strategy, grid, rounds.start, sweep, strengths, Masking.of(folder, request), notes)
         if not replay:
             return erasure.swept("Nothing was replayed or checked, as asked.")
         try:
-            return erasure.replayed(replay, weaken=notes["curvature"] == "secant")
+            return erasure.replayed(replay)
         except NoClientAnswered as error:
             if request.epsilon or request.target.samples or not _can_sweep(responses, rounds):
                 raise FedUnlearnError(f"this erasure cannot be made from the log alone, and {error}") from None
