@@ -33,7 +33,8 @@ its own ensemble, and is measured against its own retrain. This page is written 
 python benchmarks/results_page.py --data DATA_FOLDER
 ```
 
-here on {cores} cores ({machine}), one thread for each method. Other work shared those cores, so compare cost by rounds.
+here on {cores} cores ({machine}), one thread for each method. Seconds are wall time, and swing
+with any other load; rounds of clients' work do not. At these sizes a sweep takes as long as several rounds.
 
 ## LMCleaner against its best rival
 

@@ -1,4 +1,5 @@
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -6,9 +7,11 @@ import torch
 import fedunlearn
 from fedunlearn.ledger.request import Target
 from simulations.demo import EXPERIMENT
+from simulations.engines.local import local_grid
 from simulations.studies.material import Material
 from simulations.studies.panel import Panel
 from simulations.studies.references import Retrainer
+from strategies.loop import Loop
 
 TARGETS = [Target(clients=["3"])]
 
@@ -69,3 +72,14 @@ def test_a_deployed_run_gets_only_what_its_sites_computed(run):
     run.folder.amend(deployed=True)
     found = run.audit()
     assert found.checks[receipt.id]["loss_ratio"] == receipt.details["loss_ratio"] and "only what" in found.note
+
+
+def test_a_running_server_has_its_sites_score_the_served_model(train, client_files, wait_for):
+    run = train(data__source=client_files("a", "b", "c", rows=100))
+    run.forget("a", replay=0)
+    run.folder.amend(deployed=True)
+    assert run.audit().accuracy is None
+    with ThreadPoolExecutor() as pool, run.folder.hold(), local_grid(run.folder) as grid:
+        found, loop = pool.submit(run.audit), Loop(run.folder, grid)
+        wait_for(lambda: loop.serve() or found.done())
+    assert found.result().accuracy > 0.8

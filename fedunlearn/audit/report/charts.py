@@ -44,7 +44,9 @@ def curves(axes: Axes, study: Study) -> None:
     axes.plot(seed.retrained_curve, color=GREY, linestyle="--", label="retrained without it")
     for trial in [trial for trial in seed.trials if trial.curve][:1]:
         axes.plot(trial.curve, color=BLUE, label=f"the log after {trial.method}")
-    rounds = sorted({r.round for trial in seed.trials for r in trial.receipts if r.round is not None})
+    rounds = sorted(
+        {r.round for trial in seed.trials for r in trial.receipts if r.round is not None and r.method != "purge"}
+    )
     for position, number in enumerate(rounds):
         axes.axvline(number, color="black", linewidth=0.8, label=None if position else "request")
     axes.set(xlabel="round", ylabel="test accuracy")
