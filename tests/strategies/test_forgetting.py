@@ -250,3 +250,11 @@ def test_a_request_that_meets_an_unexpected_error_fails_and_blocks_no_other(run,
     with pytest.raises(fedunlearn.FedUnlearnError, match="division by zero"):
         run.forget("1")
     assert run.forget("1", method="retrain").state == "done"
+
+
+def test_a_correction_that_blows_up_is_not_published_even_unchecked(run, monkeypatch):
+    monkeypatch.setattr(secant.Secant, "response", lambda self, strength=1.0: lambda v: 3 * v)
+    before = run.model_sha256
+    with pytest.raises(fedunlearn.FedUnlearnError, match="blew up"):
+        run.forget("1", replay=0)
+    assert run.model_sha256 == before

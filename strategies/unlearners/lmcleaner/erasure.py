@@ -24,6 +24,8 @@ from strategies.unlearners.lmcleaner.masking import Masking
 
 logger = logging.getLogger("fedunlearn")
 
+BLOWN_UP = 3.0
+"""Leaving data out never makes the weights this many times longer. It is all that the log alone can check."""
 QUORUM = 2 / 3
 """The share of a round's rows that must answer for its replay to stand in for it."""
 
@@ -49,7 +51,10 @@ class Erasure:
 
     def swept(self, note: str, **details: object) -> Candidate:
         """From the log alone."""
-        self._sweep_until(self.log.rounds + 1, self.strengths[-1])
+        size = self.log.layout.weights_size
+        swept, logged = self._sweep_until(self.log.rounds + 1, self.strengths[-1]), self.log.checkpoint(self.log.rounds)
+        if swept.weights[:size].norm() > BLOWN_UP * logged.weights[:size].norm():
+            raise FedUnlearnError("the correction blew up. Let it replay rounds, or use secant curvature.")
         return self._candidate(
             {"strength": self.strengths[-1], "replayed": 0, "checked": False, "note": note} | details
         )
