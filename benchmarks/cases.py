@@ -12,6 +12,7 @@ TRANSFORMER = {"model.name": "transformer"}
 # The experiment file, the name in the data folder, and any other settings.
 CASES = {
     "digits": ("digits-backdoor.toml", None, {}),
+    "digits-cnn": ("digits-backdoor.toml", None, CNN | {"local.lr": 0.02, "local.epochs": 1}),
     "mnist": (None, "mnist.npz", {"data.limit": 12000}),
     "mnist-mlp": (None, "mnist.npz", {}),
     "mnist-cnn": (None, "mnist.npz", CNN),

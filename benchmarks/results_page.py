@@ -81,7 +81,7 @@ def main():
             study = fedunlearn.compare(out=out, settings=settings, seeds=arguments.seeds, engine=arguments.engine)
             duels.append([f"{case}, {heading.lower()}", *duel(study)])
             held = sum(seed.took_hold for seed in study.seeds)
-            sections.append(f"### {heading}\n\nThe client left a clear mark on {held} of {len(study.seeds)} seeds.")
+            sections.append(f"### {heading}\n\nWhat the client taught took hold on {held} of {len(study.seeds)} seeds.")
             sections.append(markdown(tables.summary(study)))
             print(*duels[-1], sep=" | ", flush=True)
     introduction = INTRODUCTION.format(seeds=arguments.seeds, cores=os.cpu_count(), machine=platform.machine())

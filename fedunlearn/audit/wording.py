@@ -12,7 +12,7 @@ def verdict(study: Study) -> list[str]:
     lines = _of_one(trials[0]) if len(trials) == 1 else _of_many(study)
     if idle := [str(seed.seed) for seed in study.seeds if not seed.took_hold and seed.before]:
         lines.append(
-            f"On seed {', '.join(idle)} the target left little mark on the model, so there was little to forget."
+            f"On seed {', '.join(idle)} the model barely learnt what the target taught, so its removal shows little."
         )
     return [*lines, *(f"{trial.method} failed: {trial.error}" for trial in trials if trial.error), *study.notes]
 

@@ -27,12 +27,14 @@ class LoggedPairs:
     log: RoundLog
     trusted: Set[str]
     """The clients that curvature may learn from: never the target, nor any other that has asked to go."""
+    convolution: float = 1.0
+    """The strength for convolutions, whatever the other layers get."""
 
     def evidence(self, rounds: range) -> float:
         return len(self.around(rounds)) / ENOUGH_PAIRS
 
     def during(self, segment: range, strength: float) -> Callable[[int], Response]:
-        response = self._fit(self.around(segment)).response(strength)
+        response = self._fit(self.around(segment)).response(strength, self.convolution)
         return lambda number: response
 
     def around(self, segment: range) -> list[Pair]:

@@ -39,9 +39,10 @@ class Secant:
     bases: list[Basis]
     c: float
 
-    def response(self, strength: float = 1.0) -> Response:
-        """`v ↦ (J - I) v`, with `c` weakened to `strength` of the fit."""
-        factors = [torch.expm1(-strength * self.c * basis.x) for basis in self.bases]
+    def response(self, strength: float = 1.0, convolution: float = 1.0) -> Response:
+        """`v ↦ (J - I) v`, with the fitted `c` times `convolution` in convolutions, and times `strength` elsewhere."""
+        shares = [convolution if len(basis.layer[0].shape) > 2 else strength for basis in self.bases]
+        factors = [torch.expm1(-share * self.c * basis.x) for share, basis in zip(shares, self.bases, strict=True)]
 
         def respond(v: Tensor) -> Tensor:
             shift = torch.zeros_like(v)

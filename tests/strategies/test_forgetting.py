@@ -161,14 +161,14 @@ def test_inside_the_window_lmcleaner_works(train):
 
 
 def test_a_correction_that_fails_its_check_escalates_up_to_retraining(train, run, monkeypatch):
-    monkeypatch.setattr(secant.Secant, "response", lambda self, strength=1.0: lambda v: 2 * v)  # v triples each round
+    monkeypatch.setattr(secant.Secant, "response", lambda *arguments: lambda v: 2 * v)  # v triples each round
     receipt = run.forget("1")
     assert [attempt["loss_ratio"] > check.MOST_LOSS_RATIO for attempt in receipt.details["rejected"]] == [True] * 2
     assert (receipt.guarantee, receipt.model_after) == ("exact", train(exclude="1").model_sha256)
 
 
 def test_a_correction_that_is_not_finite_is_never_published(run, monkeypatch):
-    monkeypatch.setattr(secant.Secant, "response", lambda self, strength=1.0: lambda v: v * torch.inf)
+    monkeypatch.setattr(secant.Secant, "response", lambda *arguments: lambda v: v * torch.inf)
     before = run.model_sha256
     with pytest.raises(fedunlearn.FedUnlearnError, match="not finite"):
         run.forget("1", replay=0)
@@ -253,8 +253,18 @@ def test_a_request_that_meets_an_unexpected_error_fails_and_blocks_no_other(run,
 
 
 def test_a_correction_that_blows_up_is_not_published_even_unchecked(run, monkeypatch):
-    monkeypatch.setattr(secant.Secant, "response", lambda self, strength=1.0: lambda v: 3 * v)
+    monkeypatch.setattr(secant.Secant, "response", lambda *arguments: lambda v: 3 * v)
     before = run.model_sha256
     with pytest.raises(fedunlearn.FedUnlearnError, match="blew up"):
         run.forget("1", replay=0)
     assert run.model_sha256 == before
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_backdoor_does_not_stay_in_convolutions(tmp_path, seed):
+    cnn = {"model.name": "cnn", "local.momentum": 0.9, "local.lr": 0.02, "local.epochs": 1, "seed": seed}
+    run = fedunlearn.train(EXPERIMENT, out=tmp_path, settings=cnn)
+    yardstick = Yardstick(run.folder)
+    before, retrained = yardstick.score(run.model()), yardstick.score(yardstick.reference)
+    assert run.forget("3").client_rounds <= 4
+    assert before.backdoor > 0.5 and yardstick.score(run.model()).backdoor <= retrained.backdoor + 0.02

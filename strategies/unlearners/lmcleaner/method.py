@@ -1,6 +1,7 @@
 """What a request to LMCleaner turns into."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 from flwr.serverapp import Grid
@@ -26,10 +27,23 @@ from strategies.unlearners.lmcleaner.masking import Masking
 from strategies.unlearners.lmcleaner.redoing import redo
 
 REPLAY = 2
-STRENGTHS: tuple[float, ...] = (0.2, 1.0)
-"""Of `secant`'s fit. Too much contraction puts forgotten data back where training never looks again. Too little does
-damage that real rounds repair, or that the check sees. So where real rounds follow, start well below the fit."""
-STATEFUL_STRENGTHS = (3.0,)
+
+
+@dataclass(frozen=True)
+class Strengths:
+    """Shares of `secant`'s fitted contraction.
+
+    Too much puts forgotten data back where training never looks again, which no check can see. Too little does damage
+    that real rounds repair, or that the check does see. So where real rounds follow, start well below the fit.
+    """
+
+    to_try: tuple[float, ...]
+    convolution: float
+    """A convolution's few weights are used at every position, so all of its directions look busy to the fit."""
+
+
+PLAIN = Strengths(to_try=(0.2, 1.0), convolution=0.05)
+STATEFUL = Strengths(to_try=(3.0,), convolution=0.5)
 """A server optimiser carries the sweep's damage in its state, and a few real rounds do not repair it."""
 
 
@@ -101,8 +115,7 @@ class LMCleaner(Unlearner[Averaging]):
         )
         notes: dict[str, Any] = {"curvature": _mode(folder, request)}
         notes |= {"rounds_redone_by_the_client": len(swept)} if request.target.samples else {}
-        strengths = STATEFUL_STRENGTHS if folder.settings.strategy in OPTIMISERS else STRENGTHS
-        strengths = strengths if notes["curvature"] == "secant" else (1.0,)
+        strengths = _strengths(folder).to_try if notes["curvature"] == "secant" else (1.0,)
         erasure = Erasure(strategy, grid, rounds.start, sweep, strengths, Masking.of(folder, request), notes)
         if not replay:
             return erasure.swept("Nothing was replayed or checked, as asked.")
@@ -118,6 +131,10 @@ def _mode(folder: RunFolder, request: Request) -> CurvatureMode:
     return request.curvature or folder.settings.lmcleaner.curvature
 
 
+def _strengths(folder: RunFolder) -> Strengths:
+    return STATEFUL if folder.settings.strategy in OPTIMISERS else PLAIN
+
+
 def _trusted(folder: RunFolder, request: Request) -> frozenset[str]:
     return folder.standing().eligible.difference(request.target.clients or ())
 
@@ -125,7 +142,7 @@ def _trusted(folder: RunFolder, request: Request) -> frozenset[str]:
 def _responses(folder: RunFolder, log: RoundLog, request: Request) -> Responses:
     settings, mode = folder.settings, _mode(folder, request)
     if mode == "secant":
-        return LoggedPairs(log, _trusted(folder, request))
+        return LoggedPairs(log, _trusted(folder, request), _strengths(folder).convolution)
     rows = encoding.encode(files.read_inputs(settings.lmcleaner.rows, settings, folder.brief.data), folder.brief.data)
     model, curvature = rebuild(folder.brief).to(log.device), Curvature(mode, settings.lmcleaner.damping)
     return ServerRows(
