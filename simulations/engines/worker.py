@@ -25,34 +25,41 @@ class Worker:
     def __init__(self, client_app: ClientApp | None = None) -> None:
         allow_messages()
         self._app = client_app or app.build(Holdings(), HANDLERS | {Experiment: leaver.experiment})
-        self._jobs = self._start_thread()
+        self._start_thread()
 
     def run(self, packed: RecordDict) -> RecordDict:
         return pack([self._await(item) for item in unpack(packed)])
 
     def close(self) -> None:
+        """Wait for an idle thread to end: one that is still freeing tensors when Python exits aborts the process."""
         self._jobs.put(None)
+        if not self._busy:
+            self._thread.join()
 
     def _await(self, item: Item) -> Item:
         result: Future[Item] = Future()
+        self._busy = True
         self._jobs.put((item, result))
         timeout = float(item.header["timeout"])
         try:
-            return result.result(timeout)
+            answer = result.result(timeout)
         except TimeoutError:
             self.close()
-            self._jobs = self._start_thread()
-            return Item({"error": f"no reply within the timeout of {timeout:g} s"})
+            self._start_thread()
+            answer = Item({"error": f"no reply within the timeout of {timeout:g} s"})
+        self._busy = False
+        return answer
 
-    def _start_thread(self) -> "queue.SimpleQueue[Job | None]":
+    def _start_thread(self) -> None:
         jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
 
         def work() -> None:
             while job := jobs.get():
                 job[1].set_result(self._answer(job[0]))
 
-        threading.Thread(target=work, name="simulated clients", daemon=True).start()
-        return jobs
+        self._jobs, self._busy = jobs, False
+        self._thread = threading.Thread(target=work, name="simulated clients", daemon=True)
+        self._thread.start()
 
     def _answer(self, item: Item) -> Item:
         client = item.header["client"]

@@ -2,6 +2,7 @@ import re
 import shutil
 import subprocess
 import sys
+import threading
 import tomllib
 from pathlib import Path
 
@@ -90,3 +91,9 @@ def test_run_config_changes_it_and_many_clients_pack_onto_three_nodes(flwr_run, 
     )
     settings = {"rounds": 2, "data.clients": 50, "fraction": 0.5, "model.name": "cnn"}
     assert run.model_sha256 == fedunlearn.train(EXPERIMENT, out=tmp_path / "local", settings=settings).model_sha256
+
+
+def test_no_client_thread_outlives_training(train):
+    before = set(threading.enumerate())
+    train(rounds=1)
+    assert set(threading.enumerate()) <= before
