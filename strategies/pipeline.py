@@ -9,7 +9,7 @@ import json
 import logging
 import sqlite3
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from flwr.serverapp import Grid
 
@@ -43,7 +43,7 @@ def follow_up(strategy: RunStrategy, grid: Grid) -> None:
     """Replay and check the erasures that were made with nobody online, if enough clients now answer."""
     folder, started = strategy.folder, time.perf_counter()
     owed = folder.standing().unchecked
-    batch = [request.sequel("follow-up", request.asked_by).but(state="running") for request in owed]
+    batch = _follow_ups(owed)
     earliest = batch[0].but(details=min((r.details for r in owed), key=lambda details: details["from_round"]))
     try:
         batch = _publish(folder, batch, unlearner(folder, earliest.method).unlearn(strategy, grid, earliest), started)
@@ -60,12 +60,15 @@ def after_training(strategy: RunStrategy, grid: Grid) -> None:
     for method in available(folder).values():
         started = time.perf_counter()
         if candidate := method.after_training(strategy, grid):
-            owed = map(folder.requests.get, candidate.follows_up)
-            if batch := [request.sequel("follow-up", request.asked_by).but(state="running") for request in owed]:
+            if batch := _follow_ups(map(folder.requests.get, candidate.follows_up)):
                 _close(folder, _publish(folder, batch, candidate, started), started)
             else:
                 publish(folder, candidate.staged)
                 folder.store.sweep()
+
+
+def _follow_ups(owed: Iterable[Request]) -> list[Request]:
+    return [request.sequel("follow-up", request.asked_by).but(state="running") for request in owed]
 
 
 def _share(first: Request, other: Request) -> bool:
