@@ -9,9 +9,20 @@ from simulations.demo import EXPERIMENT
 
 CNN = {"model.name": "cnn", "local.momentum": 0.9, "local.lr": 0.01}
 TRANSFORMER = {"model.name": "transformer"}
+ADAM = {"local.optimizer": "adam", "local.lr": 0.002}
+ADAPTERS = {
+    "model.name": "hf:google/bert_uncased_L-2_H-128_A-2",
+    "model.tune": "adapters",
+    "data.shape": "24",
+    "data.limit": 3000,
+    "local.lr": 0.003,
+    "local.batch-size": 16,
+}
+MANY = {"data.limit": 30000, "data.clients": 100, "fraction": 0.1, "rounds": 200}
 # The experiment file, the name in the data folder, and any other settings.
 CASES = {
     "digits": ("digits-backdoor.toml", None, {}),
+    "digits-undertrained": (None, None, {}),
     "digits-cnn": ("digits-backdoor.toml", None, CNN | {"local.lr": 0.02, "local.epochs": 1}),
     "mnist": (None, "mnist.npz", {"data.limit": 12000}),
     "mnist-mlp": (None, "mnist.npz", {}),
@@ -20,7 +31,11 @@ CASES = {
     "cifar10-resnet": ("cifar10.toml", "cifar10-18k", {"model.name": "resnet", "data.limit": 8000, "rounds": 30}),
     "ag-news": ("ag-news.toml", "ag-news-7600.csv", {}),
     "ag-news-sgd": ("ag-news.toml", "ag-news-7600.csv", TRANSFORMER),
-    "ag-news-adam": ("ag-news.toml", "ag-news-7600.csv", TRANSFORMER | {"local.optimizer": "adam", "local.lr": 0.002}),
+    "ag-news-adam": ("ag-news.toml", "ag-news-7600.csv", TRANSFORMER | ADAM),
+    "ag-news-adapters": ("ag-news.toml", "ag-news-7600.csv", ADAM | ADAPTERS),
+    "mnist-many": (None, "mnist.npz", MANY),
+    "mnist-skewed": (None, "mnist.npz", {"data.limit": 12000, "data.alpha": 0.1}),
+    "mnist-lopsided": (None, "mnist.npz", {"data.limit": 12000}),  # dealt out by forgetting.py
 }
 
 

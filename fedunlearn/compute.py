@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 
 from fedunlearn.errors import Refused
@@ -40,6 +41,11 @@ def seeded(seed: int) -> Iterator[None]:
         if gpus:
             torch.cuda.manual_seed(seed)
         yield
+
+
+def empty(shape: tuple[int, ...], on: torch.device, kind: type[np.number] = np.float32) -> torch.Tensor:
+    """For large tensors. NumPy asks for huge pages, and faulting small ones in takes longer than most arithmetic."""
+    return torch.from_numpy(np.empty(shape, kind)).to(on)
 
 
 def finite(tensor: torch.Tensor) -> bool:

@@ -19,7 +19,7 @@ def forget(
     label: Annotated[str | None, Option("--class", metavar="LABEL", help="A class to forget.")] = None,
     transfer_rows: Annotated[Path | None, Option(metavar="FILE", help="Rows of a purge run's transfer set.")] = None,
     method: Annotated[str | None, Option(help="lmcleaner, fedup, purge or retrain.")] = None,
-    replay: Annotated[int | None, Option(help="Rounds that lmcleaner runs again for real. [default: 2]")] = None,
+    replay: Annotated[int | None, Option(help="Rounds that lmcleaner runs again. [default: 2 to a fifth]")] = None,
     curvature: Annotated[str | None, Option(help="secant, or with server rows ggn, diag, low_rank, exact.")] = None,
     hold: Annotated[bool, Option("--hold", help="Keep the old state until `commit`, so `restore` can undo.")] = False,
     epsilon: Annotated[float | None, Option(help="Have lmcleaner add noise for (ε, δ)-unlearning.")] = None,

@@ -15,6 +15,9 @@ def show(receipt: "Request", json: bool) -> None:
             print(f"  {name.replace('_', ' ')}: {value}")
     else:
         print(_headline(receipt), *(receipt.details[n] for n in ("note", "hold") if n in receipt.details), sep="\n")
+        if "quality" in (details := receipt.details):
+            gap = f"an estimated {details['gap_left']:.1%} of the gap to retraining is left"
+            print(f"quality  {details['quality']}, judged by {details['judged_by']}: {gap}")
         print(f"model    {receipt.model_after}\nreceipt  {receipt.id}")
 
 

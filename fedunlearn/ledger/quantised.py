@@ -1,28 +1,44 @@
 """Updates in 8 bits: a scale for each row of each weight, and rounding that is right on average."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fedunlearn import compute
 from fedunlearn.models.layout import Layout, Slot
+
+BLOCK = 2**17
+"""Values that are worked on at once, so that they stay in the processor's cache."""
 
 
 def quantise(updates: Tensor, layout: Layout, rng: np.random.Generator) -> dict[str, Tensor]:
     """`updates` has a row for each client. Statistics are few and delicate, and stay in float32."""
-    codes = torch.empty((len(updates), layout.weights_size), dtype=torch.int8, device=updates.device)
+    codes = compute.empty((len(updates), layout.weights_size), updates.device, np.int8)
     stored = {"codes": codes, "statistics": updates[:, layout.weights_size :]}
+    # Added before the floor, a uniform draw rounds up with the probability of the fractional part. Drawing costs more
+    # than all the rest, so each block takes its draws from a random place in one stock.
+    widest = max(
+        min(BLOCK, codes.numel()), *(_as_rows(updates[:, layout.spans[s]], s).shape[2] for s in layout.weights)
+    )
+    stock = torch.from_numpy(np.frombuffer(rng.bytes(2 * widest), np.uint8) / np.float32(256) + np.float32(1 / 512))
+    stock = stock.to(updates.device)
     for slot in layout.weights:
-        values = _as_rows(updates[:, layout.spans[slot]], slot)
-        low, high = values.amin(-1, keepdim=True), values.amax(-1, keepdim=True)
-        scale = torch.maximum(high, -low).div_(127).clamp_(min=1e-30)
-        # Added before the floor, a uniform draw rounds up with the probability of the fractional part.
-        noise = rng.bit_generator.random_raw(-(-values.numel() // 8)).view(np.uint8)[: values.numel()]
-        shifted = torch.from_numpy(noise).to(updates.device).view(values.shape).float().add_(0.5).div_(256)
-        codes[:, layout.spans[slot]] = shifted.addcdiv_(values, scale).floor_().flatten(1)
-        stored[_scales(slot)] = scale
+        values, into = (_as_rows(whole[:, layout.spans[slot]], slot) for whole in (updates, codes))
+        stored[_scales(slot)] = scales = updates.new_empty((*values.shape[:2], 1))
+        for block in _blocks(*values.shape):
+            part, start = values[block], rng.integers(widest)
+            scales[block] = scale = part.abs().amax(-1, keepdim=True).div_(127).clamp_(min=1e-30)
+            into[block] = torch.addcdiv(stock[start : start + part.numel()].view(part.shape), part, scale).floor_()
     return stored
+
+
+def _blocks(clients: int, rows: int, columns: int) -> Iterator[tuple[slice, slice]]:
+    across, down = max(1, BLOCK // (rows * columns)), max(1, BLOCK // columns)
+    for client, row in itertools.product(range(0, clients, across), range(0, rows, down)):
+        yield slice(client, client + across), slice(row, row + down)
 
 
 class StoredUpdates:
@@ -31,20 +47,23 @@ class StoredUpdates:
     def __init__(self, stored: Mapping[str, Tensor], layout: Layout, device: torch.device) -> None:
         self._stored, self._layout, self._device = stored, layout, device
 
-    def of_slot(self, slot: Slot, clients: list[int]) -> Tensor:
-        """Shaped clients × rows × columns."""
+    def of(self, client: int, slot: Slot) -> Tensor:
+        """One weight of one client's update, flat."""
         span = self._layout.spans[slot]
         if "values" in self._stored:
-            return _as_rows(self._stored["values"][clients, span], slot).to(self._device)
-        codes = _as_rows(self._stored["codes"][clients, span], slot).to(self._device)
-        return codes.float().mul_(self._stored[_scales(slot)][clients].to(self._device))
+            return self._stored["values"][client, span].to(self._device)
+        scales = self._stored[_scales(slot)][client].to(self._device)
+        return self._stored["codes"][client, span].to(self._device).float().view(len(scales), -1).mul_(scales).flatten()
 
     def whole(self, clients: list[int]) -> Tensor:
         if "values" in self._stored:
             return self._stored["values"][clients].to(self._device)
-        updates = torch.empty((len(clients), self._layout.size), device=self._device)
+        updates = compute.empty((len(clients), self._layout.size), self._device)
+        for update, client in zip(updates, clients, strict=True):
+            update[: self._layout.weights_size] = self._stored["codes"][client]
         for slot in self._layout.weights:
-            updates[:, self._layout.spans[slot]] = self.of_slot(slot, clients).flatten(1)
+            scales = self._stored[_scales(slot)][clients].to(self._device)
+            _as_rows(updates[:, self._layout.spans[slot]], slot).mul_(scales)
         updates[:, self._layout.weights_size :] = self._stored["statistics"][clients]
         return updates
 

@@ -7,12 +7,14 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from fedunlearn import draws
+from fedunlearn import compute, draws
 from fedunlearn.ledger.rounds import RoundLog
 from fedunlearn.lmcleaner import secant
 from fedunlearn.lmcleaner.propagation import Response
 
 MOST_PAIRS, ENOUGH_PAIRS = 32, 8
+MOST_VALUES = 2**27
+"""A layer so large that its pairs would hold more than this gets fewer of them."""
 
 
 @dataclass(frozen=True)
@@ -27,14 +29,14 @@ class LoggedPairs:
     log: RoundLog
     trusted: Set[str]
     """The clients that curvature may learn from: never the target, nor any other that has asked to go."""
-    convolution: float = 1.0
-    """The strength for convolutions, whatever the other layers get."""
+    repaired: bool = True
+    """Whether real rounds will follow the sweep."""
 
     def evidence(self, rounds: range) -> float:
         return len(self.around(rounds)) / ENOUGH_PAIRS
 
-    def during(self, segment: range, strength: float) -> Callable[[int], Response]:
-        response = self._fit(self.around(segment)).response(strength, self.convolution)
+    def during(self, segment: range) -> Callable[[int], Response]:
+        response = self._fit(self.around(segment)).response(self.repaired)
         return lambda number: response
 
     def around(self, segment: range) -> list[Pair]:
@@ -59,22 +61,18 @@ class LoggedPairs:
         if not pairs:
             return secant.Secant(layout, [], 0.0)
         # The files are mapped, not loaded: only the layer in hand is decoded.
-        cohort, updates, checkpoint = cache(log.cohort), cache(log.updates), cache(log.checkpoint)
+        places = cache(lambda number: {client: place for place, client in enumerate(log.cohort(number))})
+        updates = cache(log.updates)
 
-        def update(layer: secant.Layer, client: str, number: int) -> Tensor:
-            position = [list(cohort(number)).index(client)]
-            return torch.cat([updates(number).of_slot(slot, position).view(slot.rows, -1) for slot in layer], 1)
+        def differences(layer: secant.Layer) -> tuple[Tensor, float]:
+            widths = [slot.size // slot.rows for slot in layer]
+            used = pairs[: max(ENOUGH_PAIRS, MOST_VALUES // (layer[0].rows * sum(widths)))]
+            du, squares = compute.empty((len(used), layer[0].rows, sum(widths)), log.device), 0.0
+            for slot, columns in zip(layer, du.split(widths, 2), strict=True):
+                for pair, into in zip(used, columns, strict=True):
+                    earlier, later = (updates(t).of(places(t)[pair.client], slot) for t in (pair.earlier, pair.later))
+                    torch.sub(later.view_as(into), earlier.view_as(into), out=into)
+                    squares += float(later @ later)
+            return du, squares / len(used)
 
-        def start(layer: secant.Layer, number: int) -> Tensor:
-            return secant.as_matrix(checkpoint(number - 1).weights, layer, layout)
-
-        def differences(layer: secant.Layer) -> tuple[Tensor, Tensor]:
-            shape = (len(pairs), layer[0].rows, sum(slot.size // slot.rows for slot in layer))
-            du, dtheta = torch.empty((2, *shape), device=log.device)
-            for row, p in enumerate(pairs):
-                torch.sub(update(layer, p.client, p.later), update(layer, p.client, p.earlier), out=du[row])
-                torch.sub(start(layer, p.later), start(layer, p.earlier), out=dtheta[row])
-            return du, dtheta
-
-        weights = torch.tensor([float(cohort(p.later)[p.client].rows) for p in pairs], device=log.device)
-        return secant.fit(layout, differences, weights)
+        return secant.fit(layout, differences)

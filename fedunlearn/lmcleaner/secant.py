@@ -1,12 +1,12 @@
 """Curvature without data: how local training responds to moving, read from clients' consecutive updates.
 
-A pair is one client's update less its previous one, `Δu`, with the move of the global model between the two,
-`Δθ`. Each layer is a matrix. In the basis of the pairs' top left and right singular directions, with `x` the
-mean square of `Δu` there, a round of local training has the Jacobian
+A pair is one client's update less its previous one, `Δu`. Training pulls hardest in the directions where `Δu` varies
+most. Each layer is a matrix. In the basis of the pairs' top left and right singular directions, with `x` the mean
+square of `Δu` there, a round of local training has the Jacobian
 
-    J = exp(-c·x)
+    J = exp(-stiffness · x / max x)
 
-and outside that basis it has the identity. The one scalar `c` is fitted to `Δu ≈ (J - I) Δθ`.
+and outside that basis it has the identity.
 """
 
 from collections.abc import Callable
@@ -19,39 +19,57 @@ from fedunlearn.lmcleaner.propagation import Response
 from fedunlearn.models.layout import Layout, Slot
 
 RANK = 128
+REPAIRED, UNREPAIRED = 5.0, 12.0
+"""The stiffness where real rounds follow the sweep, and where none does.
+
+Too much puts forgotten data back where training never looks again, which no check can see. Too little does damage
+that real rounds repair, or that the check does see. So it is low whenever real rounds can be had.
+"""
+SETTLED = 0.1
+"""Where `|Δu|²` is under this share of `|u|²`, training is still coasting, and `REPAIRED` falls in proportion."""
+TABLE_ROWS, TABLE_RATIO = 1024, 8
+"""A layer this long and narrow is a table, such as of embeddings. Its rows move apart, so each is its own direction."""
 
 Layer = tuple[Slot, ...]
-Differences = Callable[[Layer], tuple[Tensor, Tensor]]
-"""A layer's `Δu` and `Δθ`, each shaped pairs × rows × columns. Only one layer's are held at a time."""
+Differences = Callable[[Layer], tuple[Tensor, float]]
+"""A layer's `Δu`, shaped pairs × rows × columns, and its mean `|u|²`. Only one layer's are held at a time."""
 
 
 @dataclass(frozen=True)
 class Basis:
     layer: Layer
-    left: Tensor
+    left: Tensor | None
+    """None for a table."""
     right: Tensor
     x: Tensor
+
+    def scaled(self, matrix: Tensor, factor: Tensor) -> Tensor:
+        if self.left is None:
+            return (factor * (matrix @ self.right)) @ self.right.T
+        return self.left @ (factor * (self.left.T @ matrix @ self.right)) @ self.right.T
 
 
 @dataclass(frozen=True)
 class Secant:
     layout: Layout
     bases: list[Basis]
-    c: float
+    settled: float
+    """From 0, where training coasts, to 1."""
 
-    def response(self, strength: float = 1.0, convolution: float = 1.0) -> Response:
-        """`v ↦ (J - I) v`, with the fitted `c` times `convolution` in convolutions, and times `strength` elsewhere."""
-        shares = [convolution if len(basis.layer[0].shape) > 2 else strength for basis in self.bases]
-        factors = [torch.expm1(-share * self.c * basis.x) for share, basis in zip(shares, self.bases, strict=True)]
+    def response(self, repaired: bool) -> Response:
+        """`v ↦ (J - I) v`."""
+        stiffness = REPAIRED * self.settled if repaired else UNREPAIRED
+        largest = max((float(basis.x.max()) for basis in self.bases), default=0.0) or 1.0
+        factors = [torch.expm1(-stiffness * (basis.x / largest)) for basis in self.bases]
 
         def respond(v: Tensor) -> Tensor:
             shift = torch.zeros_like(v)
             statistics = slice(self.layout.weights_size, None)
             shift[statistics] = -v[statistics]  # each round estimates them afresh, so J = 0
-            for b, factor in zip(self.bases, factors, strict=True):
-                moved = b.left @ (factor * (b.left.T @ as_matrix(v, b.layer, self.layout) @ b.right)) @ b.right.T
-                widths = [slot.size // slot.rows for slot in b.layer]
-                for slot, part in zip(b.layer, moved.split(widths, 1), strict=True):
+            for basis, factor in zip(self.bases, factors, strict=True):
+                moved = basis.scaled(as_matrix(v, basis.layer, self.layout), factor)
+                widths = [slot.size // slot.rows for slot in basis.layer]
+                for slot, part in zip(basis.layer, moved.split(widths, 1), strict=True):
                     shift[self.layout.spans[slot]] = part.flatten()
             return shift
 
@@ -62,44 +80,37 @@ def as_matrix(flat: Tensor, layer: Layer, layout: Layout) -> Tensor:
     return torch.cat([flat[layout.spans[slot]].view(slot.rows, -1) for slot in layer], 1)
 
 
-def fit(layout: Layout, differences: Differences, weights: Tensor) -> Secant:
-    """`weights` says how much each pair counts in the fit of `c`."""
-    weights = (weights / weights.sum())[:, None, None]
-    bases, moments = [], []
+def fit(layout: Layout, differences: Differences) -> Secant:
+    bases, u_squared = [], 0.0
     for layer in layout.layers:
-        du, dtheta = differences(layer)
-        right = directions(du.flatten(0, 1))
-        du, dtheta = du @ right, dtheta @ right
-        left = directions(du.mT.flatten(0, 1))
-        du, dtheta = left.T @ du, left.T @ dtheta
-        bases.append(Basis(layer, left, right, du.square().mean(0)))
-        moments.append(torch.stack([bases[-1].x, (weights * du * dtheta).sum(0), (weights * dtheta**2).sum(0)]))
-    return Secant(layout, bases, _least_squares(*torch.cat([m.flatten(1) for m in moments], 1)))
+        du, size = differences(layer)
+        bases.append(_basis(layer, du))
+        u_squared += size
+    du_squared = sum(float(basis.x.sum()) for basis in bases)
+    return Secant(layout, bases, min(1.0, du_squared / (SETTLED * u_squared)) if u_squared else 0.0)
 
 
-def directions(rows: Tensor, rank: int = RANK) -> Tensor:
-    """The top right singular directions, as orthonormal columns: exact for few columns, else from a sketch."""
-    if rows.shape[1] <= rank:
-        return _principal(rows)
-    draw = torch.Generator().manual_seed(0)
-    sketch = torch.randn(len(rows), min(rank, len(rows)), generator=draw).to(rows.device)
-    span: Tensor = torch.linalg.qr(rows.T @ sketch).Q
-    span = torch.linalg.qr(rows.T @ (rows @ span)).Q
-    return span @ _principal(rows @ span)
+def _basis(layer: Layer, du: Tensor) -> Basis:
+    pairs, rows, columns = du.shape
+    right, du = directions(du.flatten(0, 1))
+    du = du.unflatten(0, (pairs, rows))
+    if rows > max(TABLE_ROWS, TABLE_RATIO * columns):
+        x = du.square().mean(0)  # too few pairs touch each entry, so take it from its row's and its column's sums
+        return Basis(layer, None, right, x.sum(1, keepdim=True) * (x.sum(0) / x.sum().clamp(min=1e-30)))
+    left, du = directions(du.mT.flatten(0, 1))
+    return Basis(layer, left, right, du.unflatten(0, (pairs, -1)).square_().mean(0).T)
 
 
-def _principal(rows: Tensor) -> Tensor:
-    vectors: Tensor = torch.linalg.eigh((rows.T @ rows).double()).eigenvectors
-    return vectors.float()
+def directions(rows: Tensor, rank: int = RANK) -> tuple[Tensor, Tensor]:
+    """The top right singular directions, as orthonormal columns, and the rows' coordinates in them.
 
-
-def _least_squares(x: Tensor, du_dtheta: Tensor, dtheta_squared: Tensor) -> float:
-    """The `c` that minimises `Σ |Δu - (exp(-c·x) - 1) Δθ|²`, from a grid wide enough for any scale."""
-    if not x.max() > 0:
-        return 0.0
-
-    def misfit(c: float) -> float:
-        factor = torch.expm1(-c * x)
-        return float((factor * (factor * dtheta_squared - 2 * du_dtheta)).sum())
-
-    return min((10 ** (power / 4) / float(x.max()) for power in range(-4, 25)), key=misfit)
+    They are exact for few columns, and otherwise come from a sketch.
+    """
+    span = None
+    if rows.shape[1] > rank:
+        draw = torch.Generator().manual_seed(0)
+        sketch = torch.randn(rows.shape[1], min(rank, len(rows)), generator=draw).to(rows.device)
+        span = torch.linalg.qr(rows.T @ (rows @ sketch)).Q
+        rows = rows @ span
+    vectors: Tensor = torch.linalg.eigh((rows.T @ rows).double()).eigenvectors.float()
+    return vectors if span is None else span @ vectors, rows @ vectors

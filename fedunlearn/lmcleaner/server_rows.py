@@ -35,10 +35,10 @@ class ServerRows:
     def evidence(self, rounds: range) -> float:
         return math.inf
 
-    def during(self, segment: range, strength: float) -> Callable[[int], Response]:
-        return lambda number: partial(self._respond, number, strength)
+    def during(self, segment: range) -> Callable[[int], Response]:
+        return lambda number: partial(self._respond, number)
 
-    def _respond(self, number: int, strength: float, v: Tensor) -> Tensor:
+    def _respond(self, number: int, v: Tensor) -> Tensor:
         rows_by_steps: Counter[int] = Counter()
         for client, share in self.log.cohort(number).items():
             if client in self.trusted:
@@ -50,7 +50,7 @@ class ServerRows:
         product, moved, velocity = self._product(number, v[:size]), v[:size], torch.zeros_like(v[:size])
         for step in range(1, max(rows_by_steps) + 1):
             velocity = self.local.momentum * velocity + product(moved) + self.local.weight_decay * moved
-            moved = moved - strength * self.local.lr * velocity
+            moved = moved - self.local.lr * velocity
             shift[:size] += rows_by_steps[step] / rows_by_steps.total() * moved
         return shift
 

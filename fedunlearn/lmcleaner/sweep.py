@@ -1,15 +1,16 @@
 """The sweep: the round log rewritten as it would have been without the target, one round at a time."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Set
+from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from fedunlearn.ledger.rounds import Cohort, Round, RoundLog, Share
-from fedunlearn.lmcleaner.propagation import Response, Step, propagate
+from fedunlearn.ledger.rounds import Round, RoundLog, Share
+from fedunlearn.lmcleaner.propagation import Point, Response, Step, propagate
 from fedunlearn.rules import server_rule
 
 SEGMENT = 10
@@ -22,8 +23,8 @@ class Responses(Protocol):
     def evidence(self, rounds: range) -> float:
         """How much there is to go on: 0 for nothing, and 1 or more for enough."""
 
-    def during(self, segment: range, strength: float) -> Callable[[int], Response]:
-        """The response of each round in the segment, with its contraction scaled by `strength`."""
+    def during(self, segment: range) -> Callable[[int], Response]:
+        """The response of each round in the segment."""
 
 
 @dataclass(frozen=True)
@@ -35,43 +36,42 @@ class Replacement:
     update: Callable[[], Tensor]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Sweep:
     log: RoundLog
+    rounds: range
     responses: Responses
     gone: Set[str]
     """Clients whose logged updates are dropped. They are never read."""
     replacements: Mapping[int, Replacement] = field(default_factory=dict)
     last_response: float = math.inf
     """The truncation horizon: after this round the correction is carried forward as it is."""
+    guessed: Tensor | float = 0.0
+    """The sum of the responses so far: the part of the correction that rests on the curvature, not on the log."""
+    _fitted: tuple[range, Callable[[int], Response]] | None = None
 
-    def rewrite(self, rounds: range, strength: float) -> Iterator[Round]:
-        """The corrected rounds, from the logged start of the first."""
-        if not rounds:
-            return
-        steps = (step for segment in _segments(rounds) for step in self._steps(segment, strength))
-        corrected = propagate(self.log.checkpoint(rounds.start - 1), steps)
-        for number, (updates, end) in zip(rounds, corrected, strict=True):
-            yield Round(number, self._cohort(number), updates, end)
+    def round(self, number: int, start: Point) -> Round:
+        """The logged round as it would have gone from the corrected `start`."""
+        logged, new = self.log.cohort(number), self.replacements.get(number)
+        cohort = {client: share for client, share in logged.items() if client not in self.gone}
+        inputs = self.log.updates(number).whole([place for place, client in enumerate(logged) if client in cohort])
+        if new:
+            cohort[new.client], inputs = new.share, torch.cat([inputs, new.update().to(inputs)[None]])
+        step = Step(
+            start=self.log.checkpoint(number - 1).weights,
+            inputs=inputs,
+            response=partial(self._respond, number) if cohort and number <= self.last_response else torch.zeros_like,
+            rule=server_rule(self.log.settings, self.log.layout, [share.rows for share in cohort.values()]),
+        )
+        return Round(number, cohort, *next(propagate(start, [step])))
 
-    def _cohort(self, number: int) -> Cohort:
-        kept = {client: share for client, share in self.log.cohort(number).items() if client not in self.gone}
-        new = self.replacements.get(number)
-        return kept | {new.client: new.share} if new else kept
-
-    def _steps(self, segment: range, strength: float) -> Iterator[Step]:
-        response = self.responses.during(segment, strength)
-        for number in segment:
-            kept = [position for position, client in enumerate(self.log.cohort(number)) if client not in self.gone]
-            inputs, new = self.log.updates(number).whole(kept), self.replacements.get(number)
-            yield Step(
-                start=self.log.checkpoint(number - 1).weights,
-                inputs=torch.cat([inputs, new.update().to(inputs)[None]]) if new else inputs,
-                response=response(number) if number <= self.last_response else torch.zeros_like,
-                rule=server_rule(
-                    self.log.settings, self.log.layout, [share.rows for share in self._cohort(number).values()]
-                ),
-            )
+    def _respond(self, number: int, v: Tensor) -> Tensor:
+        if self._fitted is None or number not in self._fitted[0]:
+            segment = next(segment for segment in _segments(self.rounds) if number in segment)
+            self._fitted = segment, self.responses.during(segment)
+        shift = self._fitted[1](number)(v)
+        self.guessed = self.guessed + shift
+        return shift
 
 
 def _segments(rounds: range) -> list[range]:

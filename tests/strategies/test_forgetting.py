@@ -8,7 +8,7 @@ import fedunlearn
 from fedunlearn import wire
 from fedunlearn.ledger.ask import Ask
 from fedunlearn.ledger.rounds import RoundLog
-from fedunlearn.lmcleaner import check, secant
+from fedunlearn.lmcleaner import secant
 from fedunlearn.rules import weighted_mean
 from simulations.demo import EXPERIMENT
 from simulations.studies.yardstick import Yardstick
@@ -35,7 +35,8 @@ def test_the_default_erasure_matches_retraining_and_never_asks_the_forgotten_cli
     receipt = fedunlearn.Run(run.path, tampered(listen)).forget("3")
     assert_close_to_retraining(run, before, Yardstick(run.folder))
     assert (receipt.method, receipt.guarantee) == ("lmcleaner", "approximate")
-    assert "3" not in asked and len(asked) == 9 * receipt.client_rounds and 2 <= receipt.client_rounds <= 4
+    assert "3" not in asked and len(asked) == 9 * receipt.client_rounds and receipt.client_rounds == 2
+    assert receipt.details["quality"] == "good" and receipt.details["gap_left"] < 0.01
 
 
 def test_an_erasure_between_rounds_holds_through_the_rest_of_training(tmp_path):
@@ -163,7 +164,8 @@ def test_inside_the_window_lmcleaner_works(train):
 def test_a_correction_that_fails_its_check_escalates_up_to_retraining(train, run, monkeypatch):
     monkeypatch.setattr(secant.Secant, "response", lambda *arguments: lambda v: 2 * v)  # v triples each round
     receipt = run.forget("1")
-    assert [attempt["loss_ratio"] > check.MOST_LOSS_RATIO for attempt in receipt.details["rejected"]] == [True] * 2
+    assert [attempt["quality"] for attempt in receipt.details["rejected"]] == ["poor"]
+    assert receipt.details["note"] == "The correction failed its check, so 8 rounds were run again."
     assert (receipt.guarantee, receipt.model_after) == ("exact", train(exclude="1").model_sha256)
 
 
@@ -179,7 +181,7 @@ def test_a_correction_that_is_not_finite_is_never_published(run, monkeypatch):
 def test_an_undertrained_run_is_not_left_overcorrected(tmp_path):
     run = fedunlearn.train(out=tmp_path / "run", settings={"seed": 1, "scenario.name": "backdoor"})
     yardstick = Yardstick(run.folder)
-    assert run.forget("3").details["rejected"]
+    assert run.forget("3").client_rounds == 6
     assert yardstick.score(run.model()).accuracy > yardstick.score(yardstick.reference).accuracy - 0.02
 
 
@@ -266,5 +268,46 @@ def test_a_backdoor_does_not_stay_in_convolutions(tmp_path, seed):
     run = fedunlearn.train(EXPERIMENT, out=tmp_path, settings=cnn)
     yardstick = Yardstick(run.folder)
     before, retrained = yardstick.score(run.model()), yardstick.score(yardstick.reference)
-    assert run.forget("3").client_rounds <= 4
+    assert run.forget("3").client_rounds <= 6
     assert before.backdoor > 0.5 and yardstick.score(run.model()).backdoor <= retrained.backdoor + 0.02
+
+
+@pytest.fixture(scope="module")
+def backdoored(tmp_path_factory):
+    return fedunlearn.train(EXPERIMENT, out=tmp_path_factory.mktemp("backdoored"), settings={"seed": 1}).path
+
+
+def test_five_erasures_in_turn_end_as_close_to_retraining_as_one_of_all_five(backdoored, tmp_path):
+    in_turn, together = (fedunlearn.Run(shutil.copytree(backdoored, tmp_path / name)) for name in "ab")
+    yardstick = Yardstick(in_turn.folder, others="0124")
+    assert max(in_turn.forget(client).client_rounds for client in "30124") <= 6
+    together.forget(list("30124"))
+    ours, theirs = yardstick.score(in_turn.model()), yardstick.score(together.model())
+    assert ours.kl <= theirs.kl + yardstick.noise().kl and abs(ours.accuracy - theirs.accuracy) <= 0.015
+
+
+def test_the_doubt_of_unchecked_erasures_adds_up_until_they_are_flagged(backdoored, tmp_path):
+    run = fedunlearn.Run(shutil.copytree(backdoored, tmp_path / "run"))
+    found = [run.forget(client, replay=0).details for client in "30124"]
+    assert [d["gap_left"] for d in found] == sorted(d["gap_left"] for d in found)
+    assert (found[0]["quality"], found[-1]["quality"]) == ("fair", "poor")
+
+
+def test_the_command_flags_a_poor_sweep_from_the_log_alone(tmp_path, cli):
+    run = fedunlearn.train(out=tmp_path / "run", settings={"seed": 5, "scenario.name": "backdoor"})
+    yardstick = Yardstick(run.folder)
+    said = cli("forget", run.path, "--client", "3", "--replay", "0")
+    assert abs(yardstick.score(run.model()).accuracy - yardstick.score(yardstick.reference).accuracy) > 0.03
+    assert "quality  poor, judged by the log" in said and "--method retrain" in said
+
+
+def test_a_transformer_trained_with_adam_forgets_in_a_fifth_of_the_rounds(tmp_path, shared_data):
+    settings = {"model.name": "transformer", "local.optimizer": "adam", "local.lr": 0.002, "data.limit": 3000}
+    settings |= {"data.source": shared_data / "ag-news-7600.csv", "scenario.name": "backdoor"}
+    run = fedunlearn.train(out=tmp_path, settings=settings)
+    yardstick = Yardstick(run.folder)
+    before, retrained = yardstick.score(run.model()), yardstick.score(yardstick.reference)
+    assert run.forget("3").client_rounds <= 6
+    after = yardstick.score(run.model())
+    assert before.backdoor > retrained.backdoor + 0.2 and abs(after.backdoor - retrained.backdoor) <= 0.03
+    assert abs(after.accuracy - retrained.accuracy) <= 0.015

@@ -1,7 +1,7 @@
 """What a request to LMCleaner turns into."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 from flwr.serverapp import Grid
@@ -17,7 +17,6 @@ from fedunlearn.lmcleaner.server_rows import ServerRows
 from fedunlearn.lmcleaner.sweep import Responses, Sweep
 from fedunlearn.losses import loss_function
 from fedunlearn.models.building import rebuild
-from fedunlearn.rules import OPTIMISERS
 from fedunlearn.settings.definition import CurvatureMode
 from strategies.averaging import Averaging
 from strategies.calls import NoClientAnswered
@@ -26,25 +25,8 @@ from strategies.unlearners.lmcleaner.erasure import Erasure
 from strategies.unlearners.lmcleaner.masking import Masking
 from strategies.unlearners.lmcleaner.redoing import redo
 
-REPLAY = 2
-
-
-@dataclass(frozen=True)
-class Strengths:
-    """Shares of `secant`'s fitted contraction.
-
-    Too much puts forgotten data back where training never looks again, which no check can see. Too little does damage
-    that real rounds repair, or that the check does see. So where real rounds follow, start well below the fit.
-    """
-
-    to_try: tuple[float, ...]
-    convolution: float
-    """A convolution's few weights are used at every position, so all of its directions look busy to the fit."""
-
-
-PLAIN = Strengths(to_try=(0.2, 1.0), convolution=0.05)
-STATEFUL = Strengths(to_try=(3.0,), convolution=0.5)
-"""A server optimiser carries the sweep's damage in its state, and a few real rounds do not repair it."""
+REAL_SHARE, FEWEST_REAL = 1 / 5, 2
+"""Of a run's rounds, how many a first attempt may run again by default."""
 
 
 class LMCleaner(Unlearner[Averaging]):
@@ -83,8 +65,10 @@ class LMCleaner(Unlearner[Averaging]):
         log = RoundLog(folder)
         touched = log.rounds_of(request.target.clients or ())
         rounds = log.rounds - touched[0] + 1 if touched else 0
-        replay = min(rounds, REPLAY if request.replay is None else request.replay)
-        plan = {"rounds_touched": len(touched), "rounds_rewritten": rounds, "client_rounds": replay}
+        allowed = min(rounds, _allowance(log, request))
+        plan = {"rounds_touched": len(touched), "rounds_rewritten": rounds, "client_rounds": allowed}
+        if request.replay is None and FEWEST_REAL < allowed < rounds:
+            plan |= {"client_rounds": FEWEST_REAL, "client_rounds_if_hard": allowed}
         redone = {"rounds_redone_by_the_client": len(touched)} if request.target.samples else {}
         return plan | redone | {"curvature": _mode(folder, request)}
 
@@ -93,7 +77,9 @@ class LMCleaner(Unlearner[Averaging]):
         if request.action == "follow-up":  # the log is already corrected; the real rounds are what is owed
             if log.is_exact(log.rounds):
                 return Candidate("exact", details={"note": "The run has been retrained since."})
-            return Erasure(strategy, grid, max(request.details["from_round"], log.oldest)).replayed(REPLAY)
+            return Erasure(strategy, grid, max(request.details["from_round"], log.oldest)).replayed(
+                _allowance(log, request)
+            )
         clients = request.target.clients or ()
         touched = log.rounds_of(clients)
         if not touched:
@@ -101,13 +87,15 @@ class LMCleaner(Unlearner[Averaging]):
             guarantee: Guarantee = "approximate" if swept_before and not log.is_exact(log.rounds) else "exact"
             return Candidate(guarantee, details={"note": "No logged round has the target in it."})
         rounds, responses = range(touched[0], log.rounds + 1), _responses(folder, log, request)
-        replay = REPLAY if request.replay is None else request.replay
+        replay = _allowance(log, request)
         if replay and responses.evidence(rounds) < 1:
             replay = max(replay, len(rounds))
-        swept = [number for number in touched if number <= log.rounds - replay]
+        probe = request.replay is None and not request.epsilon and replay < len(rounds)
+        swept = [number for number in touched if number <= log.rounds - (1 if probe else replay)]
         horizon = folder.settings.lmcleaner.horizon
         sweep = Sweep(
             log,
+            rounds,
             responses,
             gone=set(clients),
             replacements=redo(strategy, grid, clients[0], swept) if request.target.samples else {},
@@ -115,24 +103,26 @@ class LMCleaner(Unlearner[Averaging]):
         )
         notes: dict[str, Any] = {"curvature": _mode(folder, request)}
         notes |= {"rounds_redone_by_the_client": len(swept)} if request.target.samples else {}
-        strengths = _strengths(folder).to_try if notes["curvature"] == "secant" else (1.0,)
-        erasure = Erasure(strategy, grid, rounds.start, sweep, strengths, Masking.of(folder, request), notes)
+        alone = replace(responses, repaired=False) if isinstance(responses, LoggedPairs) else responses
+        unchecked = Erasure(strategy, grid, rounds.start, replace(sweep, responses=alone), notes=notes)
         if not replay:
-            return erasure.swept("Nothing was replayed or checked, as asked.")
+            return unchecked.swept("Nothing was replayed or checked, as asked.")
         try:
-            return erasure.replayed(replay)
+            return Erasure(strategy, grid, rounds.start, sweep, Masking.of(folder, request), notes).replayed(
+                replay, probe
+            )
         except NoClientAnswered as error:
             if request.epsilon or request.target.samples or not _can_sweep(responses, rounds):
                 raise FedUnlearnError(f"this erasure cannot be made from the log alone, and {error}") from None
-            return erasure.swept(f"Nothing was replayed or checked: {error}", follow_up="owed")
+            return unchecked.swept(f"Nothing was replayed or checked: {error}", follow_up="owed")
+
+
+def _allowance(log: RoundLog, request: Request) -> int:
+    return max(FEWEST_REAL, int(REAL_SHARE * log.rounds)) if request.replay is None else request.replay
 
 
 def _mode(folder: RunFolder, request: Request) -> CurvatureMode:
     return request.curvature or folder.settings.lmcleaner.curvature
-
-
-def _strengths(folder: RunFolder) -> Strengths:
-    return STATEFUL if folder.settings.strategy in OPTIMISERS else PLAIN
 
 
 def _trusted(folder: RunFolder, request: Request) -> frozenset[str]:
@@ -142,7 +132,7 @@ def _trusted(folder: RunFolder, request: Request) -> frozenset[str]:
 def _responses(folder: RunFolder, log: RoundLog, request: Request) -> Responses:
     settings, mode = folder.settings, _mode(folder, request)
     if mode == "secant":
-        return LoggedPairs(log, _trusted(folder, request), _strengths(folder).convolution)
+        return LoggedPairs(log, _trusted(folder, request))
     rows = encoding.encode(files.read_inputs(settings.lmcleaner.rows, settings, folder.brief.data), folder.brief.data)
     model, curvature = rebuild(folder.brief).to(log.device), Curvature(mode, settings.lmcleaner.damping)
     return ServerRows(

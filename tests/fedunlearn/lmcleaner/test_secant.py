@@ -17,36 +17,51 @@ def draw(*shape, seed=0):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
 
 
-def fitted(du, dtheta):
-    return secant.fit(LAYOUT, lambda layer: (du, dtheta), torch.ones(len(du)))
+def fitted(du, u_squared=0.0, layout=LAYOUT):
+    return secant.fit(layout, lambda layer: (du, u_squared or float(du.square().sum()) / len(du)))
 
 
 def test_the_response_equals_the_dense_kronecker_matrix_and_contracts():
-    fit = fitted(-0.3 * draw(16, 3, 5), draw(16, 3, 5))
+    du = draw(16, 3, 5)
+    fit = fitted(du)
     (b,) = fit.bases
     basis = torch.kron(b.left.contiguous(), b.right.contiguous()).double()
-    jacobian = basis @ torch.diag(torch.exp(-0.5 * fit.c * b.x.double()).flatten()) @ basis.T
+    x = (du.flatten(1).double() @ basis).square().mean(0)
+    jacobian = basis @ torch.diag(torch.exp(-secant.REPAIRED * x / x.max())) @ basis.T
     v = draw(17, seed=1)
-    moved = v + fit.response(0.5)(v)
+    moved = v + fit.response(repaired=True)(v)
     before, after = (secant.as_matrix(flat, b.layer, LAYOUT).flatten().double() for flat in (v, moved))
     torch.testing.assert_close(after, jacobian @ before, atol=1e-5, rtol=1e-5)
     assert 0 < torch.linalg.eigvalsh(jacobian).min() < torch.linalg.eigvalsh(jacobian).max() < 1
     assert moved[15:].tolist() == [0, 0]  # statistics are estimated afresh
 
 
-@pytest.mark.parametrize("scale", [1e-4, 1.0, 1e3])
-def test_the_fit_finds_a_known_contraction_at_any_scale(scale):
-    dtheta = scale * draw(2000, 3, 5)
-    v = torch.cat([draw(15, seed=1), torch.zeros(2)])
-    assert (fitted(-0.3 * dtheta, dtheta).response()(v) + 0.3 * v).norm() < 0.1 * v.norm()
+@pytest.mark.parametrize("scale", [1e-4, 1e3])
+def test_the_response_does_not_depend_on_the_size_of_the_updates(scale):
+    du, v = draw(16, 3, 5), draw(17, seed=1)
+    torch.testing.assert_close(fitted(scale * du).response(True)(v), fitted(du).response(True)(v), atol=1e-3, rtol=0)
+
+
+def test_training_that_coasts_contracts_less():
+    du, v = draw(16, 3, 5), torch.cat([draw(15, seed=1), torch.zeros(2)])
+    assert fitted(du, u_squared=1e5).response(True)(v).norm() < 0.01 * fitted(du).response(True)(v).norm()
 
 
 def test_updates_that_never_change_mean_no_curvature():
-    assert not fitted(torch.zeros(4, 3, 5), draw(4, 3, 5)).response()(torch.ones(17))[:15].any()
+    assert not fitted(torch.zeros(4, 3, 5)).response(False)(torch.ones(17))[:15].any()
+
+
+def test_a_row_of_a_table_that_no_retained_client_touches_keeps_its_whole_correction():
+    layout = Layout(
+        weights=[Slot(names=["e.weight"], shape=(2000, 4), dtype="float32")], statistics=[], frozen_sha256=""
+    )
+    du = draw(8, 2000, 4).index_fill(1, torch.tensor(7), 0)
+    shift = fitted(du, layout=layout).response(True)(torch.ones(8000)).view(2000, 4).norm(dim=1)
+    assert (shift == 0).nonzero().tolist() == [[7]]
 
 
 def test_the_sketch_finds_the_top_directions():
     rows = draw(300, 4) @ draw(4, 200, seed=1) + 1e-3 * draw(300, 200, seed=2)
-    found = secant.directions(rows, rank=6)
+    found, coordinates = secant.directions(rows, rank=6)
     torch.testing.assert_close(found.T @ found, torch.eye(6), atol=1e-4, rtol=0)
-    assert (rows - rows @ found @ found.T).norm() < 1e-3 * rows.norm()
+    assert (rows - coordinates @ found.T).norm() < 1e-3 * rows.norm()
