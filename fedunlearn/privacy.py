@@ -5,8 +5,10 @@ A Gaussian mechanism with multiplier `σ` is exactly `1/σ`-GDP, and such mechan
 This holds without subsampling, and only where the sensitivity is a true bound.
 """
 
+import logging
 import math
 from collections.abc import Callable, Iterable
+from functools import cache
 
 from fedunlearn.errors import Refused
 
@@ -67,9 +69,20 @@ def _tail(delta: float) -> float:
 
 
 def _delta(epsilon: float, mu: float) -> float:
-    from opacus.accountants.analysis.gdp import delta_eps_mu  # importing Opacus takes over a second
+    return float(_curve()(eps=epsilon, mu=mu))
 
-    return float(delta_eps_mu(eps=epsilon, mu=mu))
+
+@cache
+def _curve() -> Callable[..., float]:
+    """Importing Opacus takes over a second. It also calls `logging.basicConfig`, unless the root has a handler."""
+    root, stand_in = logging.getLogger(), logging.NullHandler()
+    root.addHandler(stand_in)
+    try:
+        from opacus.accountants.analysis.gdp import delta_eps_mu
+    finally:
+        root.removeHandler(stand_in)
+    curve: Callable[..., float] = delta_eps_mu
+    return curve
 
 
 def _least(suffices: Callable[[float], bool], high: float) -> float:
