@@ -16,12 +16,14 @@ def exchange(grid: Grid, messages: Sequence[Message], timeout: float) -> list[Me
     Replies are matched by the message that they answer, as one that reports a lost node does not come from it.
     """
     started = time.monotonic()
+    for message in messages:  # or Flower would drop it after 12 hours, whatever the timeout
+        message.metadata.ttl = max(message.metadata.ttl, timeout)
     ids = [next(iter(grid.push_messages([message])), None) for message in messages]
     replies: dict[str | None, Message] = {}
     while missing := [name for name in ids if name and name not in replies]:
         waited = time.monotonic() - started
-        if waited > timeout:
-            break
         time.sleep(min(max(POLL_SECONDS[0], waited / 20), POLL_SECONDS[1]))
         replies |= {reply.metadata.reply_to_message_id: reply for reply in grid.pull_messages(missing)}
+        if waited > timeout:  # only after a last look, as pushing or pulling may itself have used up the time
+            break
     return [replies.get(name) for name in ids]

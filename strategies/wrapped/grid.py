@@ -71,7 +71,7 @@ class AppGrid(ClientGrid):
         strategy, database = self._strategy, self._folder.database
         arrays, fact = to_arrays(task.weights, self._folder.brief.layout, self._order), f"config/{task.round}"
         if task.again:
-            config = ConfigRecord(database.fact(fact))
+            config = ConfigRecord({key: _from_json(value) for key, value in database.fact(fact).items()})
             content = RecordDict({strategy.arrayrecord_key: arrays, strategy.configrecord_key: config})
             return [Message(content, node, Train.message_type) for node in nodes]
         messages = list(strategy.configure_train(task.round, arrays, self._config, Only(nodes)))
@@ -80,7 +80,7 @@ class AppGrid(ClientGrid):
             if messages
             else ConfigRecord()
         )
-        database.set_fact(fact, dict(sent))
+        database.set_fact(fact, {key: _to_json(value) for key, value in sent.items()})
         return messages
 
     def _translate(self, reply: Message, asked: Message) -> Message:
@@ -89,7 +89,8 @@ class AppGrid(ClientGrid):
         try:
             (arrays,), (record,) = reply.content.array_records.values(), reply.content.metric_records.values()
             metrics: dict[str, Any] = dict(record)
-            loss = next((value for name, value in metrics.items() if "loss" in name.lower()), 0.0)
+            losses = (value for name, value in metrics.items() if "loss" in name.lower())
+            loss = next((value for value in losses if not isinstance(value, list)), 0.0)
             weights = to_flat(arrays, self._folder.brief.layout)
             body = Trained(weights=weights, rows=metrics[self._strategy.weighted_by_key], loss=loss)
         except Exception as error:  # a site can send anything
@@ -97,3 +98,16 @@ class AppGrid(ClientGrid):
             return Message(Error(ErrorCode.UNKNOWN, reason), reply_to=asked)
         self.replies.append(reply.content)
         return Message(wire.encode(body), reply_to=asked)
+
+
+def _to_json(value: object) -> object:
+    """A ConfigRecord may hold bytes, which JSON cannot, but never a dict."""
+    if isinstance(value, list):
+        return [_to_json(item) for item in value]
+    return {"hex": value.hex()} if isinstance(value, bytes) else value
+
+
+def _from_json(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_from_json(item) for item in value]
+    return bytes.fromhex(value["hex"]) if isinstance(value, dict) else value

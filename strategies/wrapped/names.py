@@ -10,6 +10,7 @@ from flwr.serverapp import Grid
 from fedunlearn import wire
 from fedunlearn.errors import Refused
 from fedunlearn.messages import Identify, Identity
+from strategies.calls import LONGEST_REASON
 from strategies.exchange import exchange
 
 logger = logging.getLogger("fedunlearn")
@@ -34,24 +35,26 @@ class Names:
 
     def online(self) -> dict[str, int]:
         nodes = {node.node_id: node for node in self.grid.get_nodes()}
+        # A node keeps its id when it comes back, and one that left before it answered must be asked again.
+        self._clients = {node: client for node, client in self._clients.items() if client or node in nodes}
         new = sorted(set(nodes).difference(self._clients))
         asked = [Message(wire.encode(Identify()), node, Identify.message_type) for node in new]
+        reasons = []
         for node, reply in zip(new, exchange(self.grid, asked, self.timeout), strict=True):
-            self._clients[node] = self._admit(reply, nodes[node].public_key, set(nodes))
+            try:
+                self._clients[node] = self._admit(_name(reply), nodes[node].public_key, set(nodes))
+            except ValueError as error:
+                self._clients[node] = None
+                reasons.append(str(error)[:LONGEST_REASON])
+        if reasons and not any(self._clients.values()):
+            raise Refused(
+                f"a node did not say which client it is. Call `fedunlearn.identify(app)` on the ClientApp. {reasons[0]}"
+            )
+        for reason in reasons:
+            logger.warning("A node did not say which client it is, and takes no part: %s", reason)
         return {client: node for node, client in self._clients.items() if client and node in nodes}
 
-    def _admit(self, reply: Message | None, public_key: bytes, online: set[int]) -> str | None:
-        try:
-            if reply is None or reply.has_error():
-                raise ValueError(reply.error.reason if reply else "no reply")
-            client = wire.decode(reply.content, Identity).client
-        except ValueError as error:
-            if not any(self._clients.values()):
-                raise Refused(
-                    f"a node did not say which client it is. Call `fedunlearn.identify(app)` on the ClientApp. {error}"
-                ) from None
-            logger.warning("A node did not say which client it is, and takes no part: %s", error)
-            return None
+    def _admit(self, client: str, public_key: bytes, online: set[int]) -> str | None:
         key = public_key.hex() if public_key.startswith(b"-----BEGIN") else ""
         taken = any(name == client and node in online for node, name in self._clients.items())
         renamed = key and key in self.keys.values() and self.keys.get(client) != key
@@ -59,3 +62,9 @@ class Names:
             logger.warning('A node that calls itself "%s" is not that client, and takes no part.', client)
             return None
         return client
+
+
+def _name(reply: Message | None) -> str:
+    if reply is None or reply.has_error():
+        raise ValueError(reply.error.reason if reply else "no reply")
+    return wire.decode(reply.content, Identity).client

@@ -1,13 +1,16 @@
 """`fedunlearn.wrap`: an app's strategy, with the round log, erasure and the service."""
 
 import copy
+import logging
 import secrets
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
-from flwr.app import ArrayRecord, ConfigRecord, MetricRecord
+from flwr.app import ArrayRecord, ConfigRecord, Error, Message, MetricRecord
+from flwr.app.message import make_message
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, Result, Strategy
 
@@ -22,12 +25,15 @@ from fedunlearn.models.layout import Layout
 from fedunlearn.service.listener import listening
 from fedunlearn.settings import loading
 from strategies import starting
+from strategies.calls import LONGEST_REASON
 from strategies.exchange import exchange
 from strategies.loop import Loop
 from strategies.publishing import publish
 from strategies.wrapped import translation
 from strategies.wrapped.grid import AppGrid, Only
 from strategies.wrapped.names import Names
+
+logger = logging.getLogger("fedunlearn")
 
 SETTABLE = ("seed", "serve", "serve-certificate", "serve-key", "threads", "log.precision", "log.window")
 NO_MODEL = "a wrapped app keeps its model to itself."
@@ -75,8 +81,9 @@ class Wrapped:
             def measure() -> None:
                 number, strategy = log.rounds, self.strategy
                 if clients.replies:
-                    metrics = strategy.train_metrics_aggr_fn(clients.replies, strategy.weighted_by_key)
-                    result.train_metrics_clientapp[number] = metrics
+                    aggregate = partial(strategy.train_metrics_aggr_fn, clients.replies, strategy.weighted_by_key)
+                    if (metrics := _metrics(aggregate, number, "training")) is not None:
+                        result.train_metrics_clientapp[number] = metrics
                     nodes = [node for client, node in clients.online().items() if client in folder.standing().eligible]
                     if scores := _evaluate(strategy, grid, nodes, number, arrays(), evaluate_config, timeout):
                         result.evaluate_metrics_clientapp[number] = scores
@@ -120,4 +127,22 @@ def _evaluate(
     strategy = copy.copy(strategy)
     strategy.min_evaluate_nodes, strategy.min_available_nodes = min(strategy.min_evaluate_nodes, len(nodes)), 0
     messages = list(strategy.configure_evaluate(number, arrays, config or ConfigRecord(), Only(nodes)))
-    return strategy.aggregate_evaluate(number, filter(None, exchange(grid, messages, timeout))) if messages else None
+    replies = [_shortened(reply) for reply in exchange(grid, messages, timeout) if reply]
+    return _metrics(partial(strategy.aggregate_evaluate, number, replies), number, "evaluation") if messages else None
+
+
+def _shortened(reply: Message) -> Message:
+    """Flower logs the whole of an error's reason."""
+    if not reply.has_error():
+        return reply
+    return make_message(reply.metadata, error=Error(reply.error.code, (reply.error.reason or "")[:LONGEST_REASON]))
+
+
+def _metrics(aggregate: Callable[[], MetricRecord | None], number: int, kind: str) -> MetricRecord | None:
+    """Flower's aggregation raises where one site's metrics differ in form from the others', or no site has rows."""
+    try:
+        return aggregate()
+    except Exception as error:
+        reason = f"{type(error).__name__}: {error}"[:LONGEST_REASON]
+        logger.warning("Round %d has no %s metrics, as they could not be aggregated (%s).", number, kind, reason)
+        return None
