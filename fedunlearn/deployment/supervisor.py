@@ -20,6 +20,7 @@ from filelock import FileLock, Timeout
 
 from fedunlearn import quiet
 from fedunlearn.console import log_to_stderr, structure_log
+from fedunlearn.deployment.ration import Ration
 from fedunlearn.errors import Refused
 from fedunlearn.ledger import disk
 from fedunlearn.processes import child
@@ -29,6 +30,8 @@ logger = logging.getLogger("fedunlearn")
 REFUSAL = "refusal"
 """The file in which one of our own programs says why starting again would not help."""
 LONGEST_PAUSE, STEADY_SECONDS = 30.0, 20.0
+LONGEST_LINE, MOST_LINES = 1000, 200
+"""The SuperLink prints an error for each bad call, and quotes in it what the site sent."""
 
 
 class Group:
@@ -76,11 +79,15 @@ class Group:
             time.sleep(0.1)
 
     def _relay(self, name: str, output: IO[bytes]) -> None:
+        ration, extra = Ration(MOST_LINES), {"fields": {"program": name}}
         with output:
             for raw in output:
                 line = re.sub(r"\x1b\[\d+m", "", raw.decode(errors="replace")).strip()
                 if line and not line.startswith("INFO"):
-                    logger.warning("%s", line, extra={"fields": {"program": name}})
+                    if ration.take():
+                        logger.warning("%s", line[:LONGEST_LINE], extra=extra)
+                    elif ration.just_ran_out:
+                        logger.warning("%s prints too much. Some minutes of it are left out.", name, extra=extra)
                 if line.startswith(("ERROR", "Traceback")):
                     self._erred.add(name)
 

@@ -10,6 +10,8 @@ from flwr.app import Array
 from flwr.common.constant import FLWR_PRIVATE_MAX_ARRAY_CHUNK_SIZE as CHUNK_BYTES
 from flwr.supercore.inflatable.inflatable_object import get_object_body, get_object_type_from_object_content
 
+from fedunlearn.deployment.ration import Ration
+
 SILENCE_SECONDS = 60.0
 """A node that is working sends a heartbeat about every 20 s."""
 
@@ -62,6 +64,8 @@ class Line:
     online_until: float = 0.0
     wake: Callable[[], object] = lambda: None
     """Ends the wait of a call for work that is being held open. Any thread may call it."""
+    greetings: Ration = field(default_factory=lambda: Ration(lines=30))
+    """A site can connect as often as it likes, and the log must not grow with that."""
 
     @property
     def online(self) -> bool:

@@ -27,7 +27,7 @@ from flwr.proto.heartbeat_pb2 import SendNodeHeartbeatRequest
 from flwr.proto.message_pb2 import ConfirmMessageReceivedRequest, PushObjectRequest, PushObjectResponse
 from flwr.proto.node_pb2 import Node
 from flwr.supercore.constant import FLEET_HTTP_PUBLIC_KEY_HEADER
-from flwr.supercore.inflatable.inflatable_object import iterate_object_tree
+from flwr.supercore.inflatable.inflatable_object import is_valid_sha256_hash, iterate_object_tree
 from flwr.supercore.protobuf.constants import PROTOBUF_MEDIA_TYPE as PROTOBUF
 from google.protobuf import message as protobuf  # type: ignore[import-untyped]
 from starlette.applications import Starlette
@@ -94,7 +94,8 @@ async def activate(call: Call) -> bytes:
     await call.forward("deactivate-node", DeactivateNodeRequest(node_id=call.line.node))
     answer = await relay(call)
     client = call.line.client
-    logger.info('Site "%s" has connected.', client, extra={"fields": {"event": "connected", "client": client}})
+    if call.line.greetings.take():
+        logger.info('Site "%s" has connected.', client, extra={"fields": {"event": "connected", "client": client}})
     return answer
 
 
@@ -152,6 +153,9 @@ async def push_messages(call: Call) -> bytes:
         if errand.reply or len(roots) != 1 or named != [(errand.id, roots[0])]:
             raise HTTPException(403, "a site sends one reply, to its own instruction.")
         parts = list(iterate_object_tree(pushed.message_object_trees[0]))
+        # The SuperLink fails on a bad id only after it has registered the parts before it, and never frees those.
+        if not all(is_valid_sha256_hash(part.object_id) for part in parts):
+            raise HTTPException(400, "a part's id is not a SHA-256.")
         # A part that is spelled out once and then only named could double the tree at each level.
         if len({part.object_id for part in parts}) != len({part.SerializeToString() for part in parts}):
             raise HTTPException(400, "the reply describes one part in two ways.")
@@ -176,6 +180,8 @@ async def push_object(call: Call) -> bytes:
         answer = await call.forward()
         if PushObjectResponse.FromString(answer).stored:
             errand.missing.remove(part.object_id)
+        else:  # a SuperNode does not try again, so the rest will never come
+            errand.fault = "Flower refused a part of its reply, as malformed or too slow in coming"
     return answer
 
 
@@ -206,7 +212,7 @@ def build(line_of: Callable[[str], Line | None], link: httpx.AsyncClient) -> Sta
             raise HTTPException(401, "this key is no site's.")
         try:
             return Response(await action(Call(line, request, link)), media_type=PROTOBUF)
-        except (protobuf.DecodeError, ClientDisconnect, ValueError, LookupError, TypeError):
+        except (protobuf.DecodeError, ClientDisconnect, ValueError, LookupError, TypeError, RecursionError):
             raise HTTPException(400, "malformed call.") from None
         except httpx.TransportError:
             raise HTTPException(502, "the SuperLink is away.") from None

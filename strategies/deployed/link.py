@@ -3,17 +3,21 @@
 from pathlib import Path
 
 import tomli_w
-from flwr.app import Context, RecordDict
+from flwr.app import Array, Context, Message, RecordDict
+from flwr.app.message.arraychunk import ArrayChunk
 from flwr.cli.build import build_fab_from_files
 from flwr.common.constant import SUPERLINK_NODE_ID
 from flwr.common.serde import run_from_proto
 from flwr.proto.control_pb2 import RegisterNodeRequest, StartRunRequest
 from flwr.proto.fab_pb2 import Fab
 from flwr.proto.message_pb2 import ConfirmMessageReceivedRequest
-from flwr.proto.runtime_pb2 import AcquireTaskRequest, PullTaskInputRequest
+from flwr.proto.runtime_pb2 import AcquireTaskRequest, PullAppMessagesRequest, PullTaskInputRequest
 from flwr.supercore.constant import TaskType
 from flwr.supercore.control import ControlHttpClient
 from flwr.supercore.heartbeat import HeartbeatSender, make_task_heartbeat_fn_http
+from flwr.supercore.inflatable.inflatable_object import get_object_head_values_from_object_content, iterate_object_tree
+from flwr.supercore.inflatable.inflatable_protobuf_utils import make_pull_object_fn_protobuf
+from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents, pull_objects
 from flwr.supercore.interceptors import SuperExecAuthHttpInterceptor
 from flwr.supercore.retry import make_simple_http_retry_invoker
 from flwr.supercore.runtime import RuntimeHttpClient
@@ -68,7 +72,32 @@ class Link(HttpGrid):
     def register(self, public_key: bytes) -> int:
         return self._control.RegisterNode(RegisterNodeRequest(public_key=public_key)).node_id
 
+    def reply_to(self, instruction: str) -> Message:
+        """Raises where the reply is not whole or not well formed.
+
+        `pull_messages` would wait for minutes on a missing part, and fetch a part as often as the reply names it.
+        """
+        client = self._runtime_client
+        (tree,) = client.PullMessages(PullAppMessagesRequest(message_ids=[instruction])).message_object_trees
+        try:
+            names = {part.object_id for part in iterate_object_tree(tree)}
+            pull = make_pull_object_fn_protobuf(client.PullObject, self.node, self.run.run_id)
+            return assemble(tree.object_id, pull_objects(list(names), pull, max_tries_per_object=1))
+        finally:
+            self.discard(tree.object_id)
+
     def discard(self, message_id: str) -> None:
         """Free a message's contents, which the SuperLink would keep for as long as nobody collected them."""
         received = ConfirmMessageReceivedRequest(node=self.node, run_id=self.run.run_id, message_object_id=message_id)
         self._runtime_client.ConfirmMessageReceived(received)
+
+
+def assemble(root: str, parts: dict[str, bytes]) -> Message:
+    """Flower takes an array for another's chunk, so a few bytes could multiply their size at each level."""
+    heads = {name: get_object_head_values_from_object_content(part) for name, part in parts.items()}
+    for kind, children, _ in heads.values():
+        if kind == Array.__name__ and any(heads[child][0] != ArrayChunk.__name__ for child in children):
+            raise ValueError("an array is made of something other than chunks")
+    if not isinstance(message := inflate_object_from_contents(root, parts), Message):
+        raise ValueError("it is not a message")
+    return message

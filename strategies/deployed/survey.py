@@ -6,7 +6,7 @@ import time
 from flwr.app import Message, RecordDict
 
 from fedunlearn import wire
-from fedunlearn.data import encoding, sources
+from fedunlearn.data import encoding, sources, text
 from fedunlearn.data.schema import Label, Schema, Tokens
 from fedunlearn.data.sources import Survey
 from fedunlearn.deployment.description import Describe, Described
@@ -21,6 +21,8 @@ from strategies.deployed.switchboard import Outcome, Switchboard
 logger = logging.getLogger("fedunlearn")
 
 RETRY_SECONDS = 5.0
+MOST_CLASSES, LONGEST_NAME = 10_000, 1000
+"""In a site's description. Its classes widen the model, and so every update that is logged."""
 
 
 def survey(experiment: Experiment, sites: Switchboard) -> Survey:
@@ -48,7 +50,9 @@ def _ask_until_agreed(experiment: Experiment, sites: Switchboard) -> Schema:
             if len(present) - len(problems) >= quorum:
                 return _agree(parts, test_classes, settings)
         except Refused as error:
-            problems.append(str(error))
+            problems.append(str(error)[: 5 * LONGEST_REASON])
+        except Exception as error:  # a site can describe what no file could hold
+            problems.append(f"the sites' descriptions make no sense ({type(error).__name__})")
         if problems != said:
             logger.error("Training cannot begin: %s", "; ".join(problems), extra={"fields": {"event": "bad-data"}})
         said = problems
@@ -80,4 +84,15 @@ def _await_sites(settings: Settings, sites: Switchboard) -> tuple[set[str], int]
 def _described(outcome: Outcome) -> Described:
     if not isinstance(outcome, RecordDict):
         raise ValueError(outcome)
-    return wire.decode(outcome, Described)
+    described = wire.decode(outcome, Described)
+    labels = {str(label) for part in described.parts for label in part.classes}
+    if len(labels) > MOST_CLASSES:
+        raise ValueError(f"it has over {MOST_CLASSES:,} classes. If that is right, set data.classes and data.shape")
+    if any(size < 0 for part in described.parts for size in part.shape):
+        raise ValueError("its rows have a negative size")
+    if any(size > text.LONGEST for part in described.parts if part.tokens for size in part.shape):
+        raise ValueError(f"its text is longer than the {text.LONGEST} tokens that a site may ask for")
+    if any(len(name) > LONGEST_NAME for name in (*labels, *(c.name for p in described.parts for c in p.columns))):
+        raise ValueError(f"it has a label or a column name of over {LONGEST_NAME:,} characters")
+    described.model_dump_json()  # raises ValueError on text that is not Unicode, which no manifest could hold
+    return described

@@ -130,9 +130,8 @@ class Switchboard:
         )
 
     def _collect(self, errand: Errand) -> Outcome:
-        """Only once it is whole, since Flower would wait for minutes on a site that died in mid-upload."""
         try:
-            (reply,) = self._link.pull_messages([errand.id])
+            reply = self._link.reply_to(errand.id)
             if reply.has_error():
                 return reply.error.reason or f"error {reply.error.code}"
             return reply.content if _bytes(reply.content) <= errand.limit else errand.excess

@@ -13,7 +13,7 @@ from flwr.common.serde import message_from_proto, message_to_proto
 from flwr.proto import fleet_pb2 as fleet
 from flwr.proto.message_pb2 import ConfirmMessageReceivedRequest, ObjectTree, PushObjectRequest
 from flwr.proto.node_pb2 import Node
-from flwr.supercore.inflatable.inflatable_object import get_all_nested_objects, get_object_tree
+from flwr.supercore.inflatable.inflatable_object import get_all_nested_objects, get_object_id, get_object_tree
 from flwr.supercore.primitives.asymmetric import generate_key_pairs, public_key_to_bytes
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
@@ -21,7 +21,7 @@ from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 from strategies.deployed.switchboard import SPARE_BYTES
 from strategies.grid import allow_messages
 
-SITES = ("flood", "repeat", "forge", "stall", "garble", "crash")
+SITES = ("flood", "repeat", "forge", "stall", "garble", "crash", "spoil", "nest")
 
 
 class RogueSite:
@@ -68,6 +68,13 @@ class RogueSite:
             self.push(announced.session_id, name, parts[name].deflate())
 
 
+def doubling(inner):
+    """An array whose two chunks are another array."""
+    outer = Array(np.zeros(1))
+    outer.__dict__["_chunks"] = [(inner.object_id, inner)] * 2
+    return outer
+
+
 def refusal(call, *arguments):
     with pytest.raises(httpx.HTTPStatusError) as refused:
         call(*arguments)
@@ -86,7 +93,10 @@ def test_a_site_may_send_only_its_own_reply_and_only_so_much(cluster):
     assert reasons["flood"].startswith("its reply is larger") and reasons["repeat"].startswith("its reply is larger")
     assert reasons["stall"].startswith("it went offline") and reasons["crash"].startswith("it restarted twice")
     assert reasons["garble"].startswith("malformed reply") and reasons["forge"].startswith("malformed message")
+    assert reasons["spoil"].startswith("Flower refused a part") and reasons["nest"].startswith("malformed reply")
     assert not cluster.events("server", "restarting")
+    assert len(cluster.events("server", "connected")) == len(SITES) + 30  # 29 more of "spoil", and one of "crash"
+    assert (cluster.home("server") / "log").stat().st_size < 50_000
 
     old = RogueSite(cluster, stack, "forge")
     cluster.add("forge", "--replace")
@@ -96,7 +106,9 @@ def test_a_site_may_send_only_its_own_reply_and_only_so_much(cluster):
 
 def misbehave(cluster, stack):
     assert refusal(RogueSite(cluster, stack, "flood", signer=generate_key_pairs()[0]).connect) == 401
-    sites = flood, repeat, forge, stall, garble, crash = [RogueSite(cluster, stack, site) for site in SITES]
+    sites = flood, repeat, forge, stall, garble, crash, spoil, nest = [
+        RogueSite(cluster, stack, site) for site in SITES
+    ]
     for step in (RogueSite.connect, RogueSite.pull):
         for site in sites:
             step(site)
@@ -117,6 +129,9 @@ def misbehave(cluster, stack):
     doubled = get_object_tree(reply)
     doubled.children.append(ObjectTree(object_id=doubled.children[0].object_id))
     assert refusal(forge.announce, reply, doubled) == 400
+    misnamed = get_object_tree(reply)
+    misnamed.children.append(ObjectTree(object_id="no hash"))
+    assert refusal(forge.announce, reply, misnamed) == 400
     forge.send(reply)
     assert refusal(forge.announce, forge.reply(small)) == 403
 
@@ -126,6 +141,19 @@ def misbehave(cluster, stack):
     reply = garble.reply({"x": np.arange(3)})
     announced = garble.announce(reply, ObjectTree(object_id=reply.object_id))  # without its parts
     garble.push(announced.session_id, reply.object_id, reply.deflate())
+
+    for _ in range(35):
+        spoil.connect()
+    deep, unknown = b"Array  9999\0" + b"[" * 9999, b"x" * 10**6 + b"  0\0"  # Flower's error quotes the unknown type
+    reply = spoil.reply(small)
+    tree = ObjectTree(object_id=reply.object_id, children=[{"object_id": get_object_id(p)} for p in (deep, unknown)])
+    session = spoil.announce(reply, tree).session_id
+    assert refusal(spoil.push, session, get_object_id(deep), deep) == 400
+    spoil.push(session, get_object_id(unknown), unknown)
+
+    reply = nest.reply({})
+    reply.content["arrays"]["x"] = doubling(Array(np.ones(7)))
+    nest.send(reply)
 
     first = crash.instruction.metadata.message_id
     crash.connect()
