@@ -292,3 +292,21 @@ def test_sites_come_and_go_and_an_erasure_needs_none_of_them(cluster, deal, own_
     assert follow_up.details["checked"] and follow_up.details["replayed"] >= 2 and "absent" not in follow_up.details
     assert follow_up.model_before == receipt["model_after"] != follow_up.model_after
     assert cluster.command("verify", cluster.folder / "run", "--json", machine="server")["receipts"] == 2
+
+
+def test_a_site_that_works_past_the_timeout_takes_part_again_without_a_restart(cluster, deal, own_model):
+    deal(ANN, BOB)
+    cluster.init((ANN, BOB), rounds=2, timeout=8, **own_model)
+    cluster.start_server()
+    (cluster.home(BOB) / "pause").touch()
+    cluster.start_site(ANN)
+    cluster.start_site(BOB)
+    cluster.until(lambda: cluster.rounds() == 1)
+    let_go(cluster, BOB)
+    cluster.until(lambda: cluster.events("server", "waiting"))
+    dropped = [(reply.round, reply.client, reply.reason) for reply in cluster.status().dropped_replies]
+    assert dropped == [(1, BOB, "no reply within the timeout of 8 s")]
+    assert [event["type"] for event in cluster.events(BOB, "answered")] == [
+        "query.describe", "train", "train", "evaluate",
+    ]  # fmt: skip
+    assert not cluster.events(BOB, "restarting")
