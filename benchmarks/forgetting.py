@@ -16,7 +16,7 @@ from fedunlearn.data.partition import dirichlet
 from fedunlearn.data.sources import open_source
 from simulations.scenarios import BackdooredRows
 from simulations.studies.panel import TOOK_HOLD
-from simulations.studies.yardstick import Yardstick
+from tests.yardstick import Yardstick
 
 
 def lopsided(settings, scratch):

@@ -29,14 +29,13 @@ class LoggedPairs:
     log: RoundLog
     trusted: Set[str]
     """The clients that curvature may learn from: never the target, nor any other that has asked to go."""
-    repaired: bool = True
-    """Whether real rounds will follow the sweep."""
 
     def evidence(self, rounds: range) -> float:
         return len(self.around(rounds)) / ENOUGH_PAIRS
 
-    def during(self, segment: range) -> Callable[[int], Response]:
-        response = self._fit(self.around(segment)).response(self.repaired)
+    def during(self, segment: range, real_rounds: int) -> Callable[[int], Response]:
+        fitted = self._fit(self.around(segment))
+        response = fitted.response(fitted.stiffness(real_rounds))
         return lambda number: response
 
     def around(self, segment: range) -> list[Pair]:

@@ -8,6 +8,7 @@ is the gradient, and the response is `(H + λI) v`.
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 
@@ -33,6 +34,8 @@ class Step:
     inputs: Tensor
     response: Response
     rule: Rule
+    into: Tensor | None = None
+    """Where to put the shifted inputs, if there is room that can be spared."""
 
 
 def propagate(point: Point, steps: Iterable[Step]) -> Iterator[tuple[Tensor, Point]]:
@@ -40,13 +43,12 @@ def propagate(point: Point, steps: Iterable[Step]) -> Iterator[tuple[Tensor, Poi
 
     Gradient descent on `θ²/2` was logged from 8; this is where it would have gone from 4:
 
-    >>> import torch
     >>> descend = lambda point, gradient: Point(point.weights - gradient / 2)
     >>> log = [Step(theta, theta, lambda v: v, descend) for theta in torch.tensor([8.0, 4.0])]
     >>> [point.weights.item() for _, point in propagate(Point(torch.tensor(4.0)), log)]
     [2.0, 1.0]
     """
     for step in steps:
-        inputs = step.inputs + step.response(point.weights - step.start)
+        inputs = torch.add(step.inputs, step.response(point.weights - step.start), out=step.into)
         point = step.rule(point, inputs)
         yield inputs, point

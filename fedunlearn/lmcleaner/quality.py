@@ -13,7 +13,8 @@ Verdict = Literal["good", "fair", "poor"]
 
 LOSS_FLOOR = 0.1
 """Added to both losses. Where clients fit their rows almost perfectly, a harmless change can double the loss."""
-MOST_GUESSED = 0.3
+MOST_GUESSED, EASY_GUESSED = 0.3, 0.35
+"""Past the first, a sweep alone is poor. Past the second, two real rounds are not tried."""
 
 
 @dataclass(frozen=True)
@@ -63,14 +64,16 @@ def check(log: RoundLog, start: Tensor, real: Round, predicted: Round | None) ->
     )
 
 
-def from_the_log(log: RoundLog, guessed: Tensor, earlier: float) -> dict[str, Any]:
-    """With no real round, the doubt is what the curvature supplied, as a share of all of training's move.
-
-    `earlier` is that share for the erasure before, if no real round has been run again since.
-    """
+def guessed_share(log: RoundLog, guessed: Tensor | float) -> float:
+    """What the curvature supplied to a sweep, as a share of all of training's move."""
     weights = slice(log.layout.weights_size)
     moved = (log.checkpoint(log.rounds).weights - log.checkpoint(0).weights)[weights].norm()
-    share = math.hypot(earlier, float(guessed[weights].norm() / moved) if moved else 0.0)
+    return float(guessed[weights].norm() / moved) if isinstance(guessed, Tensor) and moved else 0.0
+
+
+def from_the_log(guessed: float, earlier: float) -> dict[str, Any]:
+    """`earlier` is the guessed share of the erasure before, if no real round has been run again since."""
+    share = math.hypot(earlier, guessed)
     return {"guessed": round(share, 4)} | _quality("poor" if share > MOST_GUESSED else "fair", share**2 / 3, "the log")
 
 

@@ -18,15 +18,9 @@ from torch import Tensor
 from fedunlearn.lmcleaner.propagation import Response
 from fedunlearn.models.layout import Layout, Slot
 
-RANK = 128
-REPAIRED, UNREPAIRED = 5.0, 12.0
-"""The stiffness where real rounds follow the sweep, and where none does.
-
-Too much puts forgotten data back where training never looks again, which no check can see. Too little does damage
-that real rounds repair, or that the check does see. So it is low whenever real rounds can be had.
-"""
+RANK, SKETCHED_ROWS = 128, 4096
 SETTLED = 0.1
-"""Where `|Δu|²` is under this share of `|u|²`, training is still coasting, and `REPAIRED` falls in proportion."""
+"""Where `|Δu|²` is under this share of `|u|²`, training is still coasting."""
 TABLE_ROWS, TABLE_RATIO = 1024, 8
 """A layer this long and narrow is a table, such as of embeddings. Its rows move apart, so each is its own direction."""
 
@@ -56,9 +50,19 @@ class Secant:
     settled: float
     """From 0, where training coasts, to 1."""
 
-    def response(self, repaired: bool) -> Response:
+    def stiffness(self, real_rounds: int) -> float:
+        """The more real rounds follow the sweep, the lower.
+
+        Too much puts forgotten data back where training never looks again, which no check can see. Too little does
+        damage that real rounds repair, or that the check does see.
+
+        >>> [round(Secant(None, [], settled=1.0).stiffness(rounds), 1) for rounds in (0, 2, 5, 40)]
+        [12.0, 5.0, 2.7, 2.7]
+        """
+        return 12 / (1 + 0.7 * min(real_rounds, 5)) * (self.settled if real_rounds else 1.0)
+
+    def response(self, stiffness: float) -> Response:
         """`v ↦ (J - I) v`."""
-        stiffness = REPAIRED * self.settled if repaired else UNREPAIRED
         largest = max((float(basis.x.max()) for basis in self.bases), default=0.0) or 1.0
         factors = [torch.expm1(-stiffness * (basis.x / largest)) for basis in self.bases]
 
@@ -110,7 +114,8 @@ def directions(rows: Tensor, rank: int = RANK) -> tuple[Tensor, Tensor]:
     if rows.shape[1] > rank:
         draw = torch.Generator().manual_seed(0)
         sketch = torch.randn(rows.shape[1], min(rank, len(rows)), generator=draw).to(rows.device)
-        span = torch.linalg.qr(rows.T @ (rows @ sketch)).Q
+        some = rows[: max(SKETCHED_ROWS, len(rows) // 4)]
+        span = torch.linalg.qr(some.T @ (some @ sketch)).Q
         rows = rows @ span
     vectors: Tensor = torch.linalg.eigh((rows.T @ rows).double()).eigenvectors.float()
     return vectors if span is None else span @ vectors, rows @ vectors

@@ -35,7 +35,7 @@ class ServerRows:
     def evidence(self, rounds: range) -> float:
         return math.inf
 
-    def during(self, segment: range) -> Callable[[int], Response]:
+    def during(self, segment: range, real_rounds: int) -> Callable[[int], Response]:
         return lambda number: partial(self._respond, number)
 
     def _respond(self, number: int, v: Tensor) -> Tensor:

@@ -23,8 +23,8 @@ class Responses(Protocol):
     def evidence(self, rounds: range) -> float:
         """How much there is to go on: 0 for nothing, and 1 or more for enough."""
 
-    def during(self, segment: range) -> Callable[[int], Response]:
-        """The response of each round in the segment."""
+    def during(self, segment: range, real_rounds: int) -> Callable[[int], Response]:
+        """The response of each round in the segment, where `real_rounds` will follow the sweep."""
 
 
 @dataclass(frozen=True)
@@ -46,9 +46,10 @@ class Sweep:
     replacements: Mapping[int, Replacement] = field(default_factory=dict)
     last_response: float = math.inf
     """The truncation horizon: after this round the correction is carried forward as it is."""
-    guessed: Tensor | float = 0.0
+    real_rounds: int = 0
+    guessed: Tensor | float = field(default=0.0, init=False)
     """The sum of the responses so far: the part of the correction that rests on the curvature, not on the log."""
-    _fitted: tuple[range, Callable[[int], Response]] | None = None
+    _fitted: tuple[range, Callable[[int], Response]] | None = field(default=None, init=False)
 
     def round(self, number: int, start: Point) -> Round:
         """The logged round as it would have gone from the corrected `start`."""
@@ -62,13 +63,14 @@ class Sweep:
             inputs=inputs,
             response=partial(self._respond, number) if cohort and number <= self.last_response else torch.zeros_like,
             rule=server_rule(self.log.settings, self.log.layout, [share.rows for share in cohort.values()]),
+            into=inputs,
         )
         return Round(number, cohort, *next(propagate(start, [step])))
 
     def _respond(self, number: int, v: Tensor) -> Tensor:
         if self._fitted is None or number not in self._fitted[0]:
             segment = next(segment for segment in _segments(self.rounds) if number in segment)
-            self._fitted = segment, self.responses.during(segment)
+            self._fitted = segment, self.responses.during(segment, self.real_rounds)
         shift = self._fitted[1](number)(v)
         self.guessed = self.guessed + shift
         return shift

@@ -11,7 +11,7 @@ from fedunlearn.ledger.rounds import RoundLog
 from fedunlearn.lmcleaner import secant
 from fedunlearn.rules import weighted_mean
 from simulations.demo import EXPERIMENT
-from simulations.studies.yardstick import Yardstick
+from tests.yardstick import Yardstick
 
 
 def assert_close_to_retraining(run, before, yardstick):

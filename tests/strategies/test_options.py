@@ -15,8 +15,8 @@ from fedunlearn.lmcleaner.propagation import Point
 from fedunlearn.lmcleaner.server_rows import ServerRows
 from fedunlearn.models.building import rebuild
 from simulations.demo import EXPERIMENT
-from simulations.studies.yardstick import Yardstick
 from strategies.unlearners.lmcleaner.masking import Masking
+from tests.yardstick import Yardstick
 
 
 def files(run):
@@ -95,7 +95,7 @@ def test_the_response_from_rows_is_the_dense_matrix_power(train, client_files):
     step = torch.eye(10) - 0.1 * (torch.autograd.functional.hessian(loss, theta.double()) + 0.2 * torch.eye(10))
     v[:4] = -1
     source = ServerRows(log, {"a", "b"}, rebuild(brief), rows, Curvature("exact", 0.2), brief.settings.local)
-    torch.testing.assert_close(v + source.during(range(1, 2))(1)(v), (step.matrix_power(3) @ v.double()).float())
+    torch.testing.assert_close(v + source.during(range(1, 2), 0)(1)(v), (step.matrix_power(3) @ v.double()).float())
 
 
 def test_each_mode_forgets_with_a_few_rows_on_the_server(tmp_path):

@@ -10,7 +10,7 @@ from fedunlearn.data.sources import open_source
 from fedunlearn.ledger.rounds import RoundLog
 from simulations.demo import EXPERIMENT
 from simulations.scenarios import scenario
-from simulations.studies.yardstick import Yardstick
+from tests.yardstick import Yardstick
 
 
 def rows_of(run, client):

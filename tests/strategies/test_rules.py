@@ -4,7 +4,7 @@ import torch
 import fedunlearn
 from fedunlearn.ledger.rounds import RoundLog
 from simulations.demo import EXPERIMENT
-from simulations.studies.yardstick import Yardstick
+from tests.yardstick import Yardstick
 
 RULES = ["fedavgm", "fedadam", "fedprox", "fedmedian", "fedtrimmedavg"]
 

@@ -3,10 +3,10 @@
 import itertools
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
 from flwr.serverapp import Grid
 
 from fedunlearn.compute import finite
@@ -28,6 +28,8 @@ BLOWN_UP = 3.0
 """Leaving data out never makes the weights this many times longer."""
 QUORUM = 2 / 3
 """The share of a round's rows that must answer for its replay to stand in for it."""
+FEWEST_TO_PROBE = 4
+"""Real rounds. With fewer, a failed probe would leave too few."""
 GROWTH = 3
 """Of the real rounds, from one attempt to the next. Past half of the touched rounds it is cheaper to run them all."""
 POOR = "The log suggests a poor result, whose accuracy may be far off. `--method retrain` would replace it."
@@ -53,43 +55,36 @@ class Erasure:
 
     def swept(self, note: str, **details: object) -> Candidate:
         """From the log alone."""
-        assert self.sweep
         size, logged = self.log.layout.weights_size, self.log.checkpoint(self.log.rounds).weights
-        swept = self._sweep(range(self.first, self.log.rounds + 1), self.log.checkpoint(self.first - 1))
+        swept = self._start(self.log.rounds + 1, real_rounds=0)
         if swept.weights[:size].norm() > BLOWN_UP * logged[:size].norm():
             raise FedUnlearnError("the correction blew up. Let it replay rounds, or use secant curvature.")
         rewrites = [r.details for r in self.strategy.folder.requests.all() if "from_round" in r.details]
-        earlier = rewrites[-1].get("guessed", 0.0) if rewrites else 0.0
-        record = quality.from_the_log(self.log, torch.zeros_like(logged) + self.sweep.guessed, earlier)
+        record = quality.from_the_log(self._guessed(), earlier=rewrites[-1].get("guessed", 0.0) if rewrites else 0.0)
         note += f" {POOR}" if record["quality"] == "poor" else ""
         return self._candidate({"replayed": 0, "checked": False, "note": note} | record | details)
 
     def replayed(self, replay: int, probe: bool = False) -> Candidate:
-        """With the last `replay` rounds real. With `probe`, only the first and last of them, if those look good."""
+        """With the last `replay` rounds real. With `probe`, the first and the last of them alone are tried first."""
         if not any(self.grid.get_node_ids()):
             raise NoClientAnswered("no client is online.")
-        for begin, may_skip in self._ladder(replay, probe):
-            record: dict[str, Any] = {"replayed": 0}
-            if self._attempt(begin, may_skip, record):
-                if self._rejected:
-                    record["note"] = f"The correction failed its check, so {record['replayed']} rounds were run again."
-                return self._candidate(record | {"checked": True})
-            self._rejected.append(record)
-            logger.info("With %d real rounds the correction failed its check.", record["replayed"])
+        if probe and replay >= FEWEST_TO_PROBE and self._begin(replay) > self.first:
+            if record := self._attempt(self._begin(replay), easy=True):
+                return self._candidate(record)
+            replay -= self._client_rounds
+        for failures, begin in enumerate(self._ladder(replay)):
+            if record := self._attempt(begin, easy=False):
+                note = f"The correction failed its check, so {record['replayed']} rounds were run again."
+                return self._candidate(record | ({"note": note} if failures else {}))
+            logger.info("The correction failed its check.")
         raise FedUnlearnError("training diverges without the target, even when every round is run again.")
 
-    def _ladder(self, replay: int, probe: bool) -> Iterator[tuple[int, bool]]:
-        """Each attempt's first real round, and whether it may sweep some of those after it."""
-        begin, spent = self._begin(replay), 0
-        if probe and self.first < begin < self._begin(2):
-            yield begin, True
-            spent = self._rejected[-1]["replayed"]
-        if spent < replay:
-            yield begin, False
+    def _ladder(self, replay: int) -> Iterator[int]:
+        """Each attempt's first real round."""
+        yield (begin := self._begin(replay))
         while begin > self.first:
             replay *= GROWTH
-            begin = self._begin(replay if 2 * replay <= self.log.rounds - self.first else self.log.rounds)
-            yield begin, False
+            yield (begin := self._begin(replay if 2 * replay < self.log.rounds - self.first else self.log.rounds))
 
     def _begin(self, replay: int) -> int:
         """Where to start so that `replay` rounds have somebody in them, but no further back than helps."""
@@ -100,45 +95,67 @@ class Erasure:
 
     def _sweep(self, rounds: range, point: Point) -> Point:
         assert self.sweep
-        for number in rounds:
-            point = self._keep(self.sweep.round(number, point), exact=False)
+        with ThreadPoolExecutor(1, "round log") as writer:  # a round is written while the next is corrected
+            written = None
+            for number in rounds:
+                done = self.sweep.round(number, point)
+                if written:
+                    written.result()
+                written, point = writer.submit(self._keep, done, exact=False), done.end
+                del done
+            if written:
+                written.result()
         return point
 
     def _keep(self, done: Round, exact: bool) -> Point:
         self._staged += self.log.stage(done, exact)
         return done.end
 
-    def _attempt(self, begin: int, may_skip: bool, record: dict[str, Any]) -> bool:
-        """Sweep up to round `begin` and replay from there, noting what was seen in `record`."""
+    def _attempt(self, begin: int, easy: bool) -> dict[str, Any] | None:
+        """Sweep up to round `begin` and replay from there. Returns what was seen, unless it failed."""
+        record: dict[str, Any] = {"replayed": 0}
+        point = self._start(begin, real_rounds=2 if easy else self.log.rounds - begin + 1)
+        if self.masking and begin > self.first:
+            logged, size = self.log.checkpoint(begin - 1).weights, self.log.layout.weights_size
+            point, record["noise"] = self.masking.apply(point, logged, size)
+        if easy and self._guessed() > quality.EASY_GUESSED:
+            return None
+        if self._replay(begin, point, easy, record):
+            return record | {"checked": True}
+        self._rejected.append(record)
+        return None
+
+    def _start(self, begin: int, real_rounds: int) -> Point:
+        """The corrected start of round `begin`, with any earlier attempt dropped."""
         self.strategy.folder.store.discard(self._staged)
         self._staged = []
+        if not self.sweep or begin <= self.first:
+            return self.log.checkpoint(begin - 1)
+        self.sweep = replace(self.sweep, real_rounds=real_rounds)
+        return self._sweep(range(self.first, begin), self.log.checkpoint(self.first - 1))
+
+    def _replay(self, begin: int, point: Point, easy: bool, record: dict[str, Any]) -> bool:
+        """An easy attempt sweeps all between its first and last rounds, and both of those must be good."""
         log, corrected, last = self.log, begin > self.first, self._begin(1)
-        exact = not corrected and log.is_exact(begin - 1)
-        point = self._start(begin, record)
-        number, found, absent, skipped = begin, None, set[str](), False
+        exact, absent, number = not corrected and log.is_exact(begin - 1), set[str](), begin
         while number <= log.rounds:
             if (done := self._real(number, point, record)) is None:
                 return False
             absent.update(done.dropped)
-            if corrected and done.cohort and (number == last or (may_skip and number == begin)):
+            if corrected and done.cohort and (easy or number == last):
                 found = quality.check(log, point.weights, done, self.sweep.round(number, point) if self.sweep else None)
+                record |= found.record()
+                if found.verdict not in (("good",) if easy else ("good", "fair")):
+                    return False
             point, number = self._keep(done, exact=exact and not absent), number + 1
-            if may_skip and number == begin + 1 and found and found.verdict == "good":
-                point, number, found, skipped = self._sweep(range(number, last), point), last, None, True
+            if easy and number < last:
+                point, number = self._sweep(range(number, last), point), last
         record |= {"absent": sorted(absent)} if absent else {}
-        if not corrected:  # every touched round was real, so there is no correction to doubt
-            return True
-        record |= found.record() if found else {}
-        return found is not None and found.verdict in (("good",) if skipped else ("good", "fair"))
+        return not corrected or "quality" in record  # where every touched round was real, there is nothing to doubt
 
-    def _start(self, begin: int, record: dict[str, Any]) -> Point:
-        logged = self.log.checkpoint(begin - 1)
-        if not self.sweep or begin <= self.first:
-            return logged
-        point = self._sweep(range(self.first, begin), self.log.checkpoint(self.first - 1))
-        if self.masking:
-            point, record["noise"] = self.masking.apply(point, logged.weights, self.log.layout.weights_size)
-        return point
+    def _guessed(self) -> float:
+        assert self.sweep
+        return quality.guessed_share(self.log, self.sweep.guessed)
 
     def _real(self, number: int, point: Point, record: dict[str, Any]) -> Round | None:
         """None where the weights are beyond training."""

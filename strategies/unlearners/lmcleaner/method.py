@@ -1,7 +1,6 @@
 """What a request to LMCleaner turns into."""
 
 import math
-from dataclasses import replace
 from typing import Any
 
 from flwr.serverapp import Grid
@@ -26,7 +25,7 @@ from strategies.unlearners.lmcleaner.masking import Masking
 from strategies.unlearners.lmcleaner.redoing import redo
 
 REAL_SHARE, FEWEST_REAL = 1 / 5, 2
-"""Of a run's rounds, how many a first attempt may run again by default."""
+"""Of a run's rounds, how many are run again by default, unless the result is poor."""
 
 
 class LMCleaner(Unlearner[Averaging]):
@@ -103,18 +102,15 @@ class LMCleaner(Unlearner[Averaging]):
         )
         notes: dict[str, Any] = {"curvature": _mode(folder, request)}
         notes |= {"rounds_redone_by_the_client": len(swept)} if request.target.samples else {}
-        alone = replace(responses, repaired=False) if isinstance(responses, LoggedPairs) else responses
-        unchecked = Erasure(strategy, grid, rounds.start, replace(sweep, responses=alone), notes=notes)
+        erasure = Erasure(strategy, grid, rounds.start, sweep, Masking.of(folder, request), notes)
         if not replay:
-            return unchecked.swept("Nothing was replayed or checked, as asked.")
+            return erasure.swept("Nothing was replayed or checked, as asked.")
         try:
-            return Erasure(strategy, grid, rounds.start, sweep, Masking.of(folder, request), notes).replayed(
-                replay, probe
-            )
+            return erasure.replayed(replay, probe)
         except NoClientAnswered as error:
             if request.epsilon or request.target.samples or not _can_sweep(responses, rounds):
                 raise FedUnlearnError(f"this erasure cannot be made from the log alone, and {error}") from None
-            return unchecked.swept(f"Nothing was replayed or checked: {error}", follow_up="owed")
+            return erasure.swept(f"Nothing was replayed or checked: {error}", follow_up="owed")
 
 
 def _allowance(log: RoundLog, request: Request) -> int:

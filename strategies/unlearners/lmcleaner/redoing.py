@@ -43,5 +43,9 @@ def _update(store: Store, stored: Artefact) -> Tensor:
 def _check(task: Redo, reply: Redone) -> None:
     count = len(reply.rounds)
     fits = reply.weights.shape == (count, task.starts.shape[1]) and reply.weights.dtype == torch.float32
-    if not (fits and len(reply.rows) == len(reply.losses) == count and set(reply.rounds) <= set(task.rounds)):
+    if not (
+        fits
+        and len(reply.rows) == len(reply.losses) == len(set(reply.rounds)) == count
+        and set(reply.rounds) <= set(task.rounds)
+    ):
         raise ValueError("its reply does not match the rounds that it was asked for")

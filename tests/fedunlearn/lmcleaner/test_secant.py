@@ -27,9 +27,9 @@ def test_the_response_equals_the_dense_kronecker_matrix_and_contracts():
     (b,) = fit.bases
     basis = torch.kron(b.left.contiguous(), b.right.contiguous()).double()
     x = (du.flatten(1).double() @ basis).square().mean(0)
-    jacobian = basis @ torch.diag(torch.exp(-secant.REPAIRED * x / x.max())) @ basis.T
+    jacobian = basis @ torch.diag(torch.exp(-5 * x / x.max())) @ basis.T
     v = draw(17, seed=1)
-    moved = v + fit.response(repaired=True)(v)
+    moved = v + fit.response(5)(v)
     before, after = (secant.as_matrix(flat, b.layer, LAYOUT).flatten().double() for flat in (v, moved))
     torch.testing.assert_close(after, jacobian @ before, atol=1e-5, rtol=1e-5)
     assert 0 < torch.linalg.eigvalsh(jacobian).min() < torch.linalg.eigvalsh(jacobian).max() < 1
@@ -39,16 +39,16 @@ def test_the_response_equals_the_dense_kronecker_matrix_and_contracts():
 @pytest.mark.parametrize("scale", [1e-4, 1e3])
 def test_the_response_does_not_depend_on_the_size_of_the_updates(scale):
     du, v = draw(16, 3, 5), draw(17, seed=1)
-    torch.testing.assert_close(fitted(scale * du).response(True)(v), fitted(du).response(True)(v), atol=1e-3, rtol=0)
+    torch.testing.assert_close(fitted(scale * du).response(5)(v), fitted(du).response(5)(v), atol=1e-3, rtol=0)
 
 
 def test_training_that_coasts_contracts_less():
-    du, v = draw(16, 3, 5), torch.cat([draw(15, seed=1), torch.zeros(2)])
-    assert fitted(du, u_squared=1e5).response(True)(v).norm() < 0.01 * fitted(du).response(True)(v).norm()
+    du = draw(16, 3, 5)
+    assert fitted(du, u_squared=1e5).stiffness(2) < 0.01 * fitted(du).stiffness(2)
 
 
 def test_updates_that_never_change_mean_no_curvature():
-    assert not fitted(torch.zeros(4, 3, 5)).response(False)(torch.ones(17))[:15].any()
+    assert not fitted(torch.zeros(4, 3, 5)).response(5)(torch.ones(17))[:15].any()
 
 
 def test_a_row_of_a_table_that_no_retained_client_touches_keeps_its_whole_correction():
@@ -56,7 +56,7 @@ def test_a_row_of_a_table_that_no_retained_client_touches_keeps_its_whole_correc
         weights=[Slot(names=["e.weight"], shape=(2000, 4), dtype="float32")], statistics=[], frozen_sha256=""
     )
     du = draw(8, 2000, 4).index_fill(1, torch.tensor(7), 0)
-    shift = fitted(du, layout=layout).response(True)(torch.ones(8000)).view(2000, 4).norm(dim=1)
+    shift = fitted(du, layout=layout).response(5)(torch.ones(8000)).view(2000, 4).norm(dim=1)
     assert (shift == 0).nonzero().tolist() == [[7]]
 
 
