@@ -56,15 +56,18 @@ class Site:
             raise Refused(f"{UNKNOWN_ROWS}: {problem}")
 
     def model(self, weights: Tensor) -> nn.Module:
+        return self.loaded(weights).model
+
+    def loaded(self, weights: Tensor) -> state.Loaded:
         """The worker's one copy of the run's model, holding `weights`."""
         if getattr(_worker, "brief", None) is not self.brief:
             built, layout = rebuild(self.brief), self.brief.layout
             if state.sha256(state.frozen(built.state_dict(), layout)) != layout.frozen_sha256:
                 raise Refused("the model's frozen tensors, as built here, are not those that the run started with.")
-            _worker.model, _worker.brief = built.to(compute.device(self.settings)), self.brief
-        model: nn.Module = _worker.model
-        state.load(model, weights, self.brief.layout)
-        return model
+            _worker.loaded, _worker.brief = state.Loaded(built.to(compute.device(self.settings)), layout), self.brief
+        loaded: state.Loaded = _worker.loaded
+        loaded.load(weights)
+        return loaded
 
     def check_time(self) -> None:
         if time.monotonic() - self.started > self.settings.timeout:

@@ -48,22 +48,26 @@ def train(site: Site, task: Train) -> Trained:
     rows, local = site.rows(task.round, task.again), site.settings.local
     if not rows:
         raise FedUnlearnError(NO_ROWS)
-    model, batches = site.model(task.weights).train(), Batches(site, rows, task.round)
+    loaded, batches = site.loaded(task.weights), Batches(site, rows, task.round)
     own = plugins.load_once(local.train, site.brief.home) if local.train else None
+    model = loaded.model.train() if own or not loaded.model.training else loaded.model
     criterion = loss_function(site.brief)
     with compute.seeded(draws.seed_for(site.settings.batch_seed, "dropout", task.round, site.id)):
-        loss = own(model, batches, local) if own else descend(model, batches, criterion, task.epochs or local.epochs)
+        loss = own(model, batches, local) if own else descend(loaded, batches, criterion, task.epochs or local.epochs)
     if loss is None:
         raise FedUnlearnError(f'"{local.train}" must return its mean training loss')
     if not math.isfinite(loss):
         raise FedUnlearnError(DIVERGED)
-    return Trained(weights=state.flatten(model.state_dict(), site.brief.layout), rows=len(rows), loss=float(loss))
+    return Trained(
+        weights=state.flatten(model.state_dict(), site.brief.layout) if own else loaded.flatten(),
+        rows=len(rows),
+        loss=float(loss),
+    )
 
 
-def descend(model: nn.Module, batches: Batches, criterion: Loss, epochs: float) -> float:
+def descend(loaded: state.Loaded, batches: Batches, criterion: Loss, epochs: float) -> float:
     """Returns the mean loss. FedProx also pulls each step back towards the global model."""
-    settings = batches.site.settings
-    parameters: list[Tensor] = [p for p in model.parameters() if p.requires_grad]
+    settings, model, parameters = batches.site.settings, loaded.model, loaded.parameters
     anchors = [p.detach().clone() for p in parameters] if settings.strategy == "fedprox" else []
     update, total, seen = optimizer(parameters, settings.local), torch.zeros((), device=parameters[0].device), 0
     for x, y in itertools.islice(
@@ -107,7 +111,9 @@ def forward(model: nn.Module, x: Tensor) -> Tensor:
     norms = [module for module in modules if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.training]
     for norm in norms:
         norm.eval()
-    logits: Tensor = model(x)
-    for norm in norms:
-        norm.train()
+    try:
+        logits: Tensor = model(x)
+    finally:
+        for norm in norms:
+            norm.train()
     return logits

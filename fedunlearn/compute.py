@@ -11,25 +11,46 @@ import torch
 from fedunlearn.errors import Refused
 from fedunlearn.settings.definition import Settings
 
+GPU_PARAMETERS = 500_000
+
 
 def device(settings: Settings) -> torch.device:
     if settings.device == "cuda" and not torch.cuda.is_available():
         raise Refused('the setting device is "cuda", but torch sees no GPU here.')
-    return torch.device(settings.device)
+    return torch.device("cuda" if settings.device == "cuda" else "cpu")
+
+
+def chosen_device(settings: Settings, parameters: int) -> str:
+    """What `auto` comes to. A small model's kernels take less time than launching them on a GPU does."""
+    if settings.device != "auto":
+        return settings.device
+    return "cuda" if parameters >= GPU_PARAMETERS and torch.cuda.is_available() else "cpu"
+
+
+def cores() -> int:
+    """That this process may use, within any container's quota."""
+    import joblib
+
+    return int(joblib.cpu_count(only_physical_cores=True))
 
 
 @contextmanager
 def reproducible(settings: Settings) -> Iterator[None]:
     """Fix the thread count and the GPU kernels, since both change how sums are rounded."""
     threads = torch.get_num_threads()
-    torch.set_num_threads(settings.threads)
+    _use_threads(settings.threads)
     if settings.device == "cuda":
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True, warn_only=True)
     try:
         yield
     finally:
-        torch.set_num_threads(threads)
+        _use_threads(threads)
+
+
+def _use_threads(count: int) -> None:
+    if count != torch.get_num_threads():
+        torch.set_num_threads(count)
 
 
 @contextmanager

@@ -5,7 +5,8 @@ from typing import Annotated, ClassVar
 from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
 
-MAX_ROWS = 10**9
+from fedunlearn.limits import MOST_ROWS
+
 UNKNOWN_ROWS = "the request is void"
 NO_ROWS = "it has no rows to train on"
 DIVERGED = "its loss diverged; try a lower local.lr"
@@ -16,6 +17,8 @@ class Body(BaseModel):
     """Fields that are tensors travel as arrays, and the rest as JSON."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", arbitrary_types_allowed=True, allow_inf_nan=False)
+    read_once: ClassVar[bool] = False
+    """Whether its tensors may lie in the message's own bytes, as nothing keeps or changes them."""
 
 
 class Task(Body):
@@ -49,8 +52,9 @@ class Train(Task):
 
 
 class Trained(Body):
+    read_once = True
     weights: Tensor
-    rows: int = Field(gt=0, le=MAX_ROWS)
+    rows: int = Field(gt=0, le=MOST_ROWS)
     loss: float
     """The mean over the round's batches."""
 
@@ -63,8 +67,8 @@ class Evaluate(Task):
 
 
 class Evaluated(Body):
-    rows: int = Field(ge=0, le=MAX_ROWS)
-    correct: int = Field(ge=0, le=MAX_ROWS)
+    rows: int = Field(ge=0, le=MOST_ROWS)
+    correct: int = Field(ge=0, le=MOST_ROWS)
 
 
 class CheckRows(Task):
@@ -89,7 +93,7 @@ class Redone(Body):
 
     rounds: tuple[int, ...]
     weights: Tensor
-    rows: tuple[Annotated[int, Field(gt=0, le=MAX_ROWS)], ...]
+    rows: tuple[Annotated[int, Field(gt=0, le=MOST_ROWS)], ...]
     losses: tuple[float, ...]
 
 

@@ -17,10 +17,16 @@ from fedunlearn.errors import FedUnlearnError
 START_SECONDS, STOP_SECONDS = 60, 5
 PR_SET_PDEATHSIG = 1
 
+_libc = ctypes.CDLL(None)
+
 
 def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return int(probe.getsockname()[1])
+
+
+def die_with_parent(by: signal.Signals) -> None:
+    _libc.prctl(PR_SET_PDEATHSIG, int(by))
 
 
 @contextmanager
@@ -31,7 +37,7 @@ def child(
 
     A pipe takes both of its streams, as `stdout`.
     """
-    tie = partial(ctypes.CDLL(None).prctl, PR_SET_PDEATHSIG, int(signal.SIGTERM)) if sys.platform == "linux" else None
+    tie = partial(die_with_parent, signal.SIGTERM) if sys.platform == "linux" else None
     errors = subprocess.STDOUT if output == subprocess.PIPE else output
     process = subprocess.Popen(command, env=environment, stdout=output, stderr=errors, process_group=0, preexec_fn=tie)
     try:

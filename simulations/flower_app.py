@@ -13,6 +13,7 @@ from fedunlearn.errors import Refused
 from simulations.demo import demo, unused
 from simulations.engines.nodes import PACK, Nodes
 from simulations.engines.packed import PackedGrid
+from simulations.engines.packs import pack, unpack
 from simulations.engines.table import Engine
 from simulations.engines.worker import Worker
 from simulations.run import Run
@@ -73,4 +74,4 @@ def _report(run: Run) -> None:
 
 @client_app.query(PACK)
 def run_pack(message: Message, context: Context) -> Message:
-    return Message(_worker().run(message.content), reply_to=message)
+    return Message(pack(_worker().run(unpack(message.content))), reply_to=message)

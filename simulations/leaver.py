@@ -12,5 +12,5 @@ def experiment(site: Site, task: Experiment) -> Outcome:
     batches = Batches(site, site.kept(site.holding.train), round=0)
     with compute.seeded(draws.seed_for(site.settings.seed, "experiment", site.id)):
         work(model, batches, task.given.to(compute.device(site.settings)), **task.options)
-    model.zero_grad()
+    model.eval().zero_grad()
     return Outcome(weights=state.flatten(model.state_dict(), site.brief.layout))

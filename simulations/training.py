@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from fedunlearn.data.schema import listing
 from fedunlearn.data.sources import Source, open_source
 from fedunlearn.errors import Refused
 from fedunlearn.ledger import receipts
@@ -74,5 +75,5 @@ def plan(experiment: loading.Experiment, source: Source, out: Path) -> Manifest:
         if problem := source.holding(client, survey.schema, site_folder(out, client)).problem(ids):
             raise Refused(f'exclude-samples names rows of client "{client}", but {problem}')
     if survey.empty:
-        logger.warning("These clients have no data, and take no part: %s.", ", ".join(survey.empty))
+        logger.warning("These clients have no data, and take no part: %s.", listing(survey.empty))
     return manifest

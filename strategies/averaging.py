@@ -3,12 +3,14 @@
 import logging
 import statistics
 from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 
 import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 
-from fedunlearn import compute, plugins
+from fedunlearn import compute, limits, plugins
 from fedunlearn.draws import seed_for
 from fedunlearn.errors import FedUnlearnError, Refused
 from fedunlearn.ledger.folder import RunFolder
@@ -32,6 +34,13 @@ FAILED_ROUNDS = 3
 """How many rounds in a row may lose all of a partial cohort before training stops."""
 
 
+@dataclass(frozen=True)
+class Writing:
+    number: int
+    end: Point
+    published: Future[None]
+
+
 class Averaging(RunStrategy):
     """Its ArrayRecords hold one array, `weights`: the flat vector of the run's layout."""
 
@@ -42,6 +51,8 @@ class Averaging(RunStrategy):
         self._asked: list[str] = []
         self._latest: Round | None = None
         self._failed_rounds = 0
+        self._writer = ThreadPoolExecutor(1, "round log")
+        self._writing: Writing | None = None
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -61,7 +72,7 @@ class Averaging(RunStrategy):
             self.folder, self._asked, replies, Trained, self._check_shape, again=server_round <= self.log.rounds
         )
         cohort = {client: Share(reply.rows, reply.loss) for client, reply in answers.usable.items()}
-        updates = torch.empty((len(cohort), self.log.layout.size), device=self.log.device)
+        updates = compute.empty((len(cohort), self.log.layout.size), self.log.device)
         for update, reply in zip(updates, answers.usable.values(), strict=True):
             torch.sub(reply.weights.to(self.log.device), self._start.weights, out=update)
         end = server_rule(self.log.settings, self.log.layout, [share.rows for share in cohort.values()])(
@@ -97,6 +108,13 @@ class Averaging(RunStrategy):
     @classmethod
     def check(cls, manifest: Manifest) -> None:
         settings = manifest.brief.settings
+        cohort, size = sampling.cohort_size(len(manifest.clients), settings.fraction), manifest.brief.layout.size
+        what = f"a round of {cohort:,} clients with {size:,} values each"
+        limits.require_memory(
+            2 * 4 * min(cohort, len(manifest.clients) - len(manifest.empty)) * size,
+            what,
+            "Lower fraction, or train fewer parameters.",
+        )
         for name in filter(None, (settings.local.loss, settings.local.train)):
             plugins.load(name, manifest.brief.home)
         if settings.local.train and (settings.local.loss or settings.strategy == "fedprox"):
@@ -115,13 +133,33 @@ class Averaging(RunStrategy):
             )
 
     def progress(self) -> tuple[int, int]:
-        return self.log.rounds, self.folder.settings.rounds
+        return self._writing.number if self._writing else self.log.rounds, self.folder.settings.rounds
+
+    def room_needed(self) -> int:
+        """An erasure writes the new log before it deletes the old, so the whole counts once more."""
+        settings, log = self.folder.settings, self.log
+        cohort = sampling.cohort_size(len(self.folder.standing().eligible), settings.fraction)
+        return log.round_bytes(cohort) * (2 * log.kept(settings.rounds) - log.kept(log.rounds))
 
     def advance(self, grid: Grid) -> None:
-        previous = self.log.rounds
-        done = self.run_round(grid, previous + 1, self.log.checkpoint(previous))
+        """The round is written while the clients train the next."""
+        previous = self.progress()[0]
+        try:
+            done = self.run_round(
+                grid, previous + 1, self._writing.end if self._writing else self.log.checkpoint(previous)
+            )
+        finally:
+            self.settle()
         self._check_health(done)
-        publish(self.folder, self.log.stage(done, exact=self.log.is_exact(previous)))
+        self._writing = Writing(done.number, done.end, self._writer.submit(self._write, done))
+
+    def settle(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.published.result()
+
+    def _write(self, done: Round) -> None:
+        publish(self.folder, self.log.stage(done, exact=self.log.is_exact(done.number - 1)))
         self.log.trim()
 
     def held_out_accuracy(self, grid: Grid) -> float | None:

@@ -30,11 +30,18 @@ class RunStrategy(Strategy):
 
     @abstractmethod
     def advance(self, grid: Grid) -> None:
-        """Do one step of training and publish it. Waiting requests are served between steps."""
+        """Do one step of training, and publish it by the next `settle`. Waiting requests are served between steps."""
+
+    def settle(self) -> None:
+        """Return once every step is published. Whatever reads or changes the stored state calls this first."""
 
     @abstractmethod
     def held_out_accuracy(self, grid: Grid) -> float | None:
         """The served model's accuracy on the rows that clients hold out, if they hold out any."""
+
+    def room_needed(self) -> int:
+        """The bytes of disk that the steps still to come, and then an erasure, will take."""
+        return 0
 
     def conclude(self, grid: Grid) -> None:
         """What follows the last step. It is called again whenever a finished run is resumed."""

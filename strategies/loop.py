@@ -1,6 +1,7 @@
 """The loop that the holder of a run's lock runs, on any grid: serve waiting requests, train a step, or wait."""
 
 import logging
+import shutil
 import signal
 import threading
 import time
@@ -10,7 +11,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from fedunlearn import compute
+from fedunlearn import compute, limits
 from fedunlearn.audit.metrics import accuracy
 from fedunlearn.data.rows import Rows
 from fedunlearn.federation import POLL_SECONDS
@@ -19,6 +20,7 @@ from fedunlearn.service.listener import Listener
 from fedunlearn.serving.served import served
 from strategies import pipeline
 from strategies.admission import Admission
+from strategies.base import RunStrategy
 from strategies.calls import NoClientAnswered
 from strategies.grid import ClientGrid
 from strategies.publishing import record_accuracy
@@ -31,7 +33,7 @@ RETRY_SECONDS = 10.0
 
 
 class Loop:
-    def __init__(self, folder: RunFolder, grid: ClientGrid, after_step: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, folder: RunFolder, grid: ClientGrid, after_step: Callable[[], None] | None = None) -> None:
         self.folder, self.grid, self._after_step = folder, grid, after_step
         self.strategy = strategy_of(folder)(folder)
         with compute.reproducible(folder.settings):
@@ -54,19 +56,34 @@ class Loop:
 
     def serve(self) -> None:
         """Answer what is waiting, and make up for erasures that had nobody to check them."""
-        with compute.reproducible(self.folder.settings):
-            if self.folder.requests.waiting():
-                pipeline.serve_waiting(self.strategy, self.grid)
-            elif self.folder.manifest.deployed and self.folder.database.fact("measure"):  # an audit is waiting
-                record_accuracy(self.folder, self.strategy.held_out_accuracy(self.grid))
-                self.folder.database.set_fact("measure", False)
-            elif self.folder.standing().unchecked and time.monotonic() > self._next_follow_up:
-                if any(self.grid.get_node_ids()):
-                    pipeline.follow_up(self.strategy, self.grid)
-                self._next_follow_up = time.monotonic() + RETRY_SECONDS
+        if work := self._due():
+            self.strategy.settle()
+            with compute.reproducible(self.folder.settings):
+                work(self.strategy, self.grid)
+
+    def _due(self) -> Callable[[RunStrategy, ClientGrid], None] | None:
+        if self.folder.requests.waiting():
+            return pipeline.serve_waiting
+        if self.folder.manifest.deployed and self.folder.database.fact("measure"):  # an audit is waiting
+            return _measure
+        if self.folder.standing().unchecked and time.monotonic() > self._next_follow_up:
+            return self._follow_up
+        return None
+
+    def _follow_up(self, strategy: RunStrategy, grid: ClientGrid) -> None:
+        if any(grid.get_node_ids()):
+            pipeline.follow_up(strategy, grid)
+        self._next_follow_up = time.monotonic() + RETRY_SECONDS
 
     def train(self, test: Rows | None) -> None:
         """Train whatever is left, and measure the result on `test`, or else on clients' held-out rows."""
+        needed, free = self.strategy.room_needed(), shutil.disk_usage(self.folder.path).free
+        if needed > free:
+            logger.warning(
+                "The log of this run and an erasure from it need about %s of disk, and %s is free. Make room, or start "
+                "again with a log.window. If the disk fills, the run stops and can be resumed.",
+                *map(limits.size, (needed, free)),
+            )
         with compute.reproducible(self.folder.settings), _progress_bar() as show:
             self.advance_to_end(show)
             self.strategy.conclude(self.grid)
@@ -76,13 +93,16 @@ class Loop:
         self.serve()
 
     def advance_to_end(self, show: Callable[[int, int], None] = lambda done, planned: None) -> None:
-        while True:
-            self.serve()
-            done, planned = self.strategy.progress()
-            show(done, planned)
-            if done >= planned:
-                return
-            self._step()
+        try:
+            while True:
+                self.serve()
+                done, planned = self.strategy.progress()
+                show(done, planned)
+                if done >= planned:
+                    return
+                self._step()
+        finally:
+            self.strategy.settle()
 
     def _step(self) -> None:
         if time.monotonic() < self._next_step or not self.grid.ready():
@@ -90,12 +110,19 @@ class Loop:
             return
         try:
             self.strategy.advance(self.grid)
-            self._after_step()
+            if self._after_step:
+                self.strategy.settle()
+                self._after_step()
         except NoClientAnswered as error:
             if not self.folder.manifest.deployed or self.folder.manifest.wrapped:
                 raise
             logger.warning("%s Trying again in %g s.", error, RETRY_SECONDS)  # real sites come back
             self._next_step = time.monotonic() + RETRY_SECONDS
+
+
+def _measure(strategy: RunStrategy, grid: ClientGrid) -> None:
+    record_accuracy(strategy.folder, strategy.held_out_accuracy(grid))
+    strategy.folder.database.set_fact("measure", False)
 
 
 @contextmanager

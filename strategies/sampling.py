@@ -14,4 +14,8 @@ def pick(roster: tuple[str, ...], fraction: float, seed: int, number: int) -> li
     True
     """
     order = draws.order(_keys(roster), seed, "pick", number)
-    return sorted(roster[position] for position in order[: max(1, round(fraction * len(roster)))])
+    return sorted(roster[position] for position in order[: cohort_size(len(roster), fraction)])
+
+
+def cohort_size(clients: int, fraction: float) -> int:
+    return max(1, round(fraction * clients))

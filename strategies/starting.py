@@ -1,6 +1,7 @@
 """Making a run folder for an experiment, or checking that one may go on under it."""
 
 import secrets
+from dataclasses import replace
 from pathlib import Path
 
 from torch import Tensor, nn
@@ -42,6 +43,9 @@ def plan(experiment: Experiment, survey: Survey, deployed: bool = False) -> Mani
         model = build(settings.model, survey.schema, experiment.home, settings.seed)
         layout = state.find_layout(model, example(survey.schema))
         unsplittable = _split_problem(model, example(survey.schema), settings)
+    # The server cannot know what hardware real sites have.
+    device = compute.chosen_device(settings, 0 if deployed else sum(p.numel() for p in model.parameters()))
+    settings = settings.model_copy(update={"device": device})
     brief = Brief(run=secrets.token_hex(8), settings=settings, home=experiment.home, data=survey.schema, layout=layout)
     manifest = Manifest(
         brief=brief,
@@ -69,6 +73,10 @@ def stored_experiment(folder: RunFolder) -> Experiment:
 
 def resume(folder: RunFolder, experiment: Experiment) -> None:
     """Take on the settings that may change. The caller holds the lock."""
+    if experiment.settings.device == "auto":
+        experiment = replace(
+            experiment, settings=experiment.settings.model_copy(update={"device": folder.settings.device})
+        )
     refuse_changes(folder.settings, experiment.settings)
     done = (folder.database.fact("served") or {}).get("rounds", 0)
     if experiment.settings.rounds < min(done, folder.settings.rounds):

@@ -11,17 +11,20 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 
 import fedunlearn
 from clients import app
-from fedunlearn import quiet
+from fedunlearn import compute, quiet
+from simulations.engines import local
 from simulations.engines.local import local_grid
 from simulations.holdings import Holdings
 
 os.environ.update(quiet.SWITCHES)
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=40, phases=[Phase.explicit, Phase.generate]
+)
 settings.load_profile("seeded")
 
 ROOT = Path(__file__).parent.parent
@@ -119,6 +122,13 @@ def tampered():
         return lambda folder: local_grid(folder, lambda message, context: mod(message, context, real))
 
     return tampered
+
+
+@pytest.fixture
+def forking(monkeypatch):
+    """The local engine takes any work as large enough for two more processes."""
+    monkeypatch.setattr(local, "WORTH_FORKING", -1)
+    monkeypatch.setattr(compute, "cores", lambda: 2)
 
 
 @pytest.fixture

@@ -25,7 +25,7 @@ class Awkward(nn.Module):
 
 
 class Fragile(nn.Linear):
-    """Hangs on a row whose first value is 7, and takes its process down on one where it is 8."""
+    """Hangs on a row whose first value is 7, takes its process down on 8, and gives NaN on 9."""
 
     def __init__(self):
         super().__init__(4, 2)
@@ -35,7 +35,7 @@ class Fragile(nn.Linear):
             time.sleep(300)
         if self.training and (x[:, 0] == 8).any():
             os._exit(1)
-        return super().forward(x)
+        return super().forward(x) * (torch.nan if self.training and (x[:, 0] == 9).any() else 1)
 
 
 def too_narrow():
@@ -67,3 +67,13 @@ def plain_sgd(model, batches, local):
             losses[-1].backward()
             optimizer.step()
     return torch.stack(losses).mean().item()
+
+
+def tiny():
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 10))
+
+
+def say_where(model, batches, local):
+    """The loss that it reports is its process's id."""
+    plain_sgd(model, batches, local)
+    return os.getpid() % 10**6

@@ -18,7 +18,7 @@ class Released(Body):
     counts: Tensor
     moment: Tensor
     lengths: Tensor
-    multiplier: float = Field(gt=0)
+    multiplier: float = Field(gt=0, le=1e6)
     spent: float = Field(gt=0)
     """The client's total ε, this release included."""
     seeded: bool

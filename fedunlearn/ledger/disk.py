@@ -2,6 +2,10 @@
 
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 def write(path: Path, data: bytes) -> None:
@@ -12,6 +16,20 @@ def write(path: Path, data: bytes) -> None:
         file.flush()
         os.fsync(file.fileno())
     partial.replace(path)
+    sync(path.parent)
+
+
+def write_tensors(path: Path, tensors: dict[str, "Tensor"]) -> None:
+    """A new safetensors file, straight from the tensors' memory. Nothing may name it before this returns."""
+    from safetensors import SafetensorError
+    from safetensors.torch import save_file
+
+    try:
+        save_file(tensors, path)
+    except SafetensorError as error:
+        raise OSError(f"cannot write {path}: {error}") from None
+    path.chmod(0o600)
+    sync(path)
     sync(path.parent)
 
 

@@ -42,6 +42,7 @@ class RunFolder:
         self.database = Database(self.path / LEDGER)
         self.store = Store(self.path / STORE, self.database)
         self.requests = Requests(self.database)
+        self._standing: Standing | None = None
 
     @classmethod
     def create(cls, path: Path, contents: Manifest) -> "RunFolder":
@@ -76,14 +77,22 @@ class RunFolder:
         return self.brief.settings
 
     def standing(self) -> Standing:
-        return Standing(self.manifest, self.requests.all())
+        """The same object for as long as nothing changes, as what it works out grows with the roster."""
+        manifest, requests, known = self.manifest, self.requests.all(), self._standing
+        if known is None or known.manifest is not manifest or known.requests != requests:
+            self._standing = known = Standing(manifest, requests)
+        return known
 
     @contextmanager
     def hold(self) -> Iterator[None]:
         """Take the lock, and sweep away what an interrupted holder left unnamed."""
         with _locked(self.path):
             self.store.sweep()
-            yield
+            try:
+                yield
+            except OSError:  # most often a full disk, which what was half written should not keep full
+                self.store.sweep()
+                raise
 
     def is_held(self) -> bool:
         try:

@@ -35,6 +35,12 @@ def quantise(updates: Tensor, layout: Layout, rng: np.random.Generator) -> dict[
     return stored
 
 
+def stored_bytes(layout: Layout) -> int:
+    """Of one client's update."""
+    scales = sum(slot.rows if len(slot.shape) > 1 else 1 for slot in layout.weights)
+    return layout.weights_size + 4 * (scales + layout.size - layout.weights_size)
+
+
 def _blocks(clients: int, rows: int, columns: int) -> Iterator[tuple[slice, slice]]:
     across, down = max(1, BLOCK // (rows * columns)), max(1, BLOCK // columns)
     for client, row in itertools.product(range(0, clients, across), range(0, rows, down)):

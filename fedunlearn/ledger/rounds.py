@@ -10,7 +10,7 @@ from torch import Tensor
 from fedunlearn import draws
 from fedunlearn.errors import FedUnlearnError
 from fedunlearn.ledger.folder import RunFolder
-from fedunlearn.ledger.quantised import StoredUpdates, quantise
+from fedunlearn.ledger.quantised import StoredUpdates, quantise, stored_bytes
 from fedunlearn.ledger.store import Artefact, Staged, client_source
 from fedunlearn.lmcleaner.propagation import Point
 
@@ -61,6 +61,16 @@ class RoundLog:
         stored = self._store.read(self._artefact("checkpoint", number))
         tensors = {name: tensor.to(self.device) for name, tensor in stored.items()}
         return Point(tensors.pop("weights"), tensors)
+
+    def kept(self, rounds: int) -> int:
+        """How many of a run's rounds are stored."""
+        return rounds + 1 - self._oldest(rounds)
+
+    def round_bytes(self, clients: int) -> int:
+        """About what a round like the last takes on disk."""
+        last = self.checkpoint(self.rounds)
+        update = 4 * self.layout.size if self.settings.log.precision == "float32" else stored_bytes(self.layout)
+        return clients * update + sum(tensor.nbytes for tensor in _tensors(last).values())
 
     def rounds_of(self, clients: Iterable[str]) -> list[int]:
         names = {name for client in clients for name in self._store.made_from(client_source(client))}

@@ -72,16 +72,12 @@ class Store:
         made_from: Iterable[str] = (),
         notes: Mapping[str, Any] | None = None,
     ) -> Staged:
-        from safetensors.torch import save
-
         if tensors is None:
             return Staged(Artefact(kind, str(key), notes or {}), tuple(made_from))
-        data = save({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()})
-        file = f"{kind}-{secrets.token_hex(8)}.safetensors"
-        disk.write(self.folder / file, data)
-        self._checked[file] = (self.folder / file).stat().st_ctime_ns
-        artefact = Artefact(kind, str(key), notes or {}, file, hashlib.sha256(data).hexdigest())
-        return Staged(artefact, tuple(made_from))
+        path = self.folder / f"{kind}-{secrets.token_hex(8)}.safetensors"
+        disk.write_tensors(path, {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()})
+        self._checked[path.name] = path.stat().st_ctime_ns
+        return Staged(Artefact(kind, str(key), notes or {}, path.name, _sha256(path)), tuple(made_from))
 
     def discard(self, staged: Iterable[Staged]) -> None:
         """Free the room of what will not be published after all."""
@@ -110,9 +106,8 @@ class Store:
             raise FedUnlearnError(f"{path}, which holds {artefact.name}, is missing.")
         changed = path.stat().st_ctime_ns
         if self._checked.get(path.name) != changed:
-            with path.open("rb") as file:
-                if hashlib.file_digest(file, "sha256").hexdigest() != artefact.sha256:
-                    raise FedUnlearnError(f"{path}, which holds {artefact.name}, is truncated or altered.")
+            if _sha256(path) != artefact.sha256:
+                raise FedUnlearnError(f"{path}, which holds {artefact.name}, is truncated or altered.")
             self._checked[path.name] = changed
         return path
 
@@ -172,3 +167,8 @@ class Store:
     def _select(self, where: str, *values: str) -> list[Artefact]:
         rows = self._database.execute(f"SELECT kind, key, notes, file, sha256 FROM artefacts {where}", *values)
         return [Artefact(kind, key, json.loads(notes), file, digest) for kind, key, notes, file, digest in rows]
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -66,11 +66,32 @@ def unflatten(flat: Tensor, layout: Layout) -> dict[str, Tensor]:
     }
 
 
-@torch.no_grad()
 def load(model: nn.Module, flat: Tensor, layout: Layout) -> None:
-    state = model.state_dict(keep_vars=True)
-    for slot, span in layout.spans.items():
-        state[slot.names[0]].copy_(flat[span].view(slot.shape))
+    Loaded(model, layout).load(flat)
+
+
+class Loaded:
+    """A module that is filled and read again and again. Walking it each time would cost as much as a small step."""
+
+    def __init__(self, model: nn.Module, layout: Layout) -> None:
+        self.model, self._layout, state = model, layout, model.state_dict(keep_vars=True)
+        self._weights = [state[slot.names[0]] for slot in layout.weights]
+        self._sizes = [slot.size for slot in layout.spans]
+        self.parameters: list[Tensor] = [p for p in model.parameters() if p.requires_grad]
+
+    @torch.no_grad()
+    def load(self, flat: Tensor) -> None:
+        for tensor, values in zip(self._tensors(), flat.split(self._sizes), strict=True):
+            tensor.copy_(values.view_as(tensor))
+
+    @torch.no_grad()
+    def flatten(self) -> Tensor:
+        return torch.cat([tensor.reshape(-1).float() for tensor in self._tensors()])
+
+    def _tensors(self) -> list[Tensor]:
+        """A forward pass may put a new tensor in a statistic's place, so those are looked up."""
+        state = self.model.state_dict(keep_vars=True) if self._layout.statistics else {}
+        return self._weights + [state[slot.names[0]] for slot in self._layout.statistics]
 
 
 def settle(flat: Tensor, layout: Layout) -> Tensor:

@@ -71,7 +71,8 @@ class Settings(Section):
     serve_key: str = ""
     timeout: float = Field(600.0, gt=0, le=1e6)
     threads: int = Field(1, ge=1, le=1024)
-    device: Literal["cpu", "cuda"] = "cpu"
+    workers: int = Field(0, ge=0, le=10_000)
+    device: Literal["auto", "cpu", "cuda"] = "auto"
     data: Data = Data()
     model: Model = Model()
     local: Local = Local()

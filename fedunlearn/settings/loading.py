@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from fedunlearn import limits
 from fedunlearn.data.settings import is_path
 from fedunlearn.errors import Refused, suggest
 from fedunlearn.models.settings import located
@@ -26,6 +27,7 @@ PATHS = (
 MAY_CHANGE = (
     "rounds",
     "timeout",
+    "workers",
     "serve",
     "serve-certificate",
     "serve-key",
@@ -79,6 +81,8 @@ def parse(values: Mapping[str, Any]) -> Settings:
             misplaced = [name for name in known if name.endswith("." + key.rpartition(".")[2])]
             hint = f' Did you mean "{misplaced[0]}"?' if misplaced else suggest(key, known)
             raise Refused(f'unknown setting "{key}".{hint}')
+        if isinstance(value, str) and "\0" in value:
+            raise Refused(f'setting "{key}" cannot hold a NUL character.')
         section, _, name = key.rpartition(".")
         (nested.setdefault(section, {}) if section else nested)[name] = value
     try:
@@ -94,6 +98,8 @@ def parse(values: Mapping[str, Any]) -> Settings:
 def refuse_changes(stored: Settings, wanted: Settings, may_change: Collection[str] = MAY_CHANGE) -> None:
     """A run's history only makes sense under the settings that made it."""
     old, new = stored.dotted(), wanted.dotted()
+    if "auto" in (old["device"], new["device"]):  # it is settled when a run is made
+        del old["device"]
     changed = [f"{key} ({old[key]!r} to {new[key]!r})" for key in old if old[key] != new[key] and key not in may_change]
     if changed:
         allowed = f" Only {', '.join(may_change)} may change." if may_change else ""
@@ -102,14 +108,18 @@ def refuse_changes(stored: Settings, wanted: Settings, may_change: Collection[st
 
 def _read(file: Path) -> dict[str, Any]:
     try:
-        return flatten(tomllib.loads(file.read_text(encoding="utf-8-sig")))
+        return flatten(tomllib.loads(limits.read_text(file, 16 * limits.MIB)))
     except OSError as error:
         raise Refused(f"cannot read the experiment file {file}: {error.strerror}.") from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise Refused(f"{file} is not valid TOML: {error}.") from None
 
 
 def _locate(name: str, home: Path, typed: bool) -> Path:
     """A path from the experiment's folder. One typed at the prompt may also start at the working folder."""
-    path = Path(name).expanduser()
-    return (path if typed and not (home / path).exists() else home / path).resolve()
+    try:
+        path = Path(name).expanduser()
+        found = (home / path).exists()
+        return (path if typed and not found else home / path).resolve()
+    except (OSError, ValueError, RuntimeError) as error:
+        raise Refused(f"{name[:200]!r} cannot be a path: {getattr(error, 'strerror', error)}.") from None

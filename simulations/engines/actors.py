@@ -1,29 +1,31 @@
-"""The Ray engine: a worker in an actor for each core."""
+"""The Ray engine: a worker in an actor for each core, of this machine or of the cluster at `RAY_ADDRESS`."""
 
-import logging
-import os
-import tempfile
+import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
-from flwr.app import RecordDict
-
-from fedunlearn import quiet
-from fedunlearn.errors import FedUnlearnError
-from fedunlearn.ledger.folder import RunFolder
-from simulations.engines.packed import PackedGrid
+from fedunlearn.errors import FedUnlearnError, Refused
+from fedunlearn.ledger.folder import RunFolder, is_run
+from simulations.engines.cluster import joined_ray, real_home, restore_home
+from simulations.engines.packed import STARTUP_SECONDS, Pack, PackedGrid
 from simulations.engines.worker import Worker
 
 T = TypeVar("T")
 
+PATIENCE = 10.0
+"""Seconds that other actors get once the first is ready. Those that come later join in from then on."""
+
 
 class Actor(Worker):
-    def __init__(self, home: str) -> None:
-        os.environ["HOME"] = home  # Ray was started with a scratch home, and users' code needs the real one
+    def __init__(self, home: str | None) -> None:
+        restore_home(home)
         super().__init__()
+
+    def sees(self, run: Path) -> bool:
+        return is_run(run)
 
     def do(self, job: Callable[[], T]) -> T:
         return job()
@@ -34,50 +36,82 @@ class Actors:
 
     def __init__(self, folder: RunFolder, cleanup: ExitStack) -> None:
         self._folder, self._cleanup = folder, cleanup
-        self._actors: list[Any] = []
+        self._ray: Any = None
+        self._ready: list[Any] = []
+        self._unproven: dict[Any, Any] = {}
+        """Actors that are starting, or that may have died, by the call that will tell."""
 
     def count(self) -> int:
-        if not self._actors:
-            self._ray = self._cleanup.enter_context(private_ray())
-            cores = int(self._ray.cluster_resources()["CPU"])
-            wanted = min(cores // self._folder.settings.threads, len(self._folder.manifest.clients))
-            self._wanted = max(1, wanted)
-            self._actors = [self._spawn() for _ in range(self._wanted)]
-            self._cleanup.callback(lambda: [self._ray.kill(actor) for actor in self._actors])
-        return len(self._actors)
+        if self._ray is None:
+            self._ray = self._cleanup.enter_context(joined_ray())
+            self._cleanup.callback(lambda: [self._ray.kill(a) for a in (*self._ready, *self._unproven.values())])
+        deadline = time.monotonic() + STARTUP_SECONDS
+        if not self._ready:
+            self._top_up()
+        self._admit(0 if self._ready else PATIENCE)
+        while not self._ready:
+            if time.monotonic() > deadline:
+                raise FedUnlearnError(f"Ray had no free core for a worker within {STARTUP_SECONDS:g} s.")
+            self._top_up()
+            self._admit(PATIENCE)
+        return len(self._ready)
 
-    def run(self, packs: Sequence[RecordDict], timeout: float) -> list[RecordDict | None]:
-        deadline = time.monotonic() + timeout
-        pending = [actor.run.remote(packed) for actor, packed in zip(self._actors, packs, strict=False)]
-        return [self._collect(position, result, deadline) for position, result in enumerate(pending)]
+    def run(self, packs: Sequence[Pack], timeout: float) -> list[Pack | None]:
+        deadline, actors = time.monotonic() + timeout, self._ready[: len(packs)]
+        pending = [actor.run.remote(pack) for actor, pack in zip(actors, packs, strict=True)]
+        answers = [self._collect(actor, result, deadline) for actor, result in zip(actors, pending, strict=True)]
+        if any(answer is None for answer in answers):
+            self._doubt_all()
+        return answers
 
-    def do(self, jobs: Sequence[Callable[[], T]]) -> list[T]:
+    def do(self, jobs: Sequence[Callable[[], T]], again: bool = True) -> list[T]:
         count = self.count()
-        pending = [self._actors[number % count].do.remote(job) for number, job in enumerate(jobs)]
         try:
-            return list(self._ray.get(pending))
+            return list(self._ray.get([self._ready[number % count].do.remote(job) for number, job in enumerate(jobs)]))
         except self._ray.exceptions.RayTaskError as error:
             raise error.cause from None
         except self._ray.exceptions.RayError as error:
-            for position in range(count):
-                self._replace(position)
+            self._doubt_all()
+            if again:
+                return self.do(jobs, again=False)
             raise FedUnlearnError(f"a Ray worker died ({type(error).__name__}). Run this again to go on.") from None
 
-    def _collect(self, position: int, result: object, deadline: float) -> RecordDict | None:
+    def _collect(self, actor: Any, result: object, deadline: float) -> Pack | None:
         try:
-            packed: RecordDict = self._ray.get(result, timeout=max(0.1, deadline - time.monotonic()))
+            pack: Pack = self._ray.get(result, timeout=max(0.1, deadline - time.monotonic()))
         except self._ray.exceptions.RayError:
-            self._replace(position)
+            self._ray.kill(actor)
+            self._ready.remove(actor)
             return None
-        return packed
+        return pack
 
-    def _replace(self, position: int) -> None:
-        self._ray.kill(self._actors[position])
-        self._actors[position] = self._spawn()
+    def _doubt_all(self) -> None:
+        """A lost node takes all of its actors, and work that is tried again must not go to another of them."""
+        while self._ready:
+            self._question(self._ready.pop())
 
-    def _spawn(self) -> Any:
-        gpus = 0.99 / self._wanted if self._folder.settings.device == "cuda" else 0
-        return self._ray.remote(Actor).options(num_cpus=1, num_gpus=gpus).remote(str(Path.home()))
+    def _question(self, actor: Any) -> None:
+        self._unproven[actor.sees.remote(self._folder.path)] = actor
+
+    def _admit(self, seconds: float) -> None:
+        calls = list(self._unproven)
+        for call in self._ray.wait(calls, num_returns=len(calls), timeout=seconds)[0] if calls else ():
+            try:
+                if not self._ray.get(call):
+                    raise Refused(f"a Ray node cannot see {self._folder.path}. Put it on a disk that all nodes share.")
+                self._ready.append(self._unproven.pop(call))
+            except self._ray.exceptions.RayError as error:
+                if getattr(error, "actor_init_failed", False):
+                    raise Refused(f"a Ray node cannot start a worker. Is FedUnlearn installed there? {error}") from None
+                self._ray.kill(self._unproven.pop(call))
+
+    def _top_up(self) -> None:
+        settings, resources = self._folder.settings, self._ray.cluster_resources()
+        cores = min(settings.threads, int(resources.get("CPU", 1)))
+        wanted = min(int(resources.get("CPU", 0)) // cores, settings.workers or len(self._folder.manifest.clients))
+        gpus = gpu_share(resources.get("GPU", 0), wanted) if settings.device == "cuda" else 0
+        for _ in range(wanted - len(self._unproven)):
+            self._question(self._ray.remote(Actor).options(num_cpus=cores, num_gpus=gpus).remote(real_home()))
 
 
 class RayGrid(PackedGrid):
@@ -100,26 +134,12 @@ def ray_grid(folder: RunFolder) -> Iterator[PackedGrid]:
         yield RayGrid(folder, Actors(folder, cleanup))
 
 
-@contextmanager
-def private_ray() -> Iterator[Any]:
-    """The caller's own Ray if it has started one, or else a private one that calls nobody."""
-    with tempfile.TemporaryDirectory() as scratch, ExitStack() as cleanup:
-        with _environment(quiet.ray_environment(Path(scratch))):
-            import ray  # it reads some of the switches on import
+def gpu_share(gpus: float, workers: int) -> float:
+    """Each worker's part of a GPU, so that they spread evenly over all of them.
 
-            if not ray.is_initialized():
-                ray.init(address="local", include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
-                cleanup.callback(ray.shutdown)
-        yield ray
-
-
-@contextmanager
-def _environment(values: Mapping[str, str]) -> Iterator[None]:
-    before = dict(os.environ)
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            os.environ.pop(name)
-        os.environ.update(before)
+    >>> gpu_share(gpus=2, workers=8), gpu_share(gpus=4, workers=2)
+    (0.2475, 0.99)
+    """
+    if gpus < 1:
+        raise Refused('the setting device is "cuda", but Ray has no GPU.')
+    return 0.99 / max(1, math.ceil(workers / gpus))

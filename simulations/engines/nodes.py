@@ -4,11 +4,12 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from flwr.app import Message, RecordDict
+from flwr.app import Message
 from flwr.serverapp import Grid
 
 from fedunlearn.errors import FedUnlearnError
-from simulations.engines.packed import STARTUP_SECONDS
+from simulations.engines.packed import STARTUP_SECONDS, Pack
+from simulations.engines.packs import pack, unpack
 from strategies.exchange import exchange
 
 PACK = "pack"
@@ -26,9 +27,9 @@ class Nodes:
             time.sleep(0.05)
         return len(nodes)
 
-    def run(self, packs: Sequence[RecordDict], timeout: float) -> list[RecordDict | None]:
+    def run(self, packs: Sequence[Pack], timeout: float) -> list[Pack | None]:
         nodes = sorted(self.grid.get_node_ids())
-        messages = [Message(packed, node, f"query.{PACK}") for packed, node in zip(packs, nodes, strict=False)]
+        messages = [Message(pack(items), node, f"query.{PACK}") for items, node in zip(packs, nodes, strict=False)]
         # The nodes may all share one actor, and so run one after another.
         replies = exchange(self.grid, messages, timeout * len(messages))
-        return [reply.content if reply and reply.has_content() else None for reply in replies]
+        return [unpack(reply.content) if reply and reply.has_content() else None for reply in replies]

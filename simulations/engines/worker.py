@@ -2,7 +2,9 @@
 
 import queue
 import threading
-from concurrent.futures import Future
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
@@ -12,11 +14,22 @@ from clients.handlers import HANDLERS
 from fedunlearn.errors import FedUnlearnError
 from fedunlearn.messages import Experiment
 from simulations import leaver
-from simulations.engines.packs import Item, pack, unpack
+from simulations.engines.packs import Item
 from simulations.holdings import Holdings
 from strategies.grid import allow_messages, node_id
 
-Job = tuple[Item, Future[Item]]
+
+@dataclass
+class Shift:
+    """A pack, as one thread works through it."""
+
+    items: Sequence[Item]
+    answers: list[Item] = field(default_factory=list)
+    done: threading.Event = field(default_factory=threading.Event)
+    since: float = field(default_factory=time.monotonic)
+    """When the item in hand was started."""
+    abandoned: bool = False
+    interruption: BaseException | None = None
 
 
 class Worker:
@@ -25,41 +38,60 @@ class Worker:
     def __init__(self, client_app: ClientApp | None = None) -> None:
         allow_messages()
         self._app = client_app or app.build(Holdings(), HANDLERS | {Experiment: leaver.experiment})
-        self._start_thread()
+        self.restart()
 
-    def run(self, packed: RecordDict) -> RecordDict:
-        return pack([self._await(item) for item in unpack(packed)])
+    def run(self, items: Sequence[Item]) -> list[Item]:
+        answers: list[Item] = []
+        while len(answers) < len(items):
+            answers += self._await(Shift(items[len(answers) :]))
+        return answers
+
+    def restart(self) -> None:
+        """With a new thread. A forked copy has none."""
+        shifts: queue.SimpleQueue[Shift | None] = queue.SimpleQueue()
+        self._shifts, self._shift = shifts, Shift([])
+        self._shift.done.set()
+        self._thread = threading.Thread(target=self._work, args=(shifts,), name="simulated clients", daemon=True)
+        self._thread.start()
 
     def close(self) -> None:
         """Wait for an idle thread to end: one that is still freeing tensors when Python exits aborts the process."""
-        self._jobs.put(None)
-        if not self._busy:
+        self._shift.abandoned = True
+        self._shifts.put(None)
+        if self._shift.done.is_set():
             self._thread.join()
 
-    def _await(self, item: Item) -> Item:
-        result: Future[Item] = Future()
-        self._busy = True
-        self._jobs.put((item, result))
-        timeout = float(item.header["timeout"])
-        try:
-            answer = result.result(timeout)
-        except TimeoutError:
-            self.close()
-            self._start_thread()
-            answer = Item({"error": f"no reply within the timeout of {timeout:g} s"})
-        self._busy = False
-        return answer
+    def _await(self, shift: Shift) -> list[Item]:
+        """The answers up to and including that of a client that hangs."""
+        self._shift, timeout = shift, float(shift.items[0].header["timeout"])
+        self._shifts.put(shift)
+        while not shift.done.wait(shift.since + timeout - time.monotonic()):
+            answers = shift.answers.copy()
+            if time.monotonic() >= shift.since + timeout and len(answers) < len(shift.items):
+                self.close()
+                self.restart()
+                return [*answers, Item({"error": f"no reply within the timeout of {timeout:g} s"})]
+        if shift.interruption:
+            raise shift.interruption
+        answers, shift.items, shift.answers = shift.answers, [], []
+        return answers
 
-    def _start_thread(self) -> None:
-        jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+    def _work(self, shifts: "queue.SimpleQueue[Shift | None]") -> None:
+        for shift in iter(shifts.get, None):
+            try:
+                self._work_through(shift)
+            except BaseException as interruption:  # it is meant for the whole program, not for this thread
+                shift.interruption = interruption
+            shift.done.set()
 
-        def work() -> None:
-            while job := jobs.get():
-                job[1].set_result(self._answer(job[0]))
-
-        self._jobs, self._busy = jobs, False
-        self._thread = threading.Thread(target=work, name="simulated clients", daemon=True)
-        self._thread.start()
+    def _work_through(self, shift: Shift) -> None:
+        for item in shift.items:
+            if shift.abandoned:
+                return
+            answer = self._answer(item)
+            started, shift.since = shift.since, time.monotonic()
+            answer.header["seconds"] = str(shift.since - started)
+            shift.answers.append(answer)
 
     def _answer(self, item: Item) -> Item:
         client = item.header["client"]

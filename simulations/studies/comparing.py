@@ -15,7 +15,7 @@ from fedunlearn.errors import Refused
 from fedunlearn.ledger import disk
 from fedunlearn.ledger.folder import refuse_other_files
 from fedunlearn.settings import loading
-from simulations.engines.actors import private_ray
+from simulations.engines.cluster import joined_ray, real_home, restore_home
 from simulations.engines.table import find
 from simulations.studies.contest import Contest
 from simulations.training import plan
@@ -84,18 +84,19 @@ def _open(out: Path, wanted: loading.Experiment) -> None:
 
 
 def _in_parallel(contests: Sequence[Contest]) -> list[Seed]:
-    with private_ray() as ray:
+    with joined_ray() as ray:
         settings = contests[0].experiment.settings
         cores = min(settings.threads, int(ray.cluster_resources()["CPU"]))
         play = ray.remote(_play).options(
             num_cpus=cores, num_gpus=0.25 if settings.device == "cuda" else 0, max_retries=0
         )
         try:
-            return list(ray.get([play.remote(contest, str(Path.home())) for contest in contests]))
+            return list(ray.get([play.remote(contest, real_home()) for contest in contests]))
         except ray.exceptions.RayTaskError as error:
             raise error.cause from None
 
 
-def _play(contest: Contest, home: str) -> Seed:
-    os.environ["HOME"] = home  # Ray was started with a scratch home
+def _play(contest: Contest, home: str | None) -> Seed:
+    restore_home(home)
+    os.environ["LOKY_MAX_CPU_COUNT"] = "1"  # the other cores are the other seeds'
     return contest.play()

@@ -5,6 +5,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ class Retrainer:
     """Where the run has not yet done all of its own."""
 
     def train(
-        self, without: Sequence[Target], watch: Watch = lambda folder: None, order_seed: int = 0, init_seed: int = 0
+        self, without: Sequence[Target], watch: Watch | None = None, order_seed: int = 0, init_seed: int = 0
     ) -> nn.Module:
         """The two seeds are added to the run's own."""
         settings = self.folder.settings
@@ -42,10 +43,11 @@ class Retrainer:
             self.run(folder, watch)
             return served(folder).module()
 
-    def run(self, folder: RunFolder, watch: Watch = lambda folder: None) -> None:
+    def run(self, folder: RunFolder, watch: Watch | None = None) -> None:
         with folder.hold(), find(self.engine)(folder) as grid, compute.reproducible(folder.settings):
-            loop = Loop(folder, grid, after_step=lambda: watch(folder))
-            watch(folder)
+            loop = Loop(folder, grid, after_step=partial(watch, folder) if watch else None)
+            if watch:
+                watch(folder)
             loop.advance_to_end()
 
     def create(self, path: Path, without: Sequence[Target], changes: dict[str, Any]) -> RunFolder:

@@ -1,3 +1,5 @@
+import json
+import os
 import re
 import shutil
 import subprocess
@@ -8,8 +10,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import fedunlearn
+from fedunlearn import compute
+from fedunlearn.ledger.rounds import RoundLog
 from fedunlearn.settings.definition import Settings, flatten
 from fedunlearn.settings.loading import load
 from simulations.demo import EXPERIMENT
@@ -32,23 +37,49 @@ def test_ray_gives_the_same_bytes_for_training_and_for_erasure(train, cli, small
     )
 
 
-def test_a_client_that_kills_its_ray_worker_costs_only_its_own_reply(train, cli, client_files, small_flags):
-    folder = client_files("a", "b", "c", "d", "e")
-    with_first_value(folder / "c.npz", 8)
-    flags = [f"--set={item}" for item in (f"data.source={folder}", "model.name=tests.models:Fragile", "rounds=1")]
-    status = cli("train", "--out", "ray", *small_flags, *flags, "--engine", "ray", "--json")
-    assert status["dropped_replies"] == [{"round": 1, "client": "c", "reason": "its worker died"}]
-    reference = train(data__source=folder, model__name="tests.models:Fragile", rounds=1, exclude="c")
-    assert status["model_sha256"] == reference.model_sha256
+def test_forked_workers_share_the_work_and_give_the_same_bytes(train, forking):
+    settings = {"model__name": "tests.models:Awkward", "local__train": "tests.models:say_where"}
+    forked, alone = train(**settings), train(**settings, workers=1)
+    processes = [{share.loss for share in RoundLog(run.folder).cohort(8).values()} for run in (forked, alone)]
+    assert len(processes[0] - processes[1]) == 2 and processes[1] == {os.getpid() % 10**6}
+    assert forked.forget("1", method="retrain").model_after == alone.forget("1", method="retrain").model_after
 
 
-def test_a_round_goes_on_without_a_client_that_hangs(train, client_files):
-    folder = client_files("a", "b", "c")
-    with_first_value(folder / "b.npz", 7)
-    settings = {"data__source": folder, "model__name": "tests.models:Fragile", "rounds": 1}
-    status = train(**settings, timeout=3).status()
-    assert [(reply.client, "timeout" in reply.reason) for reply in status.dropped_replies] == [("b", True)]
-    assert status.model_sha256 == train(**settings, exclude="b").model_sha256
+@pytest.fixture
+def troubled(client_files):
+    """Settings for a federation in which one client hangs, one gives NaN, one is empty and one has a single row."""
+    client_files("no rows", rows=0)
+    client_files("=1+1", rows=1)
+    folder = client_files("St. Mary's", "007", "hangs", "nan", "dies")
+    for name, value in (("hangs", 7), ("dies", 8), ("nan", 9)):
+        with_first_value(folder / f"{name}.npz", value)
+    settings = {"data.source": str(folder), "model.name": "tests.models:Fragile", "data.test-share": 0.0}
+    return settings | {"rounds": 1, "timeout": 4.0, "data.limit": 0}
+
+
+def assert_went_on(run, tmp_path, *lost):
+    reasons, status = {"hangs": "timeout", "nan": "diverged", "dies": "worker died"}, run.status()
+    assert {reply.client: reasons[reply.client] in reply.reason for reply in status.dropped_replies} == dict.fromkeys(
+        lost, True
+    )
+    settings = run.folder.settings.dotted() | {"exclude": "hangs,nan,dies", "timeout": 600}
+    assert status.model_sha256 == fedunlearn.train(out=tmp_path / "without", settings=settings).model_sha256
+    assert status.empty_clients == ("no rows",)
+
+
+@pytest.mark.parametrize("engine", ["in this process", "forks", "ray"])
+def test_a_client_that_hangs_dies_or_gives_nan_costs_only_its_own_reply(troubled, tmp_path, request, engine):
+    if engine == "in this process":  # where a client's death is the server's
+        run = fedunlearn.train(out=tmp_path / "run", settings=troubled | {"workers": 1, "exclude": "dies"})
+        return assert_went_on(run, tmp_path, "hangs", "nan")
+    if engine == "forks":
+        request.getfixturevalue("forking")
+        run = fedunlearn.train(out=tmp_path / "run", settings=troubled)
+    else:
+        flags = [f"--set={key}={value}" for key, value in troubled.items()]
+        request.getfixturevalue("cli")("train", "--out", "run", *flags, "--engine", "ray")
+        run = fedunlearn.Run(tmp_path / "run")
+    return assert_went_on(run, tmp_path, "hangs", "nan", "dies")
 
 
 def test_flowers_run_config_declares_every_setting_with_the_demos_value():
@@ -91,6 +122,21 @@ def test_run_config_changes_it_and_many_clients_pack_onto_three_nodes(flwr_run, 
     )
     settings = {"rounds": 2, "data.clients": 50, "fraction": 0.5, "model.name": "cnn"}
     assert run.model_sha256 == fedunlearn.train(EXPERIMENT, out=tmp_path / "local", settings=settings).model_sha256
+
+
+def test_under_flwr_run_too_a_client_that_hangs_or_gives_nan_costs_only_its_own_reply(flwr_run, troubled, tmp_path):
+    settings = troubled | {"demo": False, "scenario.name": "none", "exclude": "dies"}
+    _, run = flwr_run("--run-config", " ".join(f"{key}={json.dumps(value)}" for key, value in settings.items()))
+    assert_went_on(run, tmp_path, "hangs", "nan")
+
+
+def test_a_gpu_is_chosen_for_a_large_model_and_a_run_keeps_its_device(train, monkeypatch):
+    run = train(rounds=1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert [compute.chosen_device(Settings(), size) for size in (10**4, 10**7)] == ["cpu", "cuda"]
+    assert compute.chosen_device(Settings(device="cpu"), 10**7) == "cpu"
+    monkeypatch.setattr(compute, "GPU_PARAMETERS", 0)
+    assert train(out=run.path, rounds=2, device="auto").folder.settings.device == "cpu"
 
 
 def test_no_client_thread_outlives_training(train):

@@ -17,8 +17,8 @@ from strategies import pipeline
 # Where to die: a function, and after which of its calls.
 STEPS = {
     "marked as running": (Requests, "save", 1),
-    "first file staged": (disk, "write", 1),
-    "in the sweep": (disk, "write", 7),
+    "first file staged": (disk, "write_tensors", 1),
+    "in the sweep": (disk, "write_tensors", 7),
     "inside the publishing transaction": (Store, "replace", 1),
     "published": (pipeline, "_publish", 1),
     "halfway through scrubbing": (os, "unlink", 5),
@@ -75,16 +75,15 @@ def test_a_full_disk_loses_nothing(train, run, tmp_path, monkeypatch):
     def fill_after(writes):
         left = iter(range(writes))
 
-        def write(path, data):
+        def sync(path):
             if next(left, None) is None:
-                path.write_bytes(data[:10])
                 raise OSError(errno.ENOSPC, "No space left on device")
-            real(path, data)
+            real(path)
 
-        monkeypatch.setattr(disk, "write", write)
+        monkeypatch.setattr(disk, "sync", sync)
 
-    real, out = disk.write, tmp_path / "full"
-    for writes in (1, 12):  # while the folder is being made, and in a round
+    real, out = disk.sync, tmp_path / "full"
+    for writes in (1, 20):  # while the folder is being made, and in a round
         fill_after(writes)
         with pytest.raises(OSError, match="No space"):
             train(out=out)

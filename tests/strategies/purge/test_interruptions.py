@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+from functools import partial
 
 import pytest
 
@@ -18,14 +19,14 @@ from strategies.purge.strategy import Distillation
 
 
 def die_after(writes, path, settings):
-    real, left = disk.write, iter(range(writes - 1))
+    left = iter(range(writes - 1))
 
-    def write(*arguments):
+    def write(real, *arguments):
         real(*arguments)
         if next(left, None) is None:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    disk.write = write
+    disk.write, disk.write_tensors = partial(write, disk.write), partial(write, disk.write_tensors)
     fedunlearn.train(out=path, settings=settings)
 
 
