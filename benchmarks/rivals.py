@@ -13,8 +13,8 @@ import cases
 import numpy as np
 
 import fedunlearn
-from simulations.studies.yardstick import Yardstick
 from strategies.unlearners.table import UNLEARNERS
+from tests.yardstick import Yardstick
 
 GRID = {
     "federaser": ("effort", [0.25, 0.5, 1.0]),
