@@ -8,6 +8,10 @@ class FedUnlearnError(Exception):
     """Work that was started could not be finished. The last good state is kept."""
 
 
+class Damaged(FedUnlearnError):
+    """What is stored is not what was written."""
+
+
 class Refused(FedUnlearnError):
     """Bad input, or a request that cannot be done on this run. Nothing was changed."""
 

@@ -27,11 +27,14 @@ class Admission:
     def submit(self, ask: Ask, asked_by: str) -> Request:
         """Put a request on disk, which bars its target; or return the one in force that already answers it."""
         asked = ask.request(asked_by).but(run=self.folder.brief.run, by_default=ask.method is None)
-        if (request := self._consider(asked)).id != asked.id:
+        with self.folder.database.transaction(write=False):
+            request = self._consider(asked)
+        if request.id != asked.id:
             return request
         self.preflight(request)  # outside the transaction, as it may read data
         if ask.dry_run:
-            plan = unlearner(self.folder, request.method).plan(self.folder, request)
+            with self.folder.database.transaction(write=False):
+                plan = unlearner(self.folder, request.method).plan(self.folder, request)
             return request.but(state="dry-run", details=plan)
         with self.folder.database.transaction():
             request = self._consider(asked)

@@ -13,6 +13,7 @@ from fedunlearn.fedup.release import Sums
 from fedunlearn.ledger.folder import RunFolder
 from fedunlearn.ledger.rounds import RoundLog
 from fedunlearn.ledger.store import Artefact, Staged, client_source, rows_source
+from fedunlearn.limits import MOST_ROWS
 from strategies import calls
 
 AT_ONCE = 200
@@ -57,7 +58,7 @@ def gather(folder: RunFolder, grid: Grid, width: int) -> Gathered:
             client: task.model_copy(update={"aside": tuple(sorted(aside[client]))}) if client in aside else task
             for client in wanted[start : start + AT_ONCE]
         }
-        answers = calls.ask(folder, grid, tasks, Released)
+        answers = calls.ask(folder, grid, tasks, Released, _check)
         result.asked += len(tasks)
         result.missing |= answers.dropped
         for client, reply in answers.usable.items():
@@ -77,6 +78,13 @@ def gather(folder: RunFolder, grid: Grid, width: int) -> Gathered:
                 folder.store.stage("spend", client, None, [source], {"epsilon": round(reply.spent, 4)}),
             ]
     return result
+
+
+def _check(reply: Released) -> None:
+    """Each row adds at most 1 to an entry. One absurd release would spoil the pool of all."""
+    parts = (reply.sums, reply.counts, reply.moment, reply.lengths)
+    if any(part.is_floating_point() and (part.abs() > MOST_ROWS).any() for part in parts):
+        raise ValueError("its release is larger than any rows could make it")
 
 
 def _fingerprint(rows: Iterable[str]) -> int:

@@ -9,7 +9,8 @@ import json
 import logging
 import sqlite3
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from flwr.serverapp import Grid
 
@@ -30,13 +31,16 @@ HELD = "Nothing has been erased from disk: the old state is on hold until this r
 
 
 def serve_waiting(strategy: RunStrategy, grid: Grid) -> None:
-    folder = strategy.folder
+    folder, erased = strategy.folder, False
     while waiting := folder.requests.waiting():
         batch = [waiting[0], *itertools.takewhile(lambda other: _share(waiting[0], other), waiting[1:])]
         started = time.perf_counter()
         if batch[0].model_after is None:
             batch = _apply(strategy, grid, batch)
         _close(folder, batch, started)
+        erased |= batch[0].guarantee in ERASING and not batch[0].error
+    if erased:
+        _mend(strategy, grid)
 
 
 def follow_up(strategy: RunStrategy, grid: Grid) -> None:
@@ -53,18 +57,33 @@ def follow_up(strategy: RunStrategy, grid: Grid) -> None:
     except FedUnlearnError as error:
         batch = [request.but(error=str(error)) for request in batch]
     _close(folder, batch, started)
+    _mend(strategy, grid)
 
 
 def after_training(strategy: RunStrategy, grid: Grid) -> None:
-    folder = strategy.folder
-    for method in available(folder).values():
-        started = time.perf_counter()
-        if candidate := method.after_training(strategy, grid):
-            if batch := _follow_ups(map(folder.requests.get, candidate.follows_up)):
-                _close(folder, _publish(folder, batch, candidate, started), started)
-            else:
-                publish(folder, candidate.staged)
-                folder.store.sweep()
+    for method in available(strategy.folder).values():
+        _unasked(strategy, grid, method.after_training)
+
+
+def _mend(strategy: RunStrategy, grid: Grid) -> None:
+    """An erasure must not lift a suppression. While training goes on, the mending waits for its end."""
+    done, planned = strategy.progress()
+    for method in available(strategy.folder).values() if done >= planned else ():
+        try:
+            _unasked(strategy, grid, method.mend)
+        except FedUnlearnError as error:
+            logger.warning("What the erasure outdated of %s could not be made again: %s", method.name, error)
+
+
+def _unasked(strategy: RunStrategy, grid: Grid, work: Callable[[Any, Grid], Candidate | None]) -> None:
+    folder, started = strategy.folder, time.perf_counter()
+    if (candidate := work(strategy, grid)) is None:
+        return
+    if batch := _follow_ups(map(folder.requests.get, candidate.follows_up)):
+        _close(folder, _publish(folder, batch, candidate, started), started)
+    else:
+        publish(folder, candidate.staged)
+        folder.store.sweep()
 
 
 def _follow_ups(owed: Iterable[Request]) -> list[Request]:

@@ -59,6 +59,11 @@ def main() -> None:
     except (FedUnlearnError, OSError, sqlite3.Error) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, Refused) else 1)
+    except MemoryError:
+        print(
+            "Error: this machine's memory ran out. The run is as it was after its last finished step.", file=sys.stderr
+        )
+        sys.exit(1)
     except SystemExit as stop:
         if stop.code == 130:  # interrupted: a simulated client may still be inside torch, which aborts on exit
             os._exit(130)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from fedunlearn import limits
 from fedunlearn.data import folders, idx, images
 from fedunlearn.data.columns import from_arrow, of_texts
 from fedunlearn.data.delimited import read_delimited
@@ -81,6 +82,7 @@ def _read(name: str | Path, data: Data) -> Contents:
     if not path.exists():
         beside = [other.name for other in path.parent.iterdir()] if path.parent.is_dir() else []
         raise Refused(f"there is no file {path}.{suggest(path.name, beside)}")
+    limits.require_memory(path.stat().st_size, f"reading {path}", limits.SPLIT_IT)
     if idx.IMAGES.fullmatch(path.name):
         return idx.read_idx(path, data)
     if path.suffix.lower() in images.SUFFIXES:

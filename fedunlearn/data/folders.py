@@ -23,7 +23,7 @@ TEST_SPLITS = ("test", "t10k", "validation", "valid", "val", "dev")
 
 def parts(folder: Path) -> list[Path]:
     """The data files in a folder, and the folders that hold data. Anything else is ignored."""
-    found = [path for path in _entries(folder) if _is_data(path) or (path.is_dir() and _holds_data(path))]
+    found = [path for path in _entries(folder) if _is_data(path) or (_leads_on(path) and _holds_data(path))]
     return [path for path in found if not (path.suffix == ".gz" and path.with_suffix("") in found)]
 
 
@@ -98,8 +98,15 @@ def _is_image(path: Path) -> bool:
     return path.suffix.lower() in images.SUFFIXES
 
 
+def _leads_on(path: Path) -> bool:
+    """Whether it is a folder, other than a link back to one that the search has come through."""
+    return path.is_dir() and not (path.is_symlink() and path.resolve() in map(Path.resolve, path.parents))
+
+
 def _holds_data(folder: Path) -> bool:
-    return any(_is_image(path) or _is_data(path) or (path.is_dir() and _holds_data(path)) for path in _entries(folder))
+    return any(
+        _is_image(path) or _is_data(path) or (_leads_on(path) and _holds_data(path)) for path in _entries(folder)
+    )
 
 
 def _images(folder: Path) -> list[Path]:
@@ -107,5 +114,5 @@ def _images(folder: Path) -> list[Path]:
 
 
 def _all_images(folder: Path) -> list[Path]:
-    inner = [path for path in _entries(folder) if not _is_image(path) and path.is_dir()]
+    inner = [path for path in _entries(folder) if not _is_image(path) and _leads_on(path)]
     return [*_images(folder), *(file for path in inner for file in _all_images(path))]

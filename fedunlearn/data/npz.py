@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedunlearn import limits
 from fedunlearn.data.columns import of_texts
 from fedunlearn.data.settings import Data
 from fedunlearn.data.table import Contents, Table
@@ -19,6 +20,8 @@ from fedunlearn.errors import Refused
 
 def read_npz(path: Path, data: Data) -> Contents:
     with _refusing(path), path.open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as file:
+        unpacked = sum(part.file_size for part in cast(zipfile.ZipFile, file.zip).infolist())
+        limits.require_memory(unpacked, f"unpacking {path}", limits.SPLIT_IT)
         arrays = {name.lower(): file[name] for name in file.files}
     splits = [suffix for suffix in ("", "_train", "_test") if f"x{suffix}" in arrays]
     if not splits:
@@ -45,7 +48,7 @@ def _refusing(path: Path) -> Iterator[None]:
             f"cannot read {path}: {error}. Pickle can run code, so it is never loaded: "
             "save numbers, or text as dtype=str."
         ) from None
-    except (OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except (OSError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
         raise Refused(f"cannot read {path} as an {path.suffix} file: {error}.") from None
 
 

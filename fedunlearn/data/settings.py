@@ -5,9 +5,9 @@ from typing import Literal
 
 from pydantic import Field
 
+from fedunlearn.limits import MOST_CLIENTS
 from fedunlearn.settings.section import Section
 
-MAX_CLIENTS = 1_000_000
 FLOWER_DATASETS = "flwr:"
 
 
@@ -17,7 +17,7 @@ class Data(Section):
     test_share: float = Field(0.2, ge=0, lt=1)
     id_column: str = ""
     limit: int = Field(0, ge=0)
-    clients: int = Field(10, ge=1, le=MAX_CLIENTS)
+    clients: int = Field(10, ge=1, le=MOST_CLIENTS)
     partition: str = Field("dirichlet", min_length=1)
     alpha: float = Field(0.5, gt=0)
     label: str = ""

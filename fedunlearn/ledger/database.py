@@ -4,9 +4,11 @@ import json
 import sqlite3
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
+
+from fedunlearn.errors import Damaged
 
 TABLES = """
 CREATE TABLE IF NOT EXISTS artefacts (
@@ -49,8 +51,17 @@ class Database:
             yield
             return
         self._connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
-        with self._connection:
+        with self._connection, nullcontext() if write else self.reading():
             yield
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """For code that only follows what is stored, and so fails only where that is not what was written."""
+        try:
+            yield
+        except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RuntimeError) as error:
+            cause = " ".join(f"{type(error).__name__}: {error}".split())[:300]
+            raise Damaged(f"{self.path.parent} is damaged ({cause}). Restore it from a backup.") from error
 
     def fact(self, name: str) -> Any:
         rows = self.execute("SELECT value FROM facts WHERE name = ?", name)

@@ -16,9 +16,8 @@ from pydantic import (
 )
 
 from fedunlearn.ledger.store import client_source
+from fedunlearn.limits import MOST_IDS
 from fedunlearn.settings.definition import CurvatureMode
-
-MAX_IDS = 1_000_000
 
 Guarantee = Literal["none", "suppressed", "approximate", "exact"]
 """From weakest to strongest. The methods that are there for comparison give `none`."""
@@ -27,7 +26,7 @@ ERASING = ("approximate", "exact")
 Id = Annotated[str, Field(min_length=1, max_length=256)]
 Ids = Annotated[
     tuple[Id, ...],
-    Field(min_length=1, max_length=MAX_IDS),
+    Field(min_length=1, max_length=MOST_IDS),
     AfterValidator(lambda ids: tuple(sorted(set(ids)))),
 ]
 

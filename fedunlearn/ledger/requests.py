@@ -14,7 +14,8 @@ class Requests:
         self._database = database
 
     def all(self) -> list[Request]:
-        return [_parse(body) for body in self.bodies()]
+        with self._database.reading():
+            return [_parse(body) for body in self.bodies()]
 
     def bodies(self) -> list[str]:
         """The JSON as it was written, which is what signatures cover."""
@@ -27,7 +28,8 @@ class Requests:
         rows = self._database.execute("SELECT body FROM requests WHERE id = ?", request_id)
         if not rows:
             raise NotFound(f'no request "{request_id}". `fedunlearn status` lists them.')
-        return _parse(rows[0][0])
+        with self._database.reading():
+            return _parse(rows[0][0])
 
     def save(self, request: Request) -> Request:
         self._database.execute(

@@ -9,7 +9,8 @@ from typing import Any
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from pydantic import BaseModel
 
-from fedunlearn.errors import FedUnlearnError, Refused
+from fedunlearn import limits
+from fedunlearn.errors import Damaged, FedUnlearnError, Refused
 from fedunlearn.ledger import receipts
 from fedunlearn.ledger.folder import RunFolder
 from fedunlearn.ledger.store import client_source
@@ -26,8 +27,8 @@ class Verdict(BaseModel, frozen=True):
 
 def verify_receipt(path: Path, key: Ed25519PublicKey) -> Verdict:
     try:
-        receipt = dict(json.loads(path.read_text(encoding="utf-8-sig")))
-    except (OSError, ValueError, TypeError) as error:
+        receipt = dict(json.loads(limits.read_text(path, 128 * limits.MIB)))
+    except (OSError, ValueError, TypeError, RecursionError) as error:
         raise Refused(f"cannot read a receipt from {path}: {error}.") from None
     problems = list(_signature_problems(receipt, key))
     return Verdict(ok=not problems, problems=problems, receipts=1, head=receipts.digest(receipt))
@@ -47,9 +48,12 @@ def verify_run(folder: RunFolder, key: Ed25519PublicKey, head: str | None = None
             problems += _file_problems(folder)
             problems += [] if problems else _state_problems(folder)
             files, last = sum(a.file is not None for a in folder.store.all()), folder.database.fact("head")
-    except (sqlite3.DatabaseError, ValueError, TypeError) as error:
-        return Verdict(ok=False, problems=[f"{folder.database.path} is damaged: {error}."], receipts=0, head="")
-    return Verdict(ok=not problems, problems=problems, receipts=len(signed), files=files, head=last or receipts.FIRST)
+            return Verdict(
+                ok=not problems, problems=problems, receipts=len(signed), files=files, head=last or receipts.FIRST
+            )
+    except (sqlite3.DatabaseError, Damaged) as error:
+        problem = str(error) if isinstance(error, Damaged) else f"{folder.database.path} is damaged: {error}."
+        return Verdict(ok=False, problems=[problem], receipts=0, head="")
 
 
 def _signature_problems(receipt: dict[str, Any], key: Ed25519PublicKey) -> Iterator[str]:

@@ -69,6 +69,10 @@ class Unlearner(ABC, Generic[S]):
     def unlearn(self, strategy: S, grid: Grid, request: Request) -> Candidate:
         """Raises `FedUnlearnError` where it fails, and `Refused` where the request turns out to be void."""
 
+    def mend(self, strategy: S, grid: Grid) -> Candidate | None:
+        """Make again what training or another method's erasure has outdated."""
+        return None
+
     def after_training(self, strategy: S, grid: Grid) -> Candidate | None:
         """Work that had to wait for the last round."""
-        return None
+        return self.mend(strategy, grid)

@@ -66,15 +66,18 @@ class FedUP(Unlearner[Averaging]):
         fit = _refit(strategy, grid, marks + [item.artefact for item in new], target)
         return dataclasses.replace(fit, staged=[*new, *fit.staged])
 
+    def mend(self, strategy: Averaging, grid: Grid) -> Candidate | None:
+        live = Suppressions(strategy.folder.store, strategy.log.rounds)
+        if not live.stale:
+            return None
+        fit = _refit(strategy, grid, live.marks)
+        return dataclasses.replace(fit, follows_up=live.stale if fit.details["filter"] == "fitted" else ())
+
     def after_training(self, strategy: Averaging, grid: Grid) -> Candidate | None:
-        folder = strategy.folder
-        live = Suppressions(folder.store, strategy.log.rounds)
-        if live.stale:
-            fit = _refit(strategy, grid, live.marks)
-            return dataclasses.replace(fit, follows_up=live.stale if fit.details["filter"] == "fitted" else ())
-        if folder.settings.fedup.upload == "after-training":
+        folder, mended = strategy.folder, self.mend(strategy, grid)
+        if mended is None and folder.settings.fedup.upload == "after-training":
             return Candidate(None, _gather(folder, grid, _split(folder)).staged)
-        return None
+        return mended
 
 
 def _refit(strategy: Averaging, grid: Grid, marks: Sequence[Artefact], new: Target | None = None) -> Candidate:

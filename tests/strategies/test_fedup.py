@@ -3,6 +3,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from flwr.app import Message
 from safetensors.torch import load_file
 
 import fedunlearn
@@ -113,10 +114,11 @@ def test_exports_are_the_filtered_model_and_cannot_pass_for_the_bare_one(run, tm
 
 def test_suppressions_outlast_training_and_erasure(run, train):
     label, client = run.forget(label=1), run.forget("2", method="fedup")
-    run.forget("3")
-    assert run.status().details["suppressions"] == {label.id: "live", client.id: "stale"}
-    assert stored(run, "centroids") == stored(run, "filter") == set() and "3" not in stored(run, "spend")
-    assert not list(run.folder.store.folder.glob("[cf][ei]*")) and 1 not in predicted(run)
+    old = set(run.folder.store.folder.glob("[cf][ei]*"))
+    erasure = run.forget("3")
+    assert run.status().details["suppressions"] == {label.id: "live", client.id: "live"}
+    assert run.status().requests[-1].model_before == erasure.model_after and "3" not in stored(run, "spend")
+    assert old and not any(path.exists() for path in old) and 1 not in predicted(run)
     train(out=run.path, rounds=12)
     status = run.status()
     assert set(status.details["suppressions"].values()) == {"live"} and 1 not in predicted(run)
@@ -220,3 +222,16 @@ def test_suppressing_backdoored_rows_pushes_the_backdoor_away_and_honest_rows_co
     assert honest.details["pushed_away"] == [] and accuracy(run.model(), stamped) > 0.8
     assert run.forget("3", samples=story.target(source).samples, method="fedup").details["pushed_away"] == [0]
     assert accuracy(run.model(), stamped) < 0.2 and accuracy(run.model(), test) > clean - 0.03
+
+
+@pytest.mark.parametrize("change", [lambda reply: {"sums": reply.sums + 3e38}, lambda reply: {"multiplier": 1e308}])
+def test_one_absurd_release_does_not_spoil_the_filter(run, tampered, change):
+    def spoil(message, context, call_next):
+        reply = call_next(message, context)
+        if context.node_config["client-id"] != "2":
+            return reply
+        body = wire.decode(reply.content, Released)
+        return Message(wire.encode(body.model_copy(update=change(body))), reply_to=message)
+
+    details = fedunlearn.Run(run.path, tampered(spoil)).forget(label=1).details
+    assert (details["filter"], details["missing"]) == ("fitted", ["2"])

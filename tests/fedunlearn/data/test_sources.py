@@ -157,3 +157,11 @@ def test_flower_datasets_give_what_the_same_files_give(load, write, patients, tm
     write("set/test.csv", patients(10, 1))
     through_flower = load(f"flwr:{tmp_path / 'set'}", test_share=0.5)[1]["0"]
     assert torch.equal(through_flower.x, load(tmp_path / "set")[1]["0"].x)
+
+
+def test_links_that_lead_round_in_circles_are_passed_over(train, client_files):
+    folder = client_files("a", "b")
+    (folder / "old").mkdir()
+    for name in "xyz":
+        (folder / "old" / name).symlink_to(folder / "old")
+    assert list(train(data__source=folder, rounds=1).status().clients) == ["a", "b"]
