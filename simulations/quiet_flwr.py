@@ -28,6 +28,7 @@ def superlink() -> Iterator[dict[str, str]]:
             "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
             "HF_HOME": os.environ.get("HF_HOME", str(Path.home() / ".cache" / "huggingface")),
             "FLWR_HOME": scratch,
+            "RAY_ADDRESS": os.environ.get("RAY_ADDRESS", "local"),  # or Ray waits on any cluster that once ran here
             "FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": str(port),
         }
         command = ["flower-superlink", "--insecure", "--simulation", "--host", "127.0.0.1", "--port", str(port)]

@@ -23,7 +23,7 @@ def stock(scratch):
     environment = os.environ | quiet.SWITCHES | {"FLWR_HOME": str(scratch), "FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "0.05"}
     environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{environment['PATH']}"
     (scratch / "config.toml").write_text(f'[superlink.stock]\naddress = "127.0.0.1:{port}"\ninsecure = true\n')
-    link = f"flower-superlink --insecure --host 127.0.0.1 --port {port} --control-api-address 127.0.0.1:0"
+    link = f"flower-superlink --insecure --host 127.0.0.1 --port {port}"
     with ExitStack() as stack:
         wait_for_port(port, stack.enter_context(child(link.split(), environment, subprocess.DEVNULL)))
         for number in range(len(SITES)):

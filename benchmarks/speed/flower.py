@@ -9,7 +9,7 @@ from workloads import ROOT, STOCK_APP, export, mnist_settings, pace, stored_pace
 
 from fedunlearn import compute
 
-ROUNDS = {100: (40, 10), 1000: (10, 3)}
+ROUNDS = {100: (30, 10), 1000: (8, 3)}
 """By clients: ours, and the stock app's."""
 
 

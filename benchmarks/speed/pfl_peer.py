@@ -44,7 +44,7 @@ def main(path, threads):
         callbacks=[clock],
         send_metrics_to_platform=False,
     )
-    print(f"\nends {json.dumps(clock.ends)}\n", end="")
+    print(f"\nends {json.dumps(clock.ends)}\n", end="", flush=True)
 
 
 if __name__ == "__main__":

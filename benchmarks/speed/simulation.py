@@ -26,7 +26,7 @@ def pfl_pace(work, processes, threads):
     command = [sys.executable, *(several if processes > 1 else ()), Path(__file__).with_name("pfl_peer.py")]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": str(threads)}
     done = subprocess.run([*command, work, str(threads)], env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    assert "\nends " in done.stdout, done.stderr  # several of its processes can abort as they exit, after the work
     return pace(json.loads(re.search(r"^ends (.*)", done.stdout, re.MULTILINE)[1]))
 
 

@@ -72,6 +72,8 @@ class LoggedPairs:
                     earlier, later = (updates(t).of(places(t)[pair.client], slot) for t in (pair.earlier, pair.later))
                     torch.sub(later.view_as(into), earlier.view_as(into), out=into)
                     squares += float(later @ later)
+            if du.numel() > MOST_VALUES // 32:  # what has been read of a mapped file counts as memory
+                updates.cache_clear()
             return du, squares / len(used)
 
         return secant.fit(layout, differences)

@@ -16,7 +16,7 @@ from fedunlearn.processes import die_with_parent
 from simulations.engines.packed import Pack
 from simulations.engines.worker import Worker
 
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -3, -8
+M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
 
 
 class Fork:
@@ -78,7 +78,6 @@ class Forks:
     """Seconds. It is the most that the system's poll takes."""
 
     def __init__(self, worker: Worker, count: int) -> None:
-        _keep_freed_memory()
         self._worker = worker
         self._forks = [Fork(worker) for _ in range(count)]
 
@@ -100,7 +99,7 @@ class Forks:
             self._forks.pop().close()
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """Each round frees and allocates the same tensors. Handing them back to the system costs more than training."""
-    for option, value in ((M_TRIM_THRESHOLD, 2**30), (M_MMAP_THRESHOLD, 2**25), (M_ARENA_MAX, 1)):
+    for option, value in ((M_TRIM_THRESHOLD, 2**30), (M_MMAP_MAX, 0), (M_ARENA_MAX, 1)):
         ctypes.CDLL(None).mallopt(option, value)

@@ -10,7 +10,7 @@ from flwr.clientapp import ClientApp
 
 from fedunlearn import compute
 from fedunlearn.ledger.folder import RunFolder
-from simulations.engines.forks import Forks
+from simulations.engines.forks import Forks, keep_freed_memory
 from simulations.engines.packed import Pack, PackedGrid
 from simulations.engines.packs import Item
 from simulations.engines.worker import Worker
@@ -56,6 +56,7 @@ class LocalGrid(PackedGrid):
         settings, roster = self._folder.settings, len(self._folder.manifest.clients)
         count = min(settings.workers or compute.cores() // settings.threads, cohort_size(roster, settings.fraction))
         self._watching = False
+        keep_freed_memory()
         if count > 1:
             self._workers = self._cleanup.enter_context(closing(Forks(self._worker, count)))
 

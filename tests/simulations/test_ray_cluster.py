@@ -31,7 +31,7 @@ cluster.shutdown()
 def cluster():
     """Two Ray nodes on loopback, with one core and two. Yields the environment that names them, and the second's id."""
     with tempfile.TemporaryDirectory() as scratch:
-        switches = quiet.ray_environment(Path(scratch))
+        switches = quiet.ray_environment(Path(scratch)) | {"RAY_TMPDIR": scratch}  # so that no other Ray finds them
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         with subprocess.Popen([sys.executable, "-c", NODES], env=os.environ | switches, **pipes) as nodes:
             address, second = nodes.stdout.readline().split()
