@@ -1,6 +1,7 @@
 """The Ray engine: a worker in an actor for each core, of this machine or of the cluster at `RAY_ADDRESS`."""
 
 import math
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -23,6 +24,7 @@ class Actor(Worker):
     def __init__(self, home: str | None) -> None:
         restore_home(home)
         super().__init__()
+        self.holdings.sharers = os.cpu_count() or 1
 
     def sees(self, run: Path) -> bool:
         return is_run(run)

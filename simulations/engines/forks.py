@@ -10,6 +10,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing import Pipe
+from pathlib import Path
 from typing import NoReturn
 
 from fedunlearn.processes import die_with_parent
@@ -30,7 +31,6 @@ class Fork:
         sys.stdout.flush()
         self._pid = os.fork()
         if not self._pid:
-            self._bell.close()
             self._bell = theirs
             self._serve(worker)
         del everything
@@ -63,6 +63,7 @@ class Fork:
         try:
             die_with_parent(signal.SIGKILL)  # it shares the run's lock
             signal.signal(signal.SIGINT, signal.SIG_IGN)
+            _drop_sockets(keep=self._bell.fileno())
             gc.freeze()
             worker.restart()
             while (pack := self.receive(None)) is not None:
@@ -78,7 +79,7 @@ class Forks:
     """Seconds. It is the most that the system's poll takes."""
 
     def __init__(self, worker: Worker, count: int) -> None:
-        self._worker = worker
+        self._worker, worker.holdings.sharers = worker, count
         self._forks = [Fork(worker) for _ in range(count)]
 
     def count(self) -> int:
@@ -97,6 +98,14 @@ class Forks:
     def close(self) -> None:
         while self._forks:
             self._forks.pop().close()
+
+
+def _drop_sockets(keep: int) -> None:
+    """A connection that the service closes must really close, and it would not while a copy held it open."""
+    nothing = os.open(os.devnull, os.O_RDWR)
+    for link in Path("/proc/self/fd").iterdir():
+        if int(link.name) not in (0, 1, 2, keep) and link.is_socket():
+            os.dup2(nothing, int(link.name))
 
 
 def keep_freed_memory() -> None:

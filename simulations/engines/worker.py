@@ -37,7 +37,8 @@ class Worker:
 
     def __init__(self, client_app: ClientApp | None = None) -> None:
         allow_messages()
-        self._app = client_app or app.build(Holdings(), HANDLERS | {Experiment: leaver.experiment})
+        self.holdings = Holdings()
+        self._app = client_app or app.build(self.holdings, HANDLERS | {Experiment: leaver.experiment})
         self.restart()
 
     def run(self, items: Sequence[Item]) -> list[Item]:

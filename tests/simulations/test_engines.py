@@ -2,6 +2,7 @@ import json
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
 import threading
@@ -11,13 +12,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from flwr.app import Context, RecordDict
 
 import fedunlearn
-from fedunlearn import compute
+from fedunlearn import compute, limits
 from fedunlearn.ledger.rounds import RoundLog
 from fedunlearn.settings.definition import Settings, flatten
 from fedunlearn.settings.loading import load
 from simulations.demo import EXPERIMENT
+from simulations.engines.local import local_grid
+from simulations.holdings import Holdings
+from strategies.averaging import Averaging
 
 ROOT = Path(__file__).parents[2]
 
@@ -43,6 +48,26 @@ def test_forked_workers_share_the_work_and_give_the_same_bytes(train, forking):
     processes = [{share.loss for share in RoundLog(run.folder).cohort(8).values()} for run in (forked, alone)]
     assert len(processes[0] - processes[1]) == 2 and processes[1] == {os.getpid() % 10**6}
     assert forked.forget("1", method="retrain").model_after == alone.forget("1", method="retrain").model_after
+
+
+def test_a_connection_that_was_open_at_the_fork_can_still_be_closed(run, forking):
+    ours, theirs = socket.socketpair()
+    with local_grid(run.folder) as grid, theirs:
+        Averaging(run.folder).run_round(grid, 9, RoundLog(run.folder).checkpoint(8))
+        ours.close()
+        theirs.settimeout(30)
+        assert theirs.recv(1) == b""
+
+
+def test_a_worker_lets_go_of_rows_past_its_share_of_memory(run, monkeypatch):
+    def held(client):
+        return holdings(run.folder.brief, Context(0, 0, {"client-id": client, "state": ""}, RecordDict(), {}))
+
+    holdings = Holdings()
+    first = held("0")
+    assert held("1") is not None and held("0") is first
+    monkeypatch.setattr(limits, "memory", lambda: 1000)
+    assert held("2") is not None and held("0") is not first and held("0").train.x.equal(first.train.x)
 
 
 @pytest.fixture

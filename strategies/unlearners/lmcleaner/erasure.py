@@ -28,8 +28,7 @@ BLOWN_UP = 3.0
 """Leaving data out never makes the weights this many times longer."""
 QUORUM = 2 / 3
 """The share of a round's rows that must answer for its replay to stand in for it."""
-FEWEST_TO_PROBE = 4
-"""Real rounds. With fewer, a failed probe would leave too few."""
+FEWEST_REAL = 2
 GROWTH = 3
 """Of the real rounds, from one attempt to the next. Past half of the touched rounds it is cheaper to run them all."""
 POOR = "The log suggests a poor result, whose accuracy may be far off. `--method retrain` would replace it."
@@ -68,10 +67,10 @@ class Erasure:
         """With the last `replay` rounds real. With `probe`, the first and the last of them alone are tried first."""
         if not any(self.grid.get_node_ids()):
             raise NoClientAnswered("no client is online.")
-        if probe and replay >= FEWEST_TO_PROBE and self._begin(replay) > self.first:
+        if probe and replay > FEWEST_REAL and self._begin(replay) > self.first:
             if record := self._attempt(self._begin(replay), easy=True):
                 return self._candidate(record)
-            replay -= self._client_rounds
+            replay = max(FEWEST_REAL, replay - self._client_rounds)
         for failures, begin in enumerate(self._ladder(replay)):
             if record := self._attempt(begin, easy=False):
                 note = f"The correction failed its check, so {record['replayed']} rounds were run again."
@@ -114,7 +113,7 @@ class Erasure:
     def _attempt(self, begin: int, easy: bool) -> dict[str, Any] | None:
         """Sweep up to round `begin` and replay from there. Returns what was seen, unless it failed."""
         record: dict[str, Any] = {"replayed": 0}
-        point = self._start(begin, real_rounds=2 if easy else self.log.rounds - begin + 1)
+        point = self._start(begin, real_rounds=FEWEST_REAL if easy else self.log.rounds - begin + 1)
         if self.masking and begin > self.first:
             logged, size = self.log.checkpoint(begin - 1).weights, self.log.layout.weights_size
             point, record["noise"] = self.masking.apply(point, logged, size)
@@ -162,15 +161,13 @@ class Erasure:
         if not finite(point.weights):
             return None
         done = self.strategy.run_round(self.grid, number, point)
-        self._client_rounds += bool(done.cohort or done.dropped)
-        record["replayed"] += bool(done.cohort or done.dropped)
-        if any(DIVERGED in reason for reason in done.dropped.values()):
-            return None
-        logged = self.log.cohort(number)
+        diverged, logged = any(DIVERGED in reason for reason in done.dropped.values()), self.log.cohort(number)
         answered, missing = (sum(logged[c].rows for c in clients) for clients in (done.cohort, done.dropped))
-        if answered < QUORUM * (answered + missing):
+        if not diverged and answered < QUORUM * (answered + missing):
             raise NoClientAnswered(f"too few clients answered: {first_reason(done.dropped)}.")
-        return done
+        self._client_rounds += bool(answered + missing)
+        record["replayed"] += bool(answered + missing)
+        return None if diverged else done
 
     def _candidate(self, outcome: dict[str, Any]) -> Candidate:
         details = self.notes | {"from_round": self.first} | outcome | {"rejected": self._rejected}

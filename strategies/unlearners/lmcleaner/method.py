@@ -20,11 +20,11 @@ from fedunlearn.settings.definition import CurvatureMode
 from strategies.averaging import Averaging
 from strategies.calls import NoClientAnswered
 from strategies.unlearners.base import Candidate, Unlearner
-from strategies.unlearners.lmcleaner.erasure import Erasure
+from strategies.unlearners.lmcleaner.erasure import FEWEST_REAL, Erasure
 from strategies.unlearners.lmcleaner.masking import Masking
 from strategies.unlearners.lmcleaner.redoing import redo
 
-REAL_SHARE, FEWEST_REAL = 1 / 5, 2
+REAL_SHARE = 1 / 5
 """Of a run's rounds, how many are run again by default, unless the result is poor."""
 
 
