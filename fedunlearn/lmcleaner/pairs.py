@@ -11,6 +11,7 @@ from fedunlearn import compute, draws
 from fedunlearn.ledger.rounds import RoundLog
 from fedunlearn.lmcleaner import secant
 from fedunlearn.lmcleaner.propagation import Response
+from fedunlearn.rules import OPTIMISERS
 
 MOST_PAIRS, ENOUGH_PAIRS = 32, 8
 MOST_VALUES = 2**27
@@ -24,18 +25,21 @@ class Pair:
     later: int
 
 
-@dataclass(frozen=True)
+@dataclass
 class LoggedPairs:
     log: RoundLog
     trusted: Set[str]
     """The clients that curvature may learn from: never the target, nor any other that has asked to go."""
+    coasting: bool = False
 
     def evidence(self, rounds: range) -> float:
         return len(self.around(rounds)) / ENOUGH_PAIRS
 
     def during(self, segment: range, real_rounds: int) -> Callable[[int], Response]:
         fitted = self._fit(self.around(segment))
-        response = fitted.response(fitted.stiffness(real_rounds))
+        self.coasting = fitted.settled < secant.COASTING
+        # A server optimiser carries the sweep's damage in its state, and a few real rounds do not repair it.
+        response = fitted.response(fitted.stiffness(0 if self.log.settings.strategy in OPTIMISERS else real_rounds))
         return lambda number: response
 
     def around(self, segment: range) -> list[Pair]:

@@ -19,8 +19,9 @@ from fedunlearn.lmcleaner.propagation import Response
 from fedunlearn.models.layout import Layout, Slot
 
 RANK, SKETCHED_ROWS = 128, 4096
-SETTLED = 0.1
-"""Where `|Δu|²` is under this share of `|u|²`, training is still coasting."""
+SETTLED, COASTING = 0.1, 0.25
+"""Where `|Δu|²` is under the first share of `|u|²`, training is still coasting, and the stiffness falls in proportion,
+to no less than the second share of itself."""
 TABLE_ROWS, TABLE_RATIO = 1024, 8
 """A layer this long and narrow is a table, such as of embeddings. Its rows move apart, so each is its own direction."""
 
@@ -59,7 +60,7 @@ class Secant:
         >>> [round(Secant(None, [], settled=1.0).stiffness(rounds), 1) for rounds in (0, 2, 5, 40)]
         [12.0, 5.0, 2.7, 2.7]
         """
-        return 12 / (1 + 0.7 * min(real_rounds, 5)) * (self.settled if real_rounds else 1.0)
+        return 12 / (1 + 0.7 * min(real_rounds, 5)) * (max(self.settled, COASTING) if real_rounds else 1.0)
 
     def response(self, stiffness: float) -> Response:
         """`v ↦ (J - I) v`."""

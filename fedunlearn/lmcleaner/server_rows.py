@@ -31,6 +31,7 @@ class ServerRows:
     curvature: Curvature
     local: Local
     loss: Loss = F.cross_entropy
+    coasting: bool = False
 
     def evidence(self, rounds: range) -> float:
         return math.inf

@@ -20,6 +20,10 @@ SEGMENT = 10
 class Responses(Protocol):
     """A source of `v ↦ (J - I) v`, where `J` is the Jacobian of a round of local training."""
 
+    @property
+    def coasting(self) -> bool:
+        """Whether training barely responds to moving, in the latest segment. Real rounds then repair little."""
+
     def evidence(self, rounds: range) -> float:
         """How much there is to go on: 0 for nothing, and 1 or more for enough."""
 

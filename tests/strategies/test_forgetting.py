@@ -178,11 +178,12 @@ def test_a_correction_that_is_not_finite_is_never_published(run, monkeypatch):
     assert run.forget("1").guarantee == "exact"
 
 
-def test_an_undertrained_run_is_not_left_overcorrected(tmp_path):
-    run = fedunlearn.train(out=tmp_path / "run", settings={"seed": 1, "scenario.name": "backdoor"})
-    yardstick = Yardstick(run.folder)
-    assert run.forget("3").client_rounds == 6
-    assert yardstick.score(run.model()).accuracy > yardstick.score(yardstick.reference).accuracy - 0.02
+@pytest.mark.parametrize("seed", [1, 5, 7])
+def test_an_undertrained_run_is_not_left_overcorrected(tmp_path, seed):
+    run = fedunlearn.train(out=tmp_path / "run", settings={"seed": seed, "scenario.name": "backdoor"})
+    yardstick, receipt = Yardstick(run.folder), run.forget("3")
+    assert (receipt.client_rounds, receipt.details["quality"]) == (6, "fair")
+    assert abs(yardstick.score(run.model()).accuracy - yardstick.score(yardstick.reference).accuracy) < 0.02
 
 
 def test_the_same_request_twice_gives_one_receipt(run, snapshot):

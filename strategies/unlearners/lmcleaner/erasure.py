@@ -117,10 +117,11 @@ class Erasure:
         if self.masking and begin > self.first:
             logged, size = self.log.checkpoint(begin - 1).weights, self.log.layout.weights_size
             point, record["noise"] = self.masking.apply(point, logged, size)
-        if easy and self._guessed() > quality.EASY_GUESSED:
+        coasting = bool(self.sweep and self.sweep.responses.coasting)
+        if easy and (coasting or self._guessed() > quality.EASY_GUESSED):
             return None
         if self._replay(begin, point, easy, record):
-            return record | {"checked": True}
+            return record | {"checked": True} | ({"quality": "fair"} if coasting and "quality" in record else {})
         self._rejected.append(record)
         return None
 

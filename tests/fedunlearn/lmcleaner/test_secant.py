@@ -44,7 +44,7 @@ def test_the_response_does_not_depend_on_the_size_of_the_updates(scale):
 
 def test_training_that_coasts_contracts_less():
     du = draw(16, 3, 5)
-    assert fitted(du, u_squared=1e5).stiffness(2) < 0.01 * fitted(du).stiffness(2)
+    assert fitted(du, u_squared=1e5).stiffness(2) == 0.25 * fitted(du).stiffness(2)
 
 
 def test_updates_that_never_change_mean_no_curvature():
