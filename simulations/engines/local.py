@@ -37,10 +37,8 @@ class LocalGrid(PackedGrid):
     def __init__(self, folder: RunFolder, worker: Worker, cleanup: ExitStack) -> None:
         super().__init__(folder, InProcess(worker))
         self._worker, self._cleanup = worker, cleanup
-        self._watching, self._spent = (
-            platform.libc_ver()[0] == "glibc" and folder.settings.device != "cuda",
-            list[float](),
-        )
+        self._watching = platform.libc_ver()[0] == "glibc" and folder.settings.device != "cuda"
+        self._spent: list[float] = []
 
     def _run_all(self, items: Pack, timeout: float) -> list[Item | None]:
         answers: list[Item | None] = []
