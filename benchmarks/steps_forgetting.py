@@ -74,13 +74,14 @@ def measure(x, y, optimizer, seed, options):
     for mode in options.modes:
         ways |= {(mode, k): {"method": "correct", "mode": mode, "horizon": k} for k in options.horizons}
     gap = divergence()
-    cleaner.request_delete(batches=[POISONED])
+    request = cleaner.request_delete(batches=[POISONED])
     for way, settings in ways.items():
         started = time.process_time()
         cleaner.apply_correction(cleaner.compute_correction(**settings))
         seconds = time.process_time() - started
         yield way, 1 - divergence() / gap, seconds
         cleaner.rollback()
+    request.cancel()
 
 
 def main():

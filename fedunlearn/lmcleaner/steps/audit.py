@@ -46,3 +46,5 @@ class Audit:
     delta: float | None = None
     total_epsilon: float | None = None
     """At `delta`, over all the noise that this model has been given."""
+    doubts: tuple[str, ...] = ()
+    """How this pass may differ from the loop that it reran. A replay is `exact` only if there are none."""

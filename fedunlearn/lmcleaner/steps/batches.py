@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor
 
@@ -10,6 +10,9 @@ from fedunlearn.errors import Refused
 
 Id = int | str
 Ids = Id | Iterable[Id] | Tensor
+
+Fate = Literal["counted", "unused", "lost", "discarded"]
+"""In the step's gradient; or never differentiated; or thrown away unannounced; or given up by `discard_step`."""
 
 _ID_TYPES = frozenset({int, str})
 _SCALARS = (str, int, float)
@@ -39,6 +42,16 @@ class Batch:
     weight: float
     random: tuple[Tensor, ...]
     modes: tuple[bool, ...]
+    scale: float = 1.0
+    """The loss scale of mixed precision."""
+    fate: Fate = "counted"
+    """One that does not count is logged too: its forward pass moved running statistics, and it can be deleted."""
+    attempt: int = 0
+    """Shared by the batches of one entry that were skipped together."""
+
+    @property
+    def counts(self) -> bool:
+        return self.fate == "counted"
 
     def without(self, samples: Set[Id]) -> "Batch":
         data, sample_ids = drop_rows(self.data, self.sample_ids, samples)

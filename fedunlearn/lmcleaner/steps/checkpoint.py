@@ -42,6 +42,7 @@ def encode(saved: Saved, training: Training) -> dict[str, Any]:
         "entries": entries,
         "snapshots": {step: (s.point.weights, s.point.state, s.buffers) for step, s in log.snapshots.items()},
         "expired": (dict(log.expired_batches), dict(log.expired_samples)),
+        "skipped": [dict(vars(batch)) for batch in log.skipped],
         "audits": [dict(vars(audit)) for audit in saved.audits],
         "requests": [dict(vars(request)) for request in saved.requests],
         "registered": saved.registered,
@@ -72,8 +73,9 @@ def decode(state: Mapping[str, Any], training: Training, like: StepLog) -> Saved
     )
     snapshots = {step: Snapshot(Point(w, s), buffers) for step, (w, s, buffers) in state["snapshots"].items()}
     batches, samples = state["expired"]
+    skipped = tuple(Batch(**batch) for batch in state.get("skipped", ()))
     return Saved(
-        StepLog(like.window, like.every, state["step"], entries, snapshots, dict(batches), dict(samples)),
+        StepLog(like.window, like.every, state["step"], entries, snapshots, dict(batches), dict(samples), skipped),
         [Audit(**audit) for audit in state["audits"]],
         [Request(**request) for request in state["requests"]],
         state["registered"],

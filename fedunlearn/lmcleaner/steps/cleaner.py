@@ -1,10 +1,10 @@
 """The class that a training loop talks to."""
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, NoReturn, Unpack, get_args
+from typing import Any, NoReturn, Self, Unpack, get_args
 
 import torch
 from torch import Tensor, nn
@@ -13,15 +13,16 @@ from fedunlearn.errors import Refused
 from fedunlearn.lmcleaner.curvature import flatten
 from fedunlearn.lmcleaner.steps import checkpoint
 from fedunlearn.lmcleaner.steps.audit import Audit
-from fedunlearn.lmcleaner.steps.batches import Id, Ids, as_id, as_ids, drop_rows
+from fedunlearn.lmcleaner.steps.batches import Fate, Id, Ids, as_id, as_ids, drop_rows
 from fedunlearn.lmcleaner.steps.correction import Correction
 from fedunlearn.lmcleaner.steps.derivatives import Derivatives, Loss
 from fedunlearn.lmcleaner.steps.eraser import Eraser
+from fedunlearn.lmcleaner.steps.exits import Lifeline
 from fedunlearn.lmcleaner.steps.fidelity import check_gradient
 from fedunlearn.lmcleaner.steps.log import Entry, StepLog
 from fedunlearn.lmcleaner.steps.ranks import Sharded
 from fedunlearn.lmcleaner.steps.recorder import Recorder
-from fedunlearn.lmcleaner.steps.requests import Request, When, settle
+from fedunlearn.lmcleaner.steps.requests import Request, When, warn
 from fedunlearn.lmcleaner.steps.settings import Options, Settings, check_choice, check_count
 from fedunlearn.lmcleaner.steps.storage import Storage
 from fedunlearn.lmcleaner.steps.training import Training
@@ -42,7 +43,8 @@ class LMCleaner:
     `loss(model, batch)` is the loop's loss, and the last `window` steps can be deleted. The log holds a
     gradient for each, in `storage` on `device`, and a snapshot every `snapshot_every`. `stand_ins` give
     curvature where a step's own batches were not kept. Under FSDP, `unsharded` is a second, plain model, on
-    the meta device if need be. Only `request_delete` may be called from other threads.
+    the meta device if need be. Only `request_delete` may be called from other threads. `close()`, or leaving
+    a `with` block, serves the requests that still wait.
 
     >>> model = nn.Linear(2, 1)
     >>> optimizer = torch.optim.AdamW(model.parameters())
@@ -76,7 +78,7 @@ class LMCleaner:
         check_count("window", window, 1)
         check_count("snapshot_every", snapshot_every, 1)
         check_choice("storage", storage, get_args(Storage))
-        self._settings = Settings().changed(options)
+        settings = Settings().changed(options)
         self._training = training = Training(model, optimizer)
         if isinstance(training.ranks, Sharded) and unsharded is None:
             raise Refused(
@@ -84,8 +86,9 @@ class LMCleaner:
                 '`with torch.device("meta"):`, leave it unsharded, and pass it as `unsharded`.'
             )
         self._derivatives = Derivatives(training, training.module if unsharded is None else unsharded, loss, stand_ins)
-        self._recorder = Recorder(training, storage, torch.device(device or training.device))
-        self._eraser = Eraser(training, self._derivatives, StepLog(window, snapshot_every), check=check)
+        self._recorder = Recorder(training, self._derivatives, storage, torch.device(device or training.device))
+        self._eraser = Eraser(training, self._derivatives, StepLog(window, snapshot_every), settings, check=check)
+        self._lifeline = Lifeline(self, self._eraser.queue)
         self._registered = 0
         self._unchecked = check
         self._entry: Entry | None = None
@@ -93,6 +96,7 @@ class LMCleaner:
         self._handles = [
             optimizer.register_step_pre_hook(self._before_step),
             optimizer.register_step_post_hook(self._after_step),
+            *self._recorder.watch(),
         ]
 
     @property
@@ -142,10 +146,11 @@ class LMCleaner:
                 f"Batch {name!r} holds data that was deleted, and training on it would bring it back. Skip the "
                 "ids in `deleted_batches`, and filter rows with `drop_deleted`."
             )
-        if batch is None and not self._derivatives.stand_ins and self._settings.horizon:
+        if batch is None and not self._derivatives.stand_ins and eraser.settings.horizon:
             raise Refused("A batch that is not kept leaves no curvature. Give the LMCleaner some `stand_ins`.")
         self._recorder.add(eraser.log, batch, name, samples, weight, full_precision)
         self._registered += 1
+        self._lifeline.note_trainer()
         return name
 
     def drop_deleted(self, batch: Any, sample_ids: Ids) -> tuple[Any, tuple[Id, ...]]:
@@ -159,8 +164,9 @@ class LMCleaner:
         return self._recorder.clip(max_norm)
 
     def discard_step(self) -> None:
-        """Call this where the loop throws the registered batches' gradient away, with no optimiser step."""
-        self._recorder.reset()
+        """Say that the loop gives up the registered batches, and would whatever the weights were."""
+        if self._recorder.pending:
+            self._skip("lost" if self._training.overflowed() else "discarded")
 
     def request_delete(
         self,
@@ -179,8 +185,8 @@ class LMCleaner:
         """
         request = Request(as_ids(batches), as_ids(samples), whole_batches, when, epsilon, delta)
         with self._eraser.lock:
-            self._eraser.screen(request, tuple(self._recorder.batches))
-            future = self._eraser.queue.put(request)
+            self._eraser.screen(request, [item.batch for item in self._recorder.pending])
+            future = self._accept(request)
         for hook in self.hooks.on_delete_request:
             hook(request)
         return future
@@ -195,7 +201,7 @@ class LMCleaner:
     def compute_correction(self, **options: Unpack[Options]) -> Correction | None:
         """What serving the waiting requests would do. Nothing changes, and they keep waiting."""
         self._check_idle()
-        settings, admitted = self._settings.changed(options), self._eraser.admit(_raise)
+        settings, admitted = self._eraser.settings.changed(options), self._eraser.admit(_raise)
         return self._eraser.compute(admitted, settings) if admitted.requests else None
 
     def apply_correction(self, correction: Correction) -> None:
@@ -230,7 +236,10 @@ class LMCleaner:
             checkpoint.Saved(eraser.log, eraser.audits, requests, self._registered), self._training
         )
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any]) -> list[Future[Audit]]:
+        """It returns new futures for the requests that were waiting when the state was saved."""
+        if not self._handles:
+            raise Refused("This LMCleaner was closed, so it would never serve the state's requests. Make a new one.")
         self._check_idle()
         saved = checkpoint.decode(state, self._training, self._eraser.log)
         if lost := [audit for audit in self.audits if audit not in saved.audits]:
@@ -240,64 +249,86 @@ class LMCleaner:
             )
         self._eraser.restore(saved.log, saved.audits)
         self._registered = saved.registered
-        for request in saved.requests:
-            self._eraser.queue.put(request)
+        return [self._accept(request) for request in saved.requests]
 
     def close(self) -> None:
-        """Stop following the optimiser."""
+        """Serve every waiting request, and stop following the optimiser. All ranks must call it."""
+        self._close(serve=self._training.ranks.connected())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:
+            self.close()
+            return
+        # The other ranks may be anywhere, and would not join in. A second error has gone to the futures.
+        with suppress(Exception):
+            self._close(serve=self._training.ranks.size == 1)
+
+    def _close(self, *, serve: bool) -> None:
+        eraser, unfinished = self._eraser, bool(self._recorder.pending)
+        if not self._handles:
+            return
+        eraser.queue.close()
         while self._handles:
             self._handles.pop().remove()
+        try:
+            if eraser.trial is not None:
+                eraser.commit()
+            if serve:
+                if unfinished:
+                    self._skip(self._recorder.given_up() or "discarded")
+                if eraser.serve(everything=True) and unfinished:
+                    self._training.optimizer.zero_grad()  # one more step on it would bring the data back
+        finally:
+            eraser.queue.abandon("The LMCleaner was closed by an error or without the other ranks", warn)
+
+    def _accept(self, request: Request) -> Future[Audit]:
+        self._lifeline.arm()
+        return self._eraser.queue.put(request)
+
+    def _skip(self, fate: Fate) -> None:
+        with self._eraser.lock:
+            self._eraser.skip(self._recorder.abandon(self._eraser.log, fate))
 
     def _check_idle(self) -> None:
-        if self._recorder.batches:
-            raise Refused("A step is under way. Finish it with `optimizer.step()`, or call `discard_step()`.")
+        if self._recorder.pending:
+            if (fate := self._recorder.given_up()) is None:
+                raise Refused("A step is under way. Finish it with `optimizer.step()`, or call `discard_step()`.")
+            self._skip(fate)
         if self._eraser.trial is not None:
             raise Refused("A correction is applied but not final. Call `commit()` or `rollback()` first.")
 
     def _before_step(self, _: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if any(map(callable, (*args[1:], *kwargs.values()))):
             raise Refused("LMCleaner cannot log a closure's gradient. Call `backward()`, then `optimizer.step()`.")
-        log = self._eraser.log
+        log, self._entry = self._eraser.log, None
+        self._recorder.meet_scaler(log)
+        if self._training.is_idle_step():
+            self._skip("lost")
+            return
         for hook in self.hooks.before_step:
             hook(log.step)
-        self._entry = self._recorder.entry(log.step)
-        if self._recorder.snapshot is not None:
-            log.snapshots[log.step] = self._recorder.snapshot
+        self._entry = self._recorder.entry(log)
         if self._unchecked:  # a loop that cannot be rerun should fail now, not at its first request
             with self._derivatives.session():
-                check_gradient(self._training, self._derivatives, log, self._entry, self._training.weights())
+                check_gradient(self._training, self._derivatives, log, self._entry)
+            self._training.follows_the_loss()  # the scheduler may be gone by the time of a request
             self._unchecked = False
 
     def _after_step(self, *_: Any) -> None:
-        eraser, entry = self._eraser, self._entry
-        assert entry is not None
-        with eraser.lock:
-            eraser.log.append(entry)
-            self._recorder.reset()
-        self._entry = None
-        if self._training.ranks.any(eraser.queue.is_due(entry.step + 1)):
-            self._serve()
-        for hook in self.hooks.after_step:
-            hook(entry.step)
-
-    def _serve(self) -> None:
-        """A refusal goes to the futures and to a warning: it must neither end the run nor pass unseen."""
-        admitted = self._eraser.admit(_warn)
-        if not admitted.due:
-            return
-        try:
-            self._eraser.apply(self._eraser.compute(admitted, self._settings))
-        except Refused as error:
-            for ticket in admitted.tickets:
-                settle(ticket, error)
-            _warn(error)
-        else:
-            self._eraser.commit()
+        eraser, entry, self._entry = self._eraser, self._entry, None
+        if entry is not None:
+            with eraser.lock:
+                eraser.log.append(entry)
+                self._recorder.reset()
+        if self._training.ranks.any(eraser.queue.is_due(eraser.log.step)) and eraser.trial is None:
+            eraser.serve()
+        if entry is not None:
+            for hook in self.hooks.after_step:
+                hook(entry.step)
 
 
 def _raise(error: Refused) -> NoReturn:
     raise error
-
-
-def _warn(error: Refused) -> None:
-    warnings.warn(f"A delete request was refused. {error}", RuntimeWarning, stacklevel=2)

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 
 from fedunlearn.errors import Refused
 from fedunlearn.lmcleaner.propagation import Point
-from fedunlearn.lmcleaner.steps import noise
+from fedunlearn.lmcleaner.steps import doubts, noise
 from fedunlearn.lmcleaner.steps.audit import Audit
 from fedunlearn.lmcleaner.steps.derivatives import Derivatives
-from fedunlearn.lmcleaner.steps.fidelity import FAITHFUL, check_log
+from fedunlearn.lmcleaner.steps.fidelity import Findings, check_log
 from fedunlearn.lmcleaner.steps.log import Snapshot, StepLog
 from fedunlearn.lmcleaner.steps.removal import Removal, in_order
 from fedunlearn.lmcleaner.steps.requests import Request, Ticket
@@ -37,6 +37,7 @@ def compute(
     log: StepLog,
     removal: Removal,
     settings: Settings,
+    earlier: Sequence[Audit],
     *,
     check: bool,
 ) -> Correction:
@@ -44,14 +45,19 @@ def compute(
     route = choose_route(training, log, removal, settings)
     response = LinearResponse(derivatives, ranks, settings, removal.steps, damping=settings.damping)
     with derivatives.session():
-        mismatch = check_log(training, derivatives, log, removal.steps[0]) if check else None
+        found = Findings(doubts={doubts.UNCHECKED: route.begin})
+        if check:
+            found = check_log(training, derivatives, log, removal.steps[0], route.checked)
         sweep = Sweep(training, derivatives, log, removal, route, response)
         state = sweep.run(now)
     if ranks.any(not state.point.weights.isfinite().all()):
         raise Refused('The corrected weights are not finite, so nothing was changed. Try method="replay".')
     v = ranks.whole(state.point.weights - now.point.weights)
     norm = v.norm().item()
-    exact = route.replay and mismatch is not None and mismatch <= FAITHFUL
+    causes = found.doubts | doubts.inherited(earlier, route.begin)
+    if route.replay:
+        causes |= sweep.doubts | doubts.about_decisions(training, log, removal, found.overflows, sweep.overflows)
+    exact = route.replay and not causes
     audit = Audit(
         batches=in_order(removal.batches),
         samples=in_order(removal.samples),
@@ -62,10 +68,11 @@ def compute(
         guarantee="exact" if exact else "approximate",
         norm=norm,
         sha256=hashlib.sha256(v.cpu().numpy().data).hexdigest(),
-        mismatch=mismatch,
+        mismatch=found.mismatch,
         stale_buffers=bool(training.buffer_names) and not route.buffers,
         gradient_calls=sweep.gradient_calls,
         bound=0.0 if exact else C * norm,
+        doubts=tuple(cause.format(step=step) for cause, step in causes.items()),
     )
     if not route.replay:
         decay = response.decay
@@ -81,7 +88,8 @@ def compute(
             damping=response.damping,
             damped_steps=response.damped_steps,
         )
-    return Correction(audit, state, log.rewritten(sweep.entries, sweep.snapshots))
+    rewritten = log.rewritten(sweep.entries, sweep.snapshots)
+    return Correction(audit, state, replace(rewritten, skipped=removal.kept(log.tail).batches))
 
 
 def with_noise(
@@ -90,15 +98,13 @@ def with_noise(
     audit = noise.calibrate(correction.audit, requests, earlier)
     if not audit.noise_std:
         return replace(correction, audit=audit)
-    added, last, point = (
-        noise.draw(training, audit.noise_std),
-        correction.log.entries[-1],
-        correction.state.point,
-    )
+    added, log = noise.draw(training, audit.noise_std), correction.log
+    last = log.entries[-1]
+
+    def noisy(state: Snapshot) -> Snapshot:
+        return replace(state, point=Point(state.point.weights + added.to(state.point.weights), state.point.state))
+
     logged = added if last.noise is None else added + last.noise.to(added)
-    return replace(
-        correction,
-        audit=audit,
-        state=replace(correction.state, point=Point(point.weights + added, point.state)),
-        log=correction.log.rewritten([replace(last, noise=logged)], {}),
-    )
+    snapshots = {step: noisy(state) for step, state in log.snapshots.items() if step == log.step}
+    log = log.rewritten([replace(last, noise=logged)], snapshots)
+    return replace(correction, audit=audit, state=noisy(correction.state), log=log)

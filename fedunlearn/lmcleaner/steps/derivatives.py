@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,9 @@ from fedunlearn.lmcleaner.steps.training import Training
 
 Loss = Callable[[Any, Any], Tensor]
 """`loss(model, batch)`: the scalar that the loop differentiates for one batch."""
+
+Skip = tuple[int, int]
+"""The step, and the `attempt` of the batches that were skipped together before it."""
 
 
 class Derivatives:
@@ -41,19 +45,38 @@ class Derivatives:
             self._borrowed = {}
             self._set(random, modes)
 
-    def gradient(self, entry: Entry, weights: Tensor, buffers: Mapping[str, Tensor]) -> Tensor:
-        """What the loop computes from these batches. It advances any `buffers` that are given, in place."""
+    def gradient(
+        self, entry: Entry, weights: Tensor, buffers: Mapping[str, Tensor], reached: set[int] | None = None
+    ) -> Tensor:
+        """What the loop computes from these batches.
+
+        It advances any `buffers` in place, and adds to `reached` the places of the parameters that get a gradient.
+        """
         theta = self._training.ranks.whole(weights)
         total = torch.zeros_like(theta)
         for batch in entry.batches:
-            total += self._objective(entry, batch, buffers).gradient(theta)
+            objective = self._objective(entry, batch, buffers, batch.scale, reached)
+            if batch.counts:
+                total.add_(objective.gradient(theta), alpha=1 / batch.scale)
+            elif buffers:
+                _forward(objective, batch, theta)
         return self._training.ranks.mean(total)
+
+    def overflows(self, entry: Entry, weights: Tensor) -> set[Skip]:
+        """The entry's skips for which this rank finds no finite loss and gradient."""
+        theta, found = self._training.ranks.whole(weights), set()
+        for batch in entry.batches:
+            if not batch.counts and batch.data is not None:
+                objective = self._objective(entry, batch, {}, 1.0 if batch.fate == "unused" else batch.scale)
+                if not _is_finite(objective, theta):
+                    found.add((entry.step, batch.attempt))
+        return found
 
     def advance(self, entry: Entry, weights: Tensor, buffers: Mapping[str, Tensor]) -> None:
         """Move running statistics as this step's forward passes do."""
         theta = self._training.ranks.whole(weights)
         for batch in entry.batches:
-            self._objective(entry, batch, buffers).value(theta)
+            _forward(self._objective(entry, batch, buffers), batch, theta)
 
     def curvature(self, curvature: Curvature, entry: Entry, weights: Tensor, v: Tensor) -> Iterator[Response]:
         """An operator a batch, built lazily: with gradient accumulation the graphs may not fit together."""
@@ -61,6 +84,7 @@ class Derivatives:
         return (
             curvature.at(self._objective(entry, batch, {}), theta, start=start, seed=entry.step)
             for batch in entry.batches
+            if batch.counts
         )
 
     def product(self, operators: Iterable[Response], v: Tensor) -> Tensor:
@@ -68,12 +92,24 @@ class Derivatives:
         products = map(lambda operator: operator(whole), operators)  # noqa: C417  (a loop would keep a graph)
         return self._training.ranks.mean(sum(products, torch.zeros_like(whole)))
 
-    def _objective(self, entry: Entry, batch: Batch, buffers: Mapping[str, Tensor]) -> Objective:
+    def _objective(
+        self,
+        entry: Entry,
+        batch: Batch,
+        buffers: Mapping[str, Tensor],
+        scale: float = 1.0,
+        reached: set[int] | None = None,
+    ) -> Objective:
         data = self.stand_ins[entry.step % len(self.stand_ins)] if batch.data is None else batch.data
 
         def loss(model: nn.Module) -> Tensor:
             self._set(batch.random, batch.modes)
-            return batch.weight * self._loss(model, data)
+            if reached is not None:
+                leaves = dict(model.named_parameters())
+                for i, name in enumerate(self._training.names):
+                    leaves[name].register_hook(partial(_note, reached, i))
+            value = batch.weight * self._loss(model, data)
+            return value if scale == 1 else value * torch.tensor(scale, device=value.device)
 
         return Objective(self._model, self._training.names, loss, {**self._borrowed, **buffers})
 
@@ -82,3 +118,23 @@ class Derivatives:
         for module, mode in zip(self._modules, modes, strict=True):
             if module.training != mode:
                 module.training = mode
+
+
+def _forward(objective: Objective, batch: Batch, theta: Tensor) -> None:
+    try:
+        objective.value(theta)
+    except Exception:
+        if batch.counts:  # otherwise this error may be why the loop skipped it
+            raise
+
+
+def _is_finite(objective: Objective, theta: Tensor) -> bool:
+    try:
+        return bool(objective.value(theta).isfinite().all() and objective.gradient(theta).isfinite().all())
+    except Exception:  # a batch that cannot be run is skipped whatever the weights are
+        return False
+
+
+def _note(reached: set[int], place: int, gradient: Tensor | None) -> None:
+    if gradient is not None:
+        reached.add(place)

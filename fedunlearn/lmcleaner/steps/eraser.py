@@ -11,7 +11,7 @@ from fedunlearn.lmcleaner.steps.correction import Correction, compute, with_nois
 from fedunlearn.lmcleaner.steps.derivatives import Derivatives
 from fedunlearn.lmcleaner.steps.log import GRACE, Snapshot, StepLog
 from fedunlearn.lmcleaner.steps.removal import Deleted, Removal, check_reach, locate, removal_of
-from fedunlearn.lmcleaner.steps.requests import Request, RequestQueue, Ticket, settle
+from fedunlearn.lmcleaner.steps.requests import Request, RequestQueue, Ticket, settle, warn
 from fedunlearn.lmcleaner.steps.settings import Settings
 from fedunlearn.lmcleaner.steps.training import Training
 
@@ -35,8 +35,10 @@ class Trial:
 class Eraser:
     """Only `screen` and the queue may be used outside the training thread."""
 
-    def __init__(self, training: Training, derivatives: Derivatives, log: StepLog, *, check: bool) -> None:
-        self._training, self._derivatives, self._check = training, derivatives, check
+    def __init__(
+        self, training: Training, derivatives: Derivatives, log: StepLog, settings: Settings, *, check: bool
+    ) -> None:
+        self._training, self._derivatives, self.settings, self._check = training, derivatives, settings, check
         self.lock = threading.RLock()
         self.queue = RequestQueue()
         self.trial: Trial | None = None
@@ -49,6 +51,30 @@ class Eraser:
         with self.lock:
             self.log, self.audits, self.deleted = log, audits, Deleted(batches, samples)
         self._revision += 1
+        for ticket in self.queue.waiting():  # its deadline was worked out from the other log
+            ticket.due = 0
+
+    def skip(self, batches: Sequence[Batch]) -> None:
+        with self.lock:
+            self.log.skipped = tuple(batches)
+        self._revision += 1
+
+    def serve(self, *, everything: bool = False) -> bool:
+        """Serve what is due, and say whether anything was. A refusal must neither end the run nor pass unseen."""
+        admitted = self.admit(warn)
+        if not (admitted.requests if everything else admitted.due):
+            return False
+        try:
+            self.apply(self.compute(admitted, self.settings))
+        except Exception as error:
+            for ticket in admitted.tickets:
+                settle(ticket, error)
+            warn(error)
+            if not isinstance(error, Refused):
+                raise
+            return False
+        self.commit()
+        return True
 
     def screen(self, request: Request, pending: Sequence[Batch]) -> None:
         """Refuse at once what is sure to be refused. One rank alone cannot know that."""
@@ -81,15 +107,22 @@ class Eraser:
 
     def compute(self, admitted: Admitted, settings: Settings) -> Correction:
         removal = self._plan(admitted.requests)
-        correction = compute(self._training, self._derivatives, self.log, removal, settings, check=self._check)
+        correction = compute(
+            self._training, self._derivatives, self.log, removal, settings, self.audits, check=self._check
+        )
         correction = with_noise(correction, self._training, admitted.requests, self.audits)
         return replace(correction, revision=self._revision, tickets=admitted.tickets)
 
     def apply(self, correction: Correction) -> None:
         if (correction.revision, correction.log.step) != (self._revision, self.log.step):
             raise Refused("The model has changed since this correction was computed. Compute it again.")
-        self.trial = Trial(correction, self._training.read())
-        self._training.write(correction.state)
+        before = self._training.read()
+        try:
+            self._training.write(correction.state)
+        except BaseException:  # a half-written model would match neither log
+            self._training.write(before)
+            raise
+        self.trial = Trial(correction, before)
 
     def commit(self) -> Audit:
         correction = self.open_trial().correction

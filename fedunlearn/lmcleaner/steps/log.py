@@ -19,7 +19,7 @@ GRACE = 1
 
 @dataclass(frozen=True)
 class Entry:
-    """One call of `optimizer.step()`."""
+    """One step that the optimiser took, with any batches that were skipped on the way to it."""
 
     step: int
     batches: tuple[Batch, ...]
@@ -35,6 +35,8 @@ class Entry:
     """The gradient was shifted by a correction, and not computed from the batches."""
     noise: Tensor | None = None
     """Added after the step. A later request must keep it, or it would void the earlier guarantee."""
+    edited: bool = False
+    """The loop wrote to the gradient after the backward pass, as PyTorch's clipping does even below its limit."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,16 @@ class StepLog:
     expired_batches: dict[Id, int] = field(default_factory=dict)
     expired_samples: dict[Id, int] = field(default_factory=dict)
     """The first step that used an id. Without it, a sample of an earlier epoch would be half deleted."""
+    skipped: tuple[Batch, ...] = ()
+    """Batches that were given up since the last step. The next entry will begin with them."""
+
+    @property
+    def tail(self) -> Entry:
+        """The skipped batches, as a step that moves no weight."""
+        return Entry(self.step, self.skipped, None, "full", (), (), None)
+
+    def uses(self) -> list[tuple[int, Batch]]:
+        return [(entry.step, batch) for entry in (*self.entries, self.tail) for batch in entry.batches]
 
     @property
     def nbytes(self) -> int:
@@ -82,7 +94,7 @@ class StepLog:
 
     def append(self, entry: Entry) -> None:
         self.entries.append(entry)
-        self.step += 1
+        self.step, self.skipped = self.step + 1, ()
         self.snapshots.pop(self.origin(self.step - self.window - GRACE) - self.every, None)
         # One at a time, so that the allocator hands the same pages to the next gradient.
         if len(self.entries) >= self.window + GRACE + self.every:

@@ -17,12 +17,21 @@ class Ranks:
     """One process. A rank's *part* of a flat vector is the whole of it, unless the model is sharded."""
 
     rank, size = 0, 1
+    gradient_writes = 0
+    """How often the wrapper itself writes to a gradient after the backward pass has made it."""
 
     def gather(self, value: _T) -> list[_T]:
         return [value]
 
+    def union(self, items: set[_T]) -> set[_T]:
+        return set().union(*self.gather(items))
+
     def any(self, flag: bool) -> bool:
         return flag
+
+    def connected(self) -> bool:
+        """Whether collectives can still be called. This is not one itself."""
+        return True
 
     def barrier(self) -> None:
         pass
@@ -64,6 +73,8 @@ class Ranks:
 class Replicated(Ranks):
     """`DistributedDataParallel`: the same weights everywhere, and different batches."""
 
+    gradient_writes = 1
+
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         self._group, self._device, self.rank, self.size = group, device, group.rank(), group.size()
 
@@ -74,6 +85,9 @@ class Replicated(Ranks):
 
     def any(self, flag: bool) -> bool:
         return bool(self._sum(torch.tensor(int(flag), device=self._device)))
+
+    def connected(self) -> bool:
+        return dist.is_initialized()
 
     def barrier(self) -> None:
         dist.barrier(self._group)
@@ -88,6 +102,8 @@ class Replicated(Ranks):
 
 class Sharded(Replicated):
     """`fully_shard`: each rank holds, logs and corrects a slice of every parameter."""
+
+    gradient_writes = 0
 
     def __init__(self, model: nn.Module, parameters: Sequence[Any]) -> None:
         mesh = getattr(parameters[0], "device_mesh", None)

@@ -22,6 +22,8 @@ class Removal:
     samples: Set[Id]
     with_their_batches: Set[Id]
     steps: tuple[int, ...] = ()
+    altered: Set[int] = field(default_factory=frozenset)
+    """Those of `steps` whose gradient loses something. The others lose only batches that were skipped."""
     emptied: Set[int] = field(default_factory=frozenset)
     """Steps with no batch left on any rank. They are skipped, as a loop without them would."""
     refeed: tuple[Id, ...] = ()
@@ -50,8 +52,7 @@ def removal_of(requests: Sequence[Request], deleted: Deleted) -> Removal:
 
 def check_reach(removal: Removal, log: StepLog, pending: Iterable[Batch], ranks: Ranks, grace: int = 0) -> None:
     """Refuse an id that was never trained on, or that was first trained on before the window."""
-    uses = [(entry.step, batch) for entry in log.entries for batch in entry.batches]
-    uses += [(log.step, batch) for batch in pending]
+    uses = log.uses() + [(log.step, batch) for batch in pending]
     first: dict[tuple[str, Id], int] = {}
     for step, batch in reversed(uses):
         first |= {("batch", i): step for i in removal.batches & {batch.id}}
@@ -76,10 +77,10 @@ def check_reach(removal: Removal, log: StepLog, pending: Iterable[Batch], ranks:
 
 def locate(removal: Removal, log: StepLog, ranks: Ranks) -> Removal:
     """Fill in the steps, which are the same on every rank."""
-    touched = {entry.step for entry in log.entries if any(map(removal.touches, entry.batches))}
-    steps = sorted(set().union(*ranks.gather(touched)))
-    hit = [(entry.step, batch) for entry in log.entries if entry.step in steps for batch in entry.batches]
-    left = [(step, batch.data is not None) for step, batch in hit if not removal.drops(batch)]
+    touched = ranks.union({(step, batch.counts) for step, batch in log.uses() if removal.touches(batch)})
+    steps, altered = {step for step, _ in touched}, {step for step, counts in touched if counts}
+    hit = [(step, batch) for step, batch in log.uses() if step in steps]
+    left = [(step, b.data is not None) for step, b in hit if step in altered and b.counts and not removal.drops(b)]
     left = [item for items in ranks.gather(left) for item in items]
     if lacking := [step for step, kept in left if not kept]:
         raise Refused(
@@ -89,9 +90,10 @@ def locate(removal: Removal, log: StepLog, ranks: Ranks) -> Removal:
     innocent = {sample for _, batch in hit if removal.drops(batch) for sample in batch.sample_ids}
     return replace(
         removal,
-        steps=tuple(steps),
-        emptied=set(steps) - {step for step, _ in left},
-        refeed=in_order(set().union(*ranks.gather(innocent - removal.samples))),
+        steps=tuple(sorted(steps)),
+        altered=altered,
+        emptied=altered - {step for step, _ in left},
+        refeed=in_order(ranks.union(innocent - removal.samples)),
     )
 
 

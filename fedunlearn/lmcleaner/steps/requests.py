@@ -1,6 +1,8 @@
 """Delete requests, and the queue that carries them from any thread to the training thread."""
 
 import threading
+import warnings
+from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -44,10 +46,13 @@ class RequestQueue:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._tickets: list[Ticket] = []
+        self.closed = False
 
     def put(self, request: Request) -> Future[Audit]:
         ticket = Ticket(request)
         with self._lock:
+            if self.closed:
+                raise Refused("This LMCleaner was closed, so it would never serve the request. Ask before `close()`.")
             self._tickets.append(ticket)
         return ticket.future
 
@@ -57,8 +62,29 @@ class RequestQueue:
             self._tickets = [ticket for ticket in self._tickets if not ticket.future.done()]
             return list(self._tickets)
 
+    def close(self) -> None:
+        with self._lock:
+            self.closed = True
+
+    def abandon(self, reason: str, report: Callable[[Refused], None]) -> None:
+        """End every future that still waits, and report it, since nobody may be looking at them."""
+        self.close()
+        if tickets := self.waiting():
+            error = Refused(
+                f"{reason}, so the model still holds the data of {[ticket.request for ticket in tickets]!s:.400}. "
+                "Load the last checkpoint into a new LMCleaner, and request the deletion again."
+            )
+            for ticket in tickets:
+                settle(ticket, error)
+            report(error)
+
     def is_due(self, step: int) -> bool:
         return bool(self._tickets) and any(ticket.due <= step for ticket in self.waiting())
+
+
+def warn(error: Exception) -> None:
+    outcome = "was refused" if isinstance(error, Refused) else f"failed with a {type(error).__name__}"
+    warnings.warn(f"A delete request {outcome}. {error}", RuntimeWarning, stacklevel=2)
 
 
 def settle(ticket: Ticket, outcome: Audit | BaseException) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from fedunlearn.lmcleaner.curvature import unflatten
+from fedunlearn.lmcleaner.curvature import flatten, unflatten
 from fedunlearn.lmcleaner.propagation import Point
 from fedunlearn.lmcleaner.steps.log import Entry
 from fedunlearn.lmcleaner.steps.training import Training
@@ -14,8 +14,8 @@ from fedunlearn.lmcleaner.steps.training import Training
 class OptimizerRule:
     def __init__(self, training: Training) -> None:
         self._training = training
-        self._weights = training.weights()
-        self._parameters = unflatten(self._weights, training.shapes)
+        # Kernels round by alignment and strides, so only copies laid out like the originals give their bits.
+        self._parameters = [torch.empty_like(training.ranks.local(p.detach())) for p in training.parameters]
         groups = [{"params": [self._parameters[i] for i in group]} for group in training.groups]
         self._optimizer = type(training.optimizer)(groups)  # type: ignore[call-arg]
 
@@ -36,15 +36,17 @@ class OptimizerRule:
 
     def _step(self, entry: Entry, point: Point, gradient: Tensor) -> Point:
         optimizer, parameters = self._optimizer, self._parameters
-        self._weights.copy_(point.weights)
+        for parameter, piece in zip(parameters, unflatten(point.weights, self._training.shapes), strict=True):
+            parameter.copy_(piece)
         optimizer.state.clear()
         for name, value in point.state.items():
             place, key = name.split(".")
-            optimizer.state[parameters[int(place)]][key] = value.clone()
+            parameter = parameters[int(place)]
+            optimizer.state[parameter][key] = torch.empty_like(value if key == "step" else parameter).copy_(value)
         for group, logged in zip(optimizer.param_groups, entry.groups, strict=True):
             group.update(logged, params=group["params"])
         for i, piece in enumerate(unflatten(gradient, self._training.shapes)):
-            parameters[i].grad = None if i in entry.unused else piece.clone()
+            parameters[i].grad = None if i in entry.unused else torch.empty_like(parameters[i]).copy_(piece)
         if entry.max_norm is not None:
             norm = torch.nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
             torch.nn.utils.clip_grads_with_norm_(parameters, entry.max_norm, self._training.ranks.total_norm(norm))
@@ -54,7 +56,7 @@ class OptimizerRule:
             for i, parameter in enumerate(parameters)
             for key, value in optimizer.state.get(parameter, {}).items()
         }
-        return Point(self._weights.clone(), state)
+        return Point(flatten(parameters), state)
 
 
 def logged_gradient(entry: Entry, like: Tensor) -> Tensor:

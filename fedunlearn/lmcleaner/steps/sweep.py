@@ -1,14 +1,17 @@
 """One pass over the log without the deleted data: by exact replay, or by correction."""
 
+import math
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
 from fedunlearn.errors import Refused
 from fedunlearn.lmcleaner.propagation import Point, Step, propagate
-from fedunlearn.lmcleaner.steps.derivatives import Derivatives
+from fedunlearn.lmcleaner.steps.derivatives import Derivatives, Skip
+from fedunlearn.lmcleaner.steps.doubts import EDITED, OVERFLOWS, REACH
+from fedunlearn.lmcleaner.steps.fidelity import ROUNDING
 from fedunlearn.lmcleaner.steps.log import Entry, Snapshot, StepLog
 from fedunlearn.lmcleaner.steps.removal import Removal
 from fedunlearn.lmcleaner.steps.response import LinearResponse, within_horizon
@@ -27,6 +30,8 @@ class Route:
     """The first step that is rerun. Logged gradients lead to it from the snapshot before."""
     buffers: bool
     """Whether running statistics are redone."""
+    checked: int | None
+    """The step from which every logged gradient is checked, unless that is impossible or would swamp the cost."""
 
 
 def choose_route(training: Training, log: StepLog, removal: Removal, settings: Settings) -> Route:
@@ -35,7 +40,7 @@ def choose_route(training: Training, log: StepLog, removal: Removal, settings: S
     # Statistics are saved only in snapshots, and a rounded gradient does not lead back to the same weights.
     rounded = any(entry.storage != "full" for entry in entries[: first - origin])
     begin = origin if training.ranks.any(rounded) or training.buffer_names else first
-    needed = [batch for entry in entries[begin - origin :] for batch in entry.batches if not removal.drops(batch)]
+    needed = [batch for step, batch in log.uses() if step >= begin and not removal.drops(batch)]
     at_hand = not training.ranks.any(any(batch.data is None for batch in needed))
     if settings.method == "replay" and not at_hand:
         raise Refused(f'Replay needs every batch since step {begin}, but some were not kept. Use method="correct".')
@@ -44,8 +49,9 @@ def choose_route(training: Training, log: StepLog, removal: Removal, settings: S
     cheaper = len(later) <= _GRADIENTS_A_PRODUCT * products
     buffers = at_hand and bool(training.buffer_names)
     if settings.method == "replay" or (settings.method == "auto" and at_hand and cheaper):
-        return Route(True, begin, buffers)
-    return Route(False, origin if buffers else first, buffers)
+        return Route(True, begin, buffers, begin)
+    # A correction overwrites the gradients, so this is the last chance to check them for a later replay.
+    return Route(False, origin if buffers else first, buffers, begin if at_hand and cheaper else None)
 
 
 class Sweep:
@@ -66,6 +72,8 @@ class Sweep:
         self.entries: list[Entry] = []
         self.snapshots: dict[int, Snapshot] = {}
         self.gradient_calls = 0
+        self.overflows: set[Skip] = set()
+        self.doubts: dict[str, int] = {}
 
         origin = log.origin(route.begin)
         base = log.snapshots[origin].to(training.device)
@@ -81,17 +89,45 @@ class Sweep:
         for entry, (gradient, after) in zip(entries, propagate(point, map(self._step, entries)), strict=True):
             if not route.replay:
                 self._logged = next(self._trajectory)
-                if route.buffers:
-                    self._derivatives.advance(entry, point.weights, self._buffers)
+            self._follow(entry, point.weights)
             self.entries.append(self._rewrite(entry, gradient))
             point = after
             if (old := log.snapshots.get(entry.step + 1)) is not None:
                 self.snapshots[entry.step + 1] = self._move(old, point).to(old.point.weights.device)
+        self._follow(self._removal.kept(log.tail), point.weights)
         return self._move(now, point)
+
+    def _follow(self, entry: Entry, weights: Tensor) -> None:
+        """Redo what the entry's forward passes did besides giving a gradient."""
+        if self._route.replay:
+            self.overflows |= self._derivatives.overflows(entry, weights)
+        if self._route.buffers and (entry.gradient is None or not self._route.replay):
+            self._derivatives.advance(entry, weights, self._buffers)
+
+    def _gradient(self, entry: Entry, weights: Tensor) -> Tensor:
+        self.gradient_calls += 1
+        ranks, reached = self._training.ranks, set[int]()
+        gradient = self._derivatives.gradient(entry, weights, self._buffers if self._route.replay else {}, reached)
+        if ranks.union(reached) != set(range(len(self._training.names))).difference(entry.unused):
+            self.doubts.setdefault(REACH, entry.step)
+        if ranks.any(entry.edited) and ranks.norm(gradient) > self._largest_logged:
+            self.doubts.setdefault(EDITED, entry.step)
+        if ranks.any(any(batch.scale != 1 for batch in entry.batches) and not gradient.isfinite().all()):
+            self.doubts.setdefault(OVERFLOWS, entry.step)
+            unscaled = replace(entry, batches=tuple(replace(batch, scale=1.0) for batch in entry.batches))
+            return self._derivatives.gradient(unscaled, weights, {})
+        return gradient
+
+    @cached_property
+    def _largest_logged(self) -> float:
+        """No clipping limit can be below this, or the logged gradient would have been cut to it."""
+        like = self._logged.weights
+        sizes = [self._training.ranks.norm(logged_gradient(e, like)) for e in self._log.entries if not e.estimated]
+        return max(filter(math.isfinite, sizes), default=0.0) * (1 + ROUNDING)
 
     def _is_recomputed(self, entry: Entry) -> bool:
         """Taking rows out of a gradient needs the rest of the batch, so that step is always run for real."""
-        return self._route.replay or entry.step in self._removal.steps
+        return self._route.replay or entry.step in self._removal.altered
 
     def _step(self, entry: Entry) -> Step:
         rule, theta = partial(self._rule, entry), self._logged.weights
@@ -100,9 +136,7 @@ class Sweep:
             return Step(zero, zero, torch.zeros_like, rule)
         if self._is_recomputed(entry):
             # Measured from the origin, the drift is the weights themselves, to the last bit.
-            self.gradient_calls += 1
-            buffers = self._buffers if self._route.replay else {}
-            return Step(zero, zero, lambda weights: self._derivatives.gradient(entry, weights, buffers), rule)
+            return Step(zero, zero, partial(self._gradient, entry), rule)
         return Step(theta, logged_gradient(entry, theta), partial(self._response, entry, theta), rule)
 
     def _rewrite(self, entry: Entry, gradient: Tensor) -> Entry:

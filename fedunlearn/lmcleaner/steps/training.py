@@ -1,9 +1,12 @@
 """The user's model and optimiser, read and written as flat vectors."""
 
+import gc
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from fedunlearn.errors import Refused
 from fedunlearn.lmcleaner.curvature import flatten, unflatten
@@ -47,6 +50,16 @@ class Training:
         self._modules = list(self.module.modules())
         saved = self.module.state_dict(keep_vars=True)
         self.buffer_names = [name for name, _ in self.module.named_buffers() if name in saved]
+        self._plateau = False
+
+    def follows_the_loss(self) -> bool:
+        """Whether a `ReduceLROnPlateau` has been seen. It leaves no mark on its optimiser, so it is looked for."""
+        kinds = (ReduceLROnPlateau, *ReduceLROnPlateau.__subclasses__())
+        self._plateau = self._plateau or any(
+            type(item) in kinds and getattr(item, "optimizer", None) is self.optimizer
+            for item in gc.get_referrers(*kinds)
+        )
+        return self._plateau
 
     def modes(self) -> tuple[bool, ...]:
         return tuple([module.training for module in self._modules])
@@ -84,7 +97,24 @@ class Training:
                 unused.append(i)
                 grad = torch.zeros_like(parameter)
             pieces.append(self.ranks.local(grad))
-        return flatten(pieces).detach(), tuple(unused)
+        flat = flatten(pieces).detach()
+        # `GradScaler` also leaves a fused optimiser to unscale the gradient.
+        scale = getattr(self.optimizer, "grad_scale", None)
+        return flat if scale is None else flat.div_(scale.to(flat)), tuple(unused)
+
+    def has_gradient(self) -> bool:
+        """False after `zero_grad`, whether that sets to None or to zero."""
+        return any(gradient.any() for gradient in self._gradients())
+
+    def overflowed(self) -> bool:
+        return not all(gradient.isfinite().all() for gradient in self._gradients())
+
+    def is_idle_step(self) -> bool:
+        """Whether this call of `step()` will change nothing. `GradScaler` leaves a fused optimiser to skip itself."""
+        return bool(getattr(self.optimizer, "found_inf", False)) or all(p.grad is None for p in self.parameters)
+
+    def _gradients(self) -> Iterator[Tensor]:
+        return (self.ranks.local(p.grad).to_dense() for p in self.parameters if p.grad is not None)
 
     def weights(self) -> Tensor:
         return flatten(self.ranks.local(p.detach()) for p in self.parameters)

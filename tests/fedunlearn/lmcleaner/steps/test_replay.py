@@ -126,6 +126,30 @@ def test_tied_frozen_sparse_and_unused_parameters(method):
     assert len(cleaner.state_dict()["entries"][0]["gradient"]["values"]) == 36 + 16 + 4 + 4 + 2
 
 
+@pytest.mark.parametrize("fused", [False, True])
+def test_replay_keeps_every_bit_of_a_channels_last_model(fused):
+    def loss(model, x):
+        return model(x).square().mean()
+
+    def train(without=None):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Conv2d(3, 5, 3), nn.Tanh(), nn.Conv2d(5, 7, 3)).to(memory_format=torch.channels_last)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, fused=fused)
+        cleaner = LMCleaner(model, optimizer, loss, window=12)
+        for step, x in enumerate(torch.randn(12, 4, 3, 6, 6)):
+            if step == 9 and without is None:
+                cleaner.request_delete(batches=[2])
+            if step != without:
+                cleaner.register_step(x)
+                optimizer.zero_grad()
+                loss(model, x).backward()
+                cleaner.clip_grad_norm_(0.01)
+                optimizer.step()
+        return model.state_dict()
+
+    torch.testing.assert_close(train(), train(without=2), rtol=0, atol=0)
+
+
 class Reader(nn.Module):
     def __init__(self):
         super().__init__()

@@ -3,6 +3,7 @@
 import json
 import sys
 import warnings
+from contextlib import suppress
 
 import torch
 import torch.distributed as dist
@@ -25,7 +26,7 @@ def loss(model, batch):
     return (model(batch)[:, 0] - batch.sum(1).sin()).square().mean()
 
 
-def train(kind, *, without=(), rows=(), request=None, **options):
+def train(kind, *, without=(), rows=(), request=None, overflow=None, **options):
     """Rank `r` gives step `s` the batch `r-s`. Only rank 0 hears of the request, before step 8."""
     model, rank, outcome = build(), dist.get_rank(), None
     if kind == "fsdp":
@@ -45,13 +46,29 @@ def train(kind, *, without=(), rows=(), request=None, **options):
             continue
         kept = [row for row in range(3) if f"{rank}-{step}-{row}" not in rows]
         batch = pair[rank, kept]
+        if (rank, step) == (1, overflow):
+            batch *= float("inf")
         cleaner.register_step(batch, batch_id=f"{rank}-{step}", sample_ids=[f"{rank}-{step}-{r}" for r in kept])
         optimizer.zero_grad()
         loss(model, batch).backward()
         cleaner.clip_grad_norm_(0.5)
-        optimizer.step()
+        if step != overflow:
+            optimizer.step()
+    cleaner.close()
     whole = [p.full_tensor() if kind == "fsdp" else p for p in model.parameters()]
     return nn.utils.parameters_to_vector(whole).detach(), cleaner, outcome
+
+
+def fail_alone():
+    """Only rank 0 leaves its `with` block, by an error, so it must call no collective."""
+    model = nn.parallel.DistributedDataParallel(build())
+    cleaner = LMCleaner(model, torch.optim.SGD(model.parameters()), loss, window=1)
+    if dist.get_rank() == 1:
+        return None
+    with warnings.catch_warnings(record=True, action="always"), suppress(ZeroDivisionError), cleaner:
+        future = cleaner.request_delete(batches=[0])
+        raise ZeroDivisionError
+    return str(future.exception(0))
 
 
 def measure(kind):
@@ -67,11 +84,15 @@ def measure(kind):
     with warnings.catch_warnings(record=True, action="always") as warned:
         unchanged = torch.equal(train(kind, request={"batches": ["2-3"]})[0], plain)
     found["refused"] = unchanged and any("'2-3'" in str(warning.message) for warning in warned)
+    weights, cleaner, _ = train(kind, request=request | {"when": "later"}, overflow=6)
+    never = train(kind, without=[3, 6], rows=["1-5-0"])[0]
+    found["closed"] = [((weights - never).norm() / (plain - never).norm()).item(), cleaner.audits[0].guarantee]
+    found["edited"] = any(entry["edited"] for entry in cleaner.state_dict()["entries"])
     return found
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=sys.argv[1], rank=int(sys.argv[2]), world_size=2)
-    print(json.dumps({kind: measure(kind) for kind in ("ddp", "fsdp")}))
+    print(json.dumps({kind: measure(kind) for kind in ("ddp", "fsdp")} | {"alone": fail_alone()}))
     dist.destroy_process_group()
