@@ -10,11 +10,12 @@ from flwr.clientapp import ClientApp
 from clients.handlers import HANDLERS, Handler
 from clients.site import Site
 from fedunlearn import compute, wire
-from fedunlearn.data.sources import Holding
+from fedunlearn.data.holding import Holding
+from fedunlearn.data.omitted import Omitted
 from fedunlearn.ledger.manifest import Brief
-from fedunlearn.messages import Omitted, Task
+from fedunlearn.messages import Task
 
-Load = Callable[[Brief, Context], Holding]
+Load = Callable[[Brief, Context, Omitted], Holding]
 """Finds the rows of the client that a context belongs to."""
 
 _brief = lru_cache(maxsize=4)(Brief.model_validate_json)
@@ -33,6 +34,9 @@ def _answer(load: Load, task: type[Task], handler: Handler, message: Message, co
     brief, node = _brief(wire.text(message.content, "brief")), context.node_config
     with compute.reproducible(brief.settings):
         omitted = Omitted.model_validate_json(wire.text(message.content, "omitted"))
-        site = Site(str(node["client-id"]), brief, load(brief, context), omitted, Path(str(node["state"])), node)
+        holding = load(brief, context, omitted)
+        holding.check()
+        holding.save()
+        site = Site(str(node["client-id"]), brief, holding, omitted, Path(str(node["state"])), node)
         body = handler(site, wire.decode(message.content, task))
     return Message(wire.encode(body), reply_to=message)

@@ -19,10 +19,10 @@ def release(site: Site, task: Centroids) -> Released:
     asked, schema, rows = site.settings.fedup, site.brief.data, site.kept(site.holding.train)
     split = find_split(site.model(task.weights), example(schema), asked.split)
     classes = len(schema.classes)
-    if task.aside:
+    if task.aside:  # whatever the server asks, a row is summed once: the noise is made for no more
         own = site.holding.train.without((), site.omitted.classes)
         aside = own.take(np.isin(own.ids, task.aside))
-        rows, classes = joined([rows, replace(aside, y=aside.y + classes)]), 2 * classes
+        rows, classes = joined([rows.without(task.aside), replace(aside, y=aside.y + classes)]), 2 * classes
     exact = summarise(split.features(rows.x), rows.y, classes, asked.centroids)
     # A real site has limits of its own. The server knows the run's seed, and could subtract noise drawn from it.
     real = "privacy-budget" in site.node

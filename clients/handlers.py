@@ -6,7 +6,7 @@ from typing import Any
 from clients import centroids, teacher, training
 from clients.site import Site
 from fedunlearn.fedup.messages import Centroids
-from fedunlearn.messages import Body, CheckRows, Evaluate, Redo, Task, Train
+from fedunlearn.messages import Body, CheckRows, Evaluate, Redescribe, Redo, Task, Train
 from fedunlearn.purge.messages import Score, Teach
 
 Handler = Callable[[Site, Any], Body]
@@ -15,6 +15,7 @@ HANDLERS: dict[type[Task], Handler] = {
     Train: training.train,
     Redo: training.redo,
     CheckRows: training.check_rows,
+    Redescribe: training.describe,
     Centroids: centroids.release,
     Evaluate: training.evaluate,
     Teach: teacher.teach,

@@ -5,17 +5,19 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor, nn
 
 from fedunlearn import compute
+from fedunlearn.data.holding import Holding
+from fedunlearn.data.omitted import Omitted
 from fedunlearn.data.rows import Rows
-from fedunlearn.data.sources import Holding
 from fedunlearn.errors import Refused
 from fedunlearn.ledger.manifest import Brief
-from fedunlearn.messages import UNKNOWN_ROWS, Omitted
+from fedunlearn.messages import UNKNOWN_ROWS
 from fedunlearn.models import state
-from fedunlearn.models.building import rebuild
+from fedunlearn.models.building import rebuild_as_started
 from fedunlearn.settings.definition import Settings
 
 _worker = threading.local()  # a client that hangs keeps its thread's model, and the next thread builds another
@@ -43,12 +45,19 @@ class Site:
 
     def rows(self, number: int, again: bool = False) -> Rows:
         """What it trains on in round `number`."""
-        rows, register = self.kept(self.holding.train), self.holding.register
-        if register and again:
-            return register.as_of(rows, number)
-        if register:
-            register.remember(number)
+        rows = self.kept(self.holding.train)
+        if again:
+            self.holding.check(range(number, number + 1))
+            return self.holding.as_of(rows, number)
+        self.holding.save(number)
         return rows
+
+    def conditions(self, rows: Rows, number: int, again: bool) -> dict[str, Any]:
+        """The fields of a `Work` reply, for round `number` on `rows`."""
+        return {
+            "machine": compute.machine(self.settings),
+            "changed": self.holding.changed(rows, number) if again else 0,
+        }
 
     def check_rows(self, ids: Sequence[str]) -> None:
         """Refuse a request whose ids might mean other rows, or none."""
@@ -61,10 +70,8 @@ class Site:
     def loaded(self, weights: Tensor) -> state.Loaded:
         """The worker's one copy of the run's model, holding `weights`."""
         if getattr(_worker, "brief", None) is not self.brief:
-            built, layout = rebuild(self.brief), self.brief.layout
-            if state.sha256(state.frozen(built.state_dict(), layout)) != layout.frozen_sha256:
-                raise Refused("the model's frozen tensors, as built here, are not those that the run started with.")
-            _worker.loaded, _worker.brief = state.Loaded(built.to(compute.device(self.settings)), layout), self.brief
+            built = rebuild_as_started(self.brief).to(compute.device(self.settings))
+            _worker.loaded, _worker.brief = state.Loaded(built, self.brief.layout), self.brief
         loaded: state.Loaded = _worker.loaded
         loaded.load(weights)
         return loaded

@@ -13,11 +13,15 @@ from flwr.common.constant import ErrorCode
 from clients.app import build
 from clients.handlers import HANDLERS
 from fedunlearn import draws, wire
-from fedunlearn.data import sources
-from fedunlearn.deployment.description import Describe, Described
+from fedunlearn.data.client_files import read_holding
+from fedunlearn.data.holding import Holding
+from fedunlearn.data.omitted import Omitted
+from fedunlearn.data.source import describe_file
+from fedunlearn.deployment.description import Describe
 from fedunlearn.deployment.model_code import PRETRAINED, pretrained_folder, site_code
 from fedunlearn.errors import FedUnlearnError, Refused
 from fedunlearn.ledger.manifest import Brief
+from fedunlearn.messages import Described
 from fedunlearn.models.building import BUILT_IN
 from fedunlearn.models.settings import HUB
 from fedunlearn.settings.definition import comma_list
@@ -25,18 +29,18 @@ from fedunlearn.settings.definition import comma_list
 logger = logging.getLogger("fedunlearn")
 
 
-def _load(brief: Brief, context: Context) -> sources.Holding:
+def _load(brief: Brief, context: Context, omitted: Omitted) -> Holding:
     node = context.node_config
     register = Path(str(node["state"])) / "runs" / f"{draws.seed_for(brief.run):016x}"
     with _kept_at_the_site():
-        return sources.read_holding(Path(str(node["data"])), brief.settings, brief.data, register)
+        return read_holding(Path(str(node["data"])), brief.settings, brief.data, register, omitted)
 
 
 def _describe(message: Message, context: Context) -> Message:
-    settings = wire.decode(message.content, Describe).settings
+    task = wire.decode(message.content, Describe)
     with _kept_at_the_site():
-        parts = sources.describe_file(Path(str(context.node_config["data"])), settings)
-    return Message(wire.encode(Described(parts=[schema for _, schema in parts])), reply_to=message)
+        described = describe_file(Path(str(context.node_config["data"])), task.settings, task.excluded_rows)
+    return Message(wire.encode(Described(data=described)), reply_to=message)
 
 
 def _work(message: Message, context: Context) -> Message:

@@ -25,8 +25,9 @@ def teach(site: Site, task: Teach) -> Taught:
     checkpoints = Checkpoints(site.folder / "teacher", site.brief.run, slices)
     checkpoints.roll_back(to_start=task.afresh or not rows)
     counts = rows.y.bincount(minlength=classes)
+    conditions = site.conditions(rows, 1, task.again)
     if not rows:
-        return Taught(labels=torch.empty(0, classes), counts=counts)
+        return Taught(labels=torch.empty(0, classes), counts=counts, **conditions)
 
     models = teacher_models(site.settings)
     learner = Learner(site.brief, models.get(site.id, models[""]), "teacher", site.id, settings.teacher_lr)
@@ -39,7 +40,7 @@ def teach(site: Site, task: Teach) -> Taught:
         checkpoints.save(number, learner.checkpoint(last=number == settings.teacher_slices - 1))
     counts = counts if settings.corrections else torch.ones_like(counts)
     logits = inference.logits(learner.model, task.x)
-    return Taught(labels=labels.soften(logits, counts, settings.temperature), counts=counts)
+    return Taught(labels=labels.soften(logits, counts, settings.temperature), counts=counts, **conditions)
 
 
 def score(site: Site, task: Score) -> Evaluated:

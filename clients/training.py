@@ -11,10 +11,24 @@ from torch import Tensor, nn
 
 from clients.site import Site
 from fedunlearn import compute, draws, plugins
+from fedunlearn.data.holding import FileHolding
 from fedunlearn.data.rows import Rows
 from fedunlearn.errors import FedUnlearnError
 from fedunlearn.losses import Loss, loss_function
-from fedunlearn.messages import DIVERGED, NO_ROWS, Body, CheckRows, Evaluate, Evaluated, Redo, Redone, Train, Trained
+from fedunlearn.messages import (
+    DIVERGED,
+    NO_ROWS,
+    Body,
+    CheckRows,
+    Described,
+    Evaluate,
+    Evaluated,
+    Redescribe,
+    Redo,
+    Redone,
+    Train,
+    Trained,
+)
 from fedunlearn.models import inference, state
 from fedunlearn.optimizers import optimizer
 
@@ -62,6 +76,7 @@ def train(site: Site, task: Train) -> Trained:
         weights=state.flatten(model.state_dict(), site.brief.layout) if own else loaded.flatten(),
         rows=len(rows),
         loss=float(loss),
+        **site.conditions(rows, task.round, task.again),
     )
 
 
@@ -92,12 +107,19 @@ def redo(site: Site, task: Redo) -> Redone:
     }
     weights = torch.stack([reply.weights for reply in done.values()]) if done else task.starts[:0]
     rows, losses = [reply.rows for reply in done.values()], [reply.loss for reply in done.values()]
-    return Redone(rounds=list(done), weights=weights, rows=rows, losses=losses)
+    machine, changed = compute.machine(site.settings), max((reply.changed for reply in done.values()), default=0)
+    return Redone(rounds=list(done), weights=weights, rows=rows, losses=losses, machine=machine, changed=changed)
 
 
 def check_rows(site: Site, task: CheckRows) -> Body:
     site.check_rows(task.ids)
     return Body()
+
+
+def describe(site: Site, task: Redescribe) -> Described:
+    if not isinstance(site.holding, FileHolding):
+        raise FedUnlearnError("its rows were dealt to it, so they are described with everyone's")
+    return Described(data=site.holding.describe())
 
 
 def evaluate(site: Site, task: Evaluate) -> Evaluated:

@@ -2,8 +2,12 @@
 
 import math
 import os
+import platform
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -12,6 +16,7 @@ from fedunlearn.errors import Refused
 from fedunlearn.settings.definition import Settings
 
 GPU_PARAMETERS = 500_000
+MACHINE_LENGTH = 100
 
 
 def device(settings: Settings) -> torch.device:
@@ -25,6 +30,20 @@ def chosen_device(settings: Settings, parameters: int) -> str:
     if settings.device != "auto":
         return settings.device
     return "cuda" if parameters >= GPU_PARAMETERS and torch.cuda.is_available() else "cpu"
+
+
+def machine(settings: Settings) -> str:
+    """The kind of processor and the version of torch. Another of either may round sums differently."""
+    return _machine(settings.device == "cuda")
+
+
+@cache
+def _machine(gpu: bool) -> str:
+    info = Path("/proc/cpuinfo")
+    maker = re.search(r"vendor_id\s*: (\w+)", info.read_text()) if info.exists() else None
+    parts = [maker[1] if maker else "", platform.machine(), torch.backends.cpu.get_cpu_capability()]
+    processor = torch.cuda.get_device_name() if gpu and torch.cuda.is_available() else " ".join(filter(None, parts))
+    return re.sub(r"[^\w .,+()-]", "", f"{processor}, torch {torch.__version__}", flags=re.ASCII)[:MACHINE_LENGTH]
 
 
 def cores() -> int:

@@ -32,12 +32,16 @@ def keys_for(ids: Iterable[str]) -> Keys:
     return np.frombuffer(digests, dtype="<u8")
 
 
-def uniform(keys: Keys, *names: str | int) -> NDArray[np.float64]:
-    """For each key, its own draw from [0, 1), by SplitMix64's mixing function."""
-    z = keys + np.uint64(seed_for(*names))
+def mix(z: Keys) -> Keys:
+    """SplitMix64's mixing function: each bit of a result depends on every bit of its input."""
     z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return np.asarray(((z ^ (z >> np.uint64(31))) >> np.uint64(11)) / 2.0**53)
+    return np.asarray(z ^ (z >> np.uint64(31)))
+
+
+def uniform(keys: Keys, *names: str | int) -> NDArray[np.float64]:
+    """For each key, its own draw from [0, 1)."""
+    return np.asarray((mix(keys + np.uint64(seed_for(*names))) >> np.uint64(11)) / 2.0**53)
 
 
 def order(keys: Keys, *names: str | int) -> NDArray[np.intp]:

@@ -16,6 +16,10 @@ class Refused(FedUnlearnError):
     """Bad input, or a request that cannot be done on this run. Nothing was changed."""
 
 
+class BadData(Refused):
+    """A client's data cannot be used. The message may quote it, so it is shown but never stored."""
+
+
 class NotFound(Refused):
     """The client, class or request that was named does not exist."""
 

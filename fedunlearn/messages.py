@@ -5,12 +5,16 @@ from typing import Annotated, ClassVar
 from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
 
+from fedunlearn.compute import MACHINE_LENGTH
+from fedunlearn.data.schema import Schema
 from fedunlearn.limits import MOST_ROWS
 
 UNKNOWN_ROWS = "the request is void"
 NO_ROWS = "it has no rows to train on"
 DIVERGED = "its loss diverged; try a lower local.lr"
 """A reason for failure that blames the weights, not the client."""
+BAD_DATA = 100
+"""The code of a Flower error that stands for `BadData`."""
 
 
 class Body(BaseModel):
@@ -30,11 +34,13 @@ class Task(Body):
         return None
 
 
-class Omitted(BaseModel, frozen=True):
-    """What a client must leave out. It comes with every task, so a restart cannot lose it."""
+class Work(Body):
+    """A reply that says under what conditions it was computed."""
 
-    rows: tuple[str, ...] = ()
-    classes: tuple[int, ...] = ()
+    machine: str = Field("", max_length=MACHINE_LENGTH, pattern=r"^[A-Za-z0-9_ .,+()-]*$")
+    """Empty where the client cannot tell."""
+    changed: int = Field(0, ge=0, le=MOST_ROWS)
+    """How many of the rows that this work first had have since been edited or lost."""
 
 
 class Train(Task):
@@ -51,7 +57,7 @@ class Train(Task):
         return self.round if self.again else None
 
 
-class Trained(Body):
+class Trained(Work):
     read_once = True
     weights: Tensor
     rows: int = Field(gt=0, le=MOST_ROWS)
@@ -76,6 +82,22 @@ class CheckRows(Task):
     ids: tuple[str, ...]
 
 
+class Redescribe(Task):
+    """Describe the rows that the client began with, without those that it now leaves out."""
+
+    message_type = "query.schema"
+
+    @property
+    def repeats(self) -> int:
+        return 1
+
+
+class Described(Body):
+    """Without the name of the file, which is the site's own business."""
+
+    data: Schema
+
+
 class Redo(Task):
     """Train each of several past rounds again from its logged start, without the rows now omitted."""
 
@@ -88,7 +110,7 @@ class Redo(Task):
         return max(self.rounds)
 
 
-class Redone(Body):
+class Redone(Work):
     """Only the rounds for which it has rows left."""
 
     rounds: tuple[int, ...]

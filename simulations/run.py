@@ -14,7 +14,7 @@ from fedunlearn.data import encoding
 from fedunlearn.data.files import read_inputs
 from fedunlearn.errors import Refused
 from fedunlearn.federation import POLL_SECONDS, Federation, Sequel
-from fedunlearn.ledger import receipts, status
+from fedunlearn.ledger import outputs, receipts, status
 from fedunlearn.ledger.ask import Ask
 from fedunlearn.ledger.folder import Busy, RunFolder
 from fedunlearn.ledger.request import Request
@@ -74,6 +74,8 @@ class Run(Federation):
         receipts.signing_key(self.path)
         tls = {"serve_certificate": str(certificate), "serve_key": str(key)} if certificate or key else {}
         settings = self.folder.settings.model_copy(update={"serve": address, **tls})
+        if not self.folder.manifest.deployed:
+            self._simulated.look_at_code()
         with listening(settings) as listener, self.folder.hold(), self._connect() as grid:
             Loop(self.folder, grid).run(None, listener, self.admission, train=False)
 
@@ -93,7 +95,7 @@ class Run(Federation):
         from simulations.studies import auditing  # its libraries take a second to import
 
         if report:
-            output.check_target(Path(report), ".html")
+            self._check_output(Path(report), ".html")
         return auditing.audit(self.folder, self._engine, Path(report) if report else None)
 
     def model(self) -> nn.Module:
@@ -104,7 +106,7 @@ class Run(Federation):
         """Probabilities, rows × sorted classes, for a data file or an array; also saved to `out` if given."""
         brief = self.folder.brief
         if out:
-            output.check_target(Path(out), ".npy", ".csv")
+            self._check_output(Path(out), ".npy", ".csv")
         table = read_inputs(data, brief.settings, brief.data)
         probabilities = logits(self.model(), encoding.features(table, brief.data)).softmax(1).numpy()
         if out:
@@ -113,14 +115,20 @@ class Run(Federation):
 
     def export(self, path: str | Path) -> None:
         """Write `.safetensors` weights, or a `.pt2` program that `torch.export.load` opens without FedUnlearn."""
-        output.check_target(Path(path), ".safetensors", ".pt2")
+        self._check_output(Path(path), ".safetensors", ".pt2")
         output.export(Path(path), current(self.folder), self.folder.brief.data)
+
+    def _check_output(self, path: Path, *suffixes: str) -> None:
+        output.check_target(path, *suffixes)
+        outputs.announce(self.folder, path)
 
     def _connect(self) -> AbstractContextManager[ClientGrid]:
         return nullcontext(NobodyOnline()) if self.folder.manifest.deployed else self._engine(self.folder)
 
     def _preflight(self, request: Request) -> None:
         self._require_key()
+        if "covered_by" in request.details:
+            return
         if not self.folder.manifest.deployed:
             self._simulated(request)
         elif unlearner(self.folder, request.method).needs_clients(request) and not self.folder.is_held():
@@ -129,6 +137,7 @@ class Run(Federation):
     def _require_key(self) -> None:
         if not self.folder.is_held():  # or else the holder signs
             receipts.signing_key(self.path)
+            self.folder.require_sealed()
 
 
 def _user() -> str:

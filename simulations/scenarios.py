@@ -11,7 +11,7 @@ from torch import Tensor
 from fedunlearn import draws
 from fedunlearn.data.rows import Rows, joined
 from fedunlearn.data.schema import Schema, channels_last
-from fedunlearn.data.sources import Source
+from fedunlearn.data.source import Source
 from fedunlearn.errors import Refused
 from fedunlearn.ledger.request import Target
 from fedunlearn.settings.definition import Settings

@@ -3,19 +3,17 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import get_args
 
 from fedunlearn.errors import Refused
 from fedunlearn.federation import Sequel
 from fedunlearn.ledger.ask import Ask
 from fedunlearn.ledger.folder import RunFolder
-from fedunlearn.ledger.request import Guarantee, Request, Target
+from fedunlearn.ledger.request import Request, Target
 from fedunlearn.ledger.standing import Standing
+from strategies import repeats
 from strategies.unlearners.choice import choose, unlearner
 
 logger = logging.getLogger("fedunlearn")
-
-STRENGTH = get_args(Guarantee).index
 
 
 @dataclass(frozen=True)
@@ -34,7 +32,7 @@ class Admission:
         self.preflight(request)  # outside the transaction, as it may read data
         if ask.dry_run:
             with self.folder.database.transaction(write=False):
-                plan = unlearner(self.folder, request.method).plan(self.folder, request)
+                plan = request.details or unlearner(self.folder, request.method).plan(self.folder, request)
             return request.but(state="dry-run", details=plan)
         with self.folder.database.transaction():
             request = self._consider(asked)
@@ -58,23 +56,29 @@ class Admission:
             return self._queue(earlier.sequel(action, asked_by))
 
     def _consider(self, asked: Request) -> Request:
-        standing = self.folder.standing()
-        self._check_target(standing, asked.target)
+        standing, target = self.folder.standing(), asked.target
+        self._check_target(standing, target)
         # With no method named, any erasure will do, even one that the default could no longer make.
-        if asked.by_default and (earlier := _answered(standing, asked.but(guarantee="approximate"))):
+        promise = "approximate" if asked.by_default else unlearner(self.folder, asked.method).promise
+        if earlier := repeats.repeated(standing, asked.but(guarantee=promise)):
             return earlier
+        if asked.hold and (erased := standing.covering(asked)):
+            raise Refused(f"request {erased[0].id} has erased {target} for good, so there is nothing to put on hold.")
+        if covering := repeats.covering(standing, asked.but(guarantee=promise)):
+            details = {"covered_by": [earlier.id for earlier in covering]}
+            return asked.but(method=covering[0].method, guarantee=covering[0].guarantee, details=details)
         request = choose(self.folder, asked)
-        if earlier := _answered(standing, request):
+        if earlier := repeats.repeated(standing, request):
             return earlier
-        for client in asked.target.clients or () if asked.target.samples else ():
-            if client not in standing.eligible:
+        leaving = {c for r in standing.erasures if not (r.finished or r.hold) for c in r.target.whole_clients}
+        for client in target.clients or () if target.samples else ():
+            if client not in standing.eligible | leaving:
                 raise Refused(f'client "{client}" is {standing.states[client]}, so it cannot be asked about its rows.')
-        return request
+        return _beside(standing.held, request) if standing.held else request
 
     def _queue(self, request: Request) -> Request:
-        """Old state that is on hold would keep what the next request removes, so that request ends the hold."""
         held = self.folder.standing().held
-        if held and request.refers_to != held.id:
+        if held and _ends_hold(request):
             self.folder.requests.save(held.sequel("commit", request.asked_by))
         fields = {"event": "accepted", "request": request.id, "action": request.action, "by": request.asked_by}
         logger.debug("Accepted request %s.", request.id, extra={"fields": fields})
@@ -96,22 +100,15 @@ class Admission:
                 raise Refused(f"without {target} no class would be left.")
 
 
-def _answered(standing: Standing, request: Request) -> Request | None:
-    """The request in force that completed this target, with a guarantee at least as strong."""
-    missing = request.target.items
-    for earlier in standing.in_force:
-        if earlier.state == "failed" or STRENGTH(earlier.guarantee) < STRENGTH(request.guarantee):
-            continue
-        if request.guarantee == "none" and earlier.guarantee == "none" and earlier.method != request.method:
-            continue
-        if (sequel := standing.sequel_of(earlier)) and sequel.action == "restore":
-            continue  # about to be lifted
-        if earlier is standing.held and not request.hold:
-            continue  # this one asks for the disk to be erased too
-        if request.asked_by.startswith("client:") and earlier.target.clients != request.target.clients:
-            continue  # a client may not read a receipt that names others
-        whole = earlier.target.whole_clients
-        missing = frozenset(i for i in missing - earlier.target.items if not (i[0] == "row" and i[1] in whole))
-        if not missing:
-            return earlier
-    return None
+def _ends_hold(request: Request) -> bool:
+    """Old state that is on hold would keep what a later erasure removes."""
+    return request.action == "forget" and not request.reversible and "covered_by" not in request.details
+
+
+def _beside(held: Request, request: Request) -> Request:
+    """A request that comes while another is on hold. One that can be undone never makes the other final."""
+    if _ends_hold(request):
+        return request.but(qualifications=(f"This commits request {held.id}, which was on hold, for good.",))
+    if request.hold or request.target.less([held.target]) != request.target.items:
+        raise Refused(f"request {held.id}, for {held.target}, is on hold. Commit or restore it first.")
+    return request

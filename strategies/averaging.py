@@ -2,9 +2,9 @@
 
 import logging
 import statistics
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord
@@ -13,13 +13,14 @@ from flwr.serverapp import Grid
 from fedunlearn import compute, limits, plugins
 from fedunlearn.draws import seed_for
 from fedunlearn.errors import FedUnlearnError, Refused
+from fedunlearn.ledger.conditions import Conditions
 from fedunlearn.ledger.folder import RunFolder
-from fedunlearn.ledger.manifest import Manifest
+from fedunlearn.ledger.manifest import Brief, Manifest
 from fedunlearn.ledger.rounds import Round, RoundLog, Share
 from fedunlearn.lmcleaner.propagation import Point
 from fedunlearn.messages import NO_ROWS, Evaluate, Evaluated, Train, Trained
 from fedunlearn.models import state
-from fedunlearn.models.building import build, rebuild
+from fedunlearn.models.building import build, rebuild, rebuild_as_started
 from fedunlearn.rules import server_rule
 from strategies import calls, sampling
 from strategies.base import RunStrategy
@@ -51,6 +52,9 @@ class Averaging(RunStrategy):
         self._asked: list[str] = []
         self._latest: Round | None = None
         self._failed_rounds = 0
+        self._picked: list[str] = []
+        self._returning: Collection[str] = ()
+        self._said: dict[str, str] = {}
         self._writer = ThreadPoolExecutor(1, "round log")
         self._writing: Writing | None = None
 
@@ -58,19 +62,22 @@ class Averaging(RunStrategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
         self._start = Point(_weights(arrays).to(self.log.device), self._start.state)
-        self._asked = self._participants(server_round)
+        again, standing = server_round <= self.log.rounds, self.folder.standing()
+        self._picked = [client for client in self._participants(server_round) if client in standing.retained]
+        self._asked = self._picked if again else [client for client in self._picked if client in standing.eligible]
         task = Train(
             round=server_round,
-            again=server_round <= self.log.rounds,
+            again=again,
             epochs=config.get("epochs"),
             weights=self._start.weights,
         )
         return calls.instructions(self.folder, dict.fromkeys(self._asked, task))
 
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> tuple[ArrayRecord, MetricRecord]:
-        answers = calls.answers(
-            self.folder, self._asked, replies, Trained, self._check_shape, again=server_round <= self.log.rounds
-        )
+        again = server_round <= self.log.rounds
+        answers = calls.answers(self.folder, self._asked, replies, Trained, self._check_shape, again)
+        if again:
+            calls.explain(answers)
         cohort = {client: Share(reply.rows, reply.loss) for client, reply in answers.usable.items()}
         updates = compute.empty((len(cohort), self.log.layout.size), self.log.device)
         for update, reply in zip(updates, answers.usable.values(), strict=True):
@@ -82,7 +89,10 @@ class Averaging(RunStrategy):
         standing = self.folder.standing()
         emptied = answers.dropped if standing.omitted_classes else standing.omitted_rows
         dropped = {c: reason for c, reason in answers.dropped.items() if not (c in emptied and NO_ROWS in reason)}
-        self._start, self._latest = end, Round(server_round, cohort, updates, end, dropped)
+        absent = frozenset(self._picked).difference(cohort, answers.dropped).union(dropped)
+        conditions = replace(calls.conditions(answers.usable), absent=absent)
+        self._start, self._latest = end, Round(server_round, cohort, updates, end, dropped, conditions)
+        self._said = {client: answers.said[client] for client in dropped}
         return _arrays(end), MetricRecord({"clients": len(cohort), "dropped": len(dropped)})
 
     def configure_evaluate(
@@ -115,22 +125,28 @@ class Averaging(RunStrategy):
             what,
             "Lower fraction, or train fewer parameters.",
         )
-        for name in filter(None, (settings.local.loss, settings.local.train)):
-            plugins.load(name, manifest.brief.home)
+        _load_functions(manifest.brief)
         if settings.local.train and (settings.local.loss or settings.strategy == "fedprox"):
             raise Refused("local.train does the whole of local training, so put the loss and any proximal term in it.")
 
+    @classmethod
+    def check_code(cls, brief: Brief) -> None:
+        rebuild_as_started(brief)
+        _load_functions(brief)
+
     def prepare(self) -> None:
         if self.folder.store.get("checkpoint", 0) is None:
-            brief, layout = self.folder.brief, self.log.layout
-            tensors = start = rebuild(brief).state_dict()
-            if other := brief.settings.init_seed:  # frozen tensors stay, as clients build their own from `seed`
-                start = build(
-                    brief.settings.model, brief.data, brief.home, seed_for(brief.settings.seed, other)
-                ).state_dict()
-            publish(
-                self.folder, self.log.stage_start(Point(state.flatten(start, layout)), state.frozen(tensors, layout))
-            )
+            publish(self.folder, self.log.stage_start(*self.initial()))
+
+    def initial(self) -> tuple[Point, dict[str, torch.Tensor]]:
+        """Where training starts, and the tensors that never train."""
+        brief, layout = self.folder.brief, self.log.layout
+        tensors = start = rebuild(brief).state_dict()
+        if other := brief.settings.init_seed:  # frozen tensors stay, as clients build their own from `seed`
+            start = build(
+                brief.settings.model, brief.data, brief.home, seed_for(brief.settings.seed, other)
+            ).state_dict()
+        return Point(state.flatten(start, layout).to(self.log.device)), state.frozen(tensors, layout)
 
     def progress(self) -> tuple[int, int]:
         return self._writing.number if self._writing else self.log.rounds, self.folder.settings.rounds
@@ -153,6 +169,19 @@ class Averaging(RunStrategy):
         self._check_health(done)
         self._writing = Writing(done.number, done.end, self._writer.submit(self._write, done))
 
+    def close(self) -> None:
+        try:
+            self.settle()
+        finally:
+            self._writer.shutdown()
+            self._writer = ThreadPoolExecutor(1, "round log")  # it has no thread until it has work
+
+    def reread(self) -> None:
+        self.log = RoundLog(self.folder, self.log.device)
+
+    def conditions(self) -> Conditions:
+        return Conditions.joined(self.log.conditions())
+
     def settle(self) -> None:
         writing, self._writing = self._writing, None
         if writing:
@@ -168,9 +197,14 @@ class Averaging(RunStrategy):
         metrics = self.aggregate_evaluate(number, grid.send_and_receive(messages, timeout=self.folder.settings.timeout))
         return accuracy if metrics and isinstance(accuracy := metrics["accuracy"], float) else None
 
-    def run_round(self, grid: Grid, number: int, start: Point, epochs: float | None = None) -> Round:
-        """Train a new round, or a logged one again, without storing anything."""
-        self._start = start
+    def run_round(
+        self, grid: Grid, number: int, start: Point, epochs: float | None = None, returning: Collection[str] = ()
+    ) -> Round:
+        """Train a new round, or a logged one again, without storing anything.
+
+        A logged round is run by those who answered in it, and by the `returning`, who were picked but did not.
+        """
+        self._start, self._returning = start, returning
         messages = self.configure_train(
             number, _arrays(start), ConfigRecord({"epochs": epochs} if epochs else {}), grid
         )
@@ -180,11 +214,11 @@ class Averaging(RunStrategy):
         return done
 
     def _participants(self, number: int) -> list[str]:
-        settings, standing = self.folder.settings, self.folder.standing()
         if number <= self.log.rounds:
-            return [client for client in self.log.cohort(number) if client in standing.retained]
-        picked = sampling.pick(self.folder.manifest.clients, settings.fraction, settings.seed, number)
-        return [client for client in picked if client in standing.eligible]
+            return sorted({*self.log.cohort(number), *self._returning})
+        return sampling.pick(
+            self.folder.manifest.clients, self.folder.settings.fraction, self.folder.settings.seed, number
+        )
 
     def _check_shape(self, reply: Trained) -> None:
         if reply.weights.shape != (self.log.layout.size,) or reply.weights.dtype != torch.float32:
@@ -203,10 +237,15 @@ class Averaging(RunStrategy):
             self._failed_rounds += 1
             if self._failed_rounds >= FAILED_ROUNDS or self.folder.standing().eligible <= done.dropped.keys():
                 raise NoClientAnswered(
-                    f"every client failed in round {done.number}: {calls.first_reason(done.dropped)}. {kept}"
+                    f"every client failed in round {done.number}: {calls.first_reason(self._said)}. {kept}"
                 )
         if done.dropped:
-            logger.warning("Round %d went on without %s.", done.number, calls.first_reason(done.dropped))
+            logger.warning("Round %d went on without %s.", done.number, calls.first_reason(self._said))
+
+
+def _load_functions(brief: Brief) -> None:
+    for name in filter(None, (brief.settings.local.loss, brief.settings.local.train)):
+        plugins.load(name, brief.home)
 
 
 def _arrays(point: Point) -> ArrayRecord:

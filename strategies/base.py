@@ -6,8 +6,10 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
 from fedunlearn.errors import Refused
+from fedunlearn.ledger.conditions import Conditions
 from fedunlearn.ledger.folder import RunFolder
-from fedunlearn.ledger.manifest import Manifest
+from fedunlearn.ledger.manifest import Brief, Manifest
+from fedunlearn.models.building import rebuild
 
 
 class RunStrategy(Strategy):
@@ -19,6 +21,15 @@ class RunStrategy(Strategy):
     @classmethod
     def check(cls, manifest: Manifest) -> None:
         """Refuse a run that this strategy could not train, before its folder is made."""
+
+    @classmethod
+    def check_code(cls, brief: Brief) -> None:
+        """Refuse where the user's model or functions cannot be had here as the run knows them."""
+        rebuild(brief)
+
+    @abstractmethod
+    def conditions(self) -> Conditions:
+        """Those under which the served model was computed."""
 
     @abstractmethod
     def prepare(self) -> None:
@@ -34,6 +45,13 @@ class RunStrategy(Strategy):
 
     def settle(self) -> None:
         """Return once every step is published. Whatever reads or changes the stored state calls this first."""
+
+    def close(self) -> None:
+        """Settle, and end any thread of its own. It can still advance afterwards."""
+        self.settle()
+
+    def reread(self) -> None:
+        """Take up the schema and the layout as they now are. A request can change them."""
 
     @abstractmethod
     def held_out_accuracy(self, grid: Grid) -> float | None:

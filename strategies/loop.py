@@ -14,6 +14,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from fedunlearn import compute, limits
 from fedunlearn.audit.metrics import accuracy
 from fedunlearn.data.rows import Rows
+from fedunlearn.data.schema import Schema
 from fedunlearn.federation import POLL_SECONDS
 from fedunlearn.ledger.folder import RunFolder
 from fedunlearn.service.listener import Listener
@@ -28,6 +29,8 @@ from strategies.table import strategy_of
 
 logger = logging.getLogger("fedunlearn")
 
+TestRows = Callable[[Schema], Rows | None]
+"""The server's test rows under a schema, if it has any."""
 RETRY_SECONDS = 10.0
 """Between tries at work that found no client to do it."""
 
@@ -41,7 +44,7 @@ class Loop:
         self._next_follow_up = self._next_step = 0.0
 
     def run(
-        self, test: Rows | None, listener: Listener | None, admission: Admission | None = None, train: bool = True
+        self, test: TestRows | None, listener: Listener | None, admission: Admission | None = None, train: bool = True
     ) -> None:
         """Train what is left. With a listener, take calls meanwhile, and afterwards until interrupted."""
         with listener.serving(admission or Admission(self.folder)) if listener else nullcontext():
@@ -75,7 +78,7 @@ class Loop:
             pipeline.follow_up(strategy, grid)
         self._next_follow_up = time.monotonic() + RETRY_SECONDS
 
-    def train(self, test: Rows | None) -> None:
+    def train(self, test: TestRows | None) -> None:
         """Train whatever is left, and measure the result on `test`, or else on clients' held-out rows."""
         needed, free = self.strategy.room_needed(), shutil.disk_usage(self.folder.path).free
         if needed > free:
@@ -88,7 +91,8 @@ class Loop:
             self.advance_to_end(show)
             self.strategy.conclude(self.grid)
             pipeline.after_training(self.strategy, self.grid)
-            score = accuracy(served(self.folder).module(), test) if test else self.strategy.held_out_accuracy(self.grid)
+            rows = test(self.folder.brief.data) if test else None
+            score = accuracy(served(self.folder).module(), rows) if rows else self.strategy.held_out_accuracy(self.grid)
             record_accuracy(self.folder, score)
         self.serve()
 
@@ -102,7 +106,7 @@ class Loop:
                     return
                 self._step()
         finally:
-            self.strategy.settle()
+            self.strategy.close()
 
     def _step(self) -> None:
         if time.monotonic() < self._next_step or not self.grid.ready():

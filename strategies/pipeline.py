@@ -15,12 +15,15 @@ from typing import Any
 from flwr.serverapp import Grid
 
 from fedunlearn.errors import FedUnlearnError, Refused
-from fedunlearn.ledger import receipts
-from fedunlearn.ledger.folder import REPORT, RunFolder
+from fedunlearn.ledger import outputs, receipts, seal
+from fedunlearn.ledger.conditions import UNRECORDED, Conditions
+from fedunlearn.ledger.folder import RunFolder
 from fedunlearn.ledger.request import ERASING, Request, Target, now
 from fedunlearn.ledger.store import rows_source
+from strategies import qualifications, repeats
 from strategies.base import RunStrategy
 from strategies.calls import NoClientAnswered, require_rows
+from strategies.erasing import erase
 from strategies.publishing import publish, withdraw
 from strategies.unlearners.base import Candidate
 from strategies.unlearners.choice import OPTIONS, available, choose, unlearner
@@ -38,7 +41,7 @@ def serve_waiting(strategy: RunStrategy, grid: Grid) -> None:
         if batch[0].model_after is None:
             batch = _apply(strategy, grid, batch)
         _close(folder, batch, started)
-        erased |= batch[0].guarantee in ERASING and not batch[0].error
+        erased |= (batch[0].guarantee in ERASING or bool(batch[0].hold)) and not batch[0].error
     if erased:
         _mend(strategy, grid)
 
@@ -50,7 +53,7 @@ def follow_up(strategy: RunStrategy, grid: Grid) -> None:
     batch = _follow_ups(owed)
     earliest = batch[0].but(details=min((r.details for r in owed), key=lambda details: details["from_round"]))
     try:
-        batch = _publish(folder, batch, unlearner(folder, earliest.method).unlearn(strategy, grid, earliest), started)
+        batch = _publish(strategy, batch, unlearner(folder, earliest.method).unlearn(strategy, grid, earliest), started)
     except NoClientAnswered:
         folder.store.sweep()
         return
@@ -80,7 +83,7 @@ def _unasked(strategy: RunStrategy, grid: Grid, work: Callable[[Any, Grid], Cand
     if (candidate := work(strategy, grid)) is None:
         return
     if batch := _follow_ups(map(folder.requests.get, candidate.follows_up)):
-        _close(folder, _publish(folder, batch, candidate, started), started)
+        _close(folder, _publish(strategy, batch, candidate, started), started)
     else:
         publish(folder, candidate.staged)
         folder.store.sweep()
@@ -93,7 +96,8 @@ def _follow_ups(owed: Iterable[Request]) -> list[Request]:
 def _share(first: Request, other: Request) -> bool:
     """Whether one piece of work answers both."""
     alike = all(
-        getattr(first, name) == getattr(other, name) for name in ("method", "by_default", "model_after", *OPTIONS)
+        getattr(first, name) == getattr(other, name)
+        for name in ("method", "by_default", "model_after", "details", *OPTIONS)
     )
     erasures = all(r.action == "forget" and r.guarantee in ERASING for r in (first, other))
     return alike and erasures and bool(first.target.whole_clients and other.target.whole_clients)
@@ -108,43 +112,64 @@ def _apply(strategy: RunStrategy, grid: Grid, batch: Sequence[Request]) -> list[
     if len(batch) > 1:
         joint = joint.but(target=Target(clients=[c for request in batch for c in request.target.whole_clients]))
     try:
-        if joint.action == "forget":
-            joint = choose(folder, joint)  # again, as the window may have moved since it was accepted
-        candidate = _candidate(strategy, grid, joint)
-        return _publish(folder, [request.but(method=joint.method) for request in batch], candidate, started)
+        if joint.action == "forget" and (covering := repeats.covering(folder.standing(), joint)) and not joint.hold:
+            joint, candidate = joint.but(method=covering[0].method), _covered(covering)
+        else:
+            if joint.action == "forget":
+                joint = choose(folder, joint)  # again, as the window may have moved since it was accepted
+            candidate = _candidate(strategy, grid, joint)
+        return _publish(strategy, [request.but(method=joint.method) for request in batch], candidate, started)
     except (OSError, sqlite3.Error, MemoryError):
         raise  # the machine's fault, not the request's: it stays queued for the next start
     except Exception as error:  # anything else would recur at every start, and block all later requests
-        if not isinstance(error, FedUnlearnError):
+        reason = str(error)
+        if not isinstance(error, FedUnlearnError):  # its words may quote rows, so they are logged and not signed
             logger.exception("Request %s met an unexpected error.", joint.id)
+            reason = f"it met an unexpected {type(error).__name__}, as was logged at the time."
         void = joint.guarantee == "suppressed" or (isinstance(error, Refused) and joint.target.samples)
         details = {"void": True} if void else {}
-        return [request.but(error=str(error) or repr(error), details=details) for request in batch]
+        return [request.but(error=reason, details=details) for request in batch]
+
+
+def _covered(covering: Sequence[Request]) -> Candidate:
+    ids = [earlier.id for earlier in covering]
+    note = f"There was nothing to do: request {', '.join(ids)} had erased all of this, as its receipt says."
+    return Candidate(covering[0].guarantee, details={"covered_by": ids, "note": note})
 
 
 def _candidate(strategy: RunStrategy, grid: Grid, request: Request) -> Candidate:
     folder = strategy.folder
     if request.refers_to and request.hold:
-        earlier = folder.requests.get(request.refers_to)
-        if earlier.state == "failed":
-            raise FedUnlearnError(f"request {earlier.id} failed, so nothing is on hold.")
-        return Candidate(earlier.guarantee if request.action == "commit" else None)
+        return _end_hold(folder, request, folder.requests.get(request.refers_to))
     method = unlearner(folder, request.method)
-    if request.action == "forget" and request.target.samples and folder.manifest.deployed and not method.checks_rows:
-        require_rows(folder, grid, request.target)  # a simulation has looked already, before it accepted
-    if request.action == "forget" and (withdrawn := method.withdraw(strategy, request)):
+    if request.action != "forget":
+        return method.unlearn(strategy, grid, request)
+    if request.target.samples and not method.checks_rows and not folder.brief.data.source_sha256:
+        require_rows(folder, grid, request.target)  # its file may have changed since the request was accepted
+    if withdrawn := method.withdraw(strategy, request):
         withdraw(folder, withdrawn)
-    return method.unlearn(strategy, grid, request)
+    return (
+        erase(method, strategy, grid, request) if method.promise in ERASING else method.unlearn(strategy, grid, request)
+    )
 
 
-def _publish(folder: RunFolder, batch: Sequence[Request], candidate: Candidate, started: float) -> list[Request]:
-    first, details = batch[0], dict(candidate.details)
-    erased = list(candidate.retired)
-    if first.action == "forget" and candidate.guarantee in ERASING:
+def _end_hold(folder: RunFolder, request: Request, held: Request) -> Candidate:
+    if held.state == "failed":
+        raise FedUnlearnError(f"request {held.id} failed, so nothing is on hold.")
+    if request.action == "commit":
+        return Candidate(held.guarantee)
+    lasting = [method.outlasts_hold(folder) for method in available(folder).values()]
+    return Candidate(None, [s for own in lasting for s in own.staged], [n for own in lasting for n in own.retired])
+
+
+def _publish(strategy: RunStrategy, batch: Sequence[Request], candidate: Candidate, started: float) -> list[Request]:
+    folder, first, details = strategy.folder, batch[0], dict(candidate.details)
+    erased, limits = list(candidate.retired), list(candidate.qualifications)
+    if first.action == "forget" and candidate.guarantee in ERASING and "covered_by" not in details:
         erased += [source for request in batch for source in request.target.sources]
         erased += [rows_source(client) for client in first.target.clients or ()]
-    with folder.database.transaction():
-        before = first.model_before or folder.database.fact("served")["sha256"]
+    with folder.changing():
+        before, earlier = folder.database.fact("served"), strategy.conditions().machines - {UNRECORDED}
         if first.hold and first.action == "forget":
             folder.store.hold()
             details |= {"erased_from_disk": False, "hold": HELD}
@@ -154,27 +179,39 @@ def _publish(folder: RunFolder, batch: Sequence[Request], candidate: Candidate, 
             "guarantee": candidate.guarantee,
             "client_rounds": candidate.client_rounds,
             "details": details,
-            "round": folder.database.fact("served")["rounds"],
-            "model_before": before,
+            "round": before["rounds"],
+            "model_before": first.model_before or before["sha256"],
             "model_after": publish(folder, candidate.staged, erased),
-            "seconds": time.perf_counter() - started,
+            "settings_sha256": seal.settings_sha256(folder.store),
         }
-        return [folder.requests.save(request.but(**outcome)) for request in batch]
+        conditions = strategy.conditions()
+        if candidate.guarantee and candidate.guarantee in ERASING:
+            limits += qualifications.of_erasure(folder, batch, candidate.guarantee, conditions | Conditions(earlier))
+        outcome |= {"computed_on": tuple(sorted(conditions.machines)), "seconds": time.perf_counter() - started}
+        saved = [folder.requests.save(_qualified(request.but(**outcome), limits)) for request in batch]
+    strategy.reread()
+    return saved
+
+
+def _qualified(request: Request, more: Sequence[str]) -> Request:
+    return request.but(qualifications=(*(request.qualifications or ()), *more))
 
 
 def _close(folder: RunFolder, batch: Sequence[Request], started: float) -> None:
     folder.store.sweep()
-    for request in batch:
-        if request.erases_disk:
-            (folder.path / REPORT).unlink(missing_ok=True)  # it has figures for each client
-            for client in request.target.whole_clients:
-                folder.drop_site(client)
-    key = receipts.signing_key(folder.path)
-    with folder.database.transaction():
+    left = 0
+    if any(request.erases_disk for request in batch):
+        outputs.delete(folder)
+        left = len(list(outputs.other_files(folder)))
+        for client in (client for request in batch for client in request.target.whole_clients):
+            folder.drop_site(client)
+    with folder.changing():
         for request in batch:
             seconds = round(max(time.perf_counter() - started, request.seconds or 0), 3)
-            closed = request.but(state="failed" if request.error else "done", seconds=seconds, finished_at=now())
-            receipt = receipts.sign(closed, folder.database.fact("head") or receipts.FIRST, key)
+            closed = _qualified(request, qualifications.of_other_files(left)).but(
+                state="failed" if request.error else "done", seconds=seconds, finished_at=now()
+            )
+            receipt = receipts.sign(closed, folder.database.fact("head") or receipts.FIRST, folder.signing_key)
             folder.requests.save(receipt)
             folder.database.set_fact("head", receipts.digest(json.loads(receipt.model_dump_json())))
             fields = {"event": receipt.state, "request": receipt.id, "method": receipt.method, "seconds": seconds}

@@ -16,7 +16,7 @@ def publish(folder: RunFolder, staged: Sequence[Staged], erased: Iterable[str] =
     A model that is not finite is refused, with nothing changed. The files of what was dropped stay until the
     store is swept.
     """
-    with folder.database.transaction():
+    with folder.changing():
         folder.store.replace(staged, erased)
         model = served(folder)
         if broken := [name for name, tensor in model.tensors.items() if not finite(tensor)]:
@@ -31,7 +31,7 @@ def publish(folder: RunFolder, staged: Sequence[Staged], erased: Iterable[str] =
 
 def withdraw(folder: RunFolder, names: Sequence[str]) -> None:
     """Take artefacts out of the served model first, and hash what is left afterwards, as that takes longer."""
-    with folder.database.transaction():
+    with folder.changing():
         folder.store.replace([], names)
         folder.database.set_fact("served", folder.database.fact("served") | {"sha256": None, "accuracy": None})
     publish(folder, [])

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from fedunlearn.data import sources
+from fedunlearn.data.client_files import ClientFiles
 from fedunlearn.deployment.authority import AUTHORITY
 from fedunlearn.deployment.folder import Deployment
 from fedunlearn.errors import FedUnlearnError, Refused
@@ -40,7 +40,8 @@ def main(link: Grid, context: Context) -> None:
         if not is_run(deployment.run):
             with listening(experiment.settings):  # so that a bad address is refused before sites are awaited
                 pass
-            RunFolder.create(deployment.run, starting.plan(experiment, survey(experiment, sites), deployed=True))
+            found = survey(experiment, sites)
+            RunFolder.create(deployment.run, starting.plan(experiment, found, deployed=True), found.descriptions)
         folder = RunFolder(deployment.run)
         receipts.signing_key(folder.path)
         with _held(folder):
@@ -54,7 +55,8 @@ def main(link: Grid, context: Context) -> None:
 
 def _train_and_serve(loop: Loop) -> None:
     settings = loop.folder.settings
-    test = sources.ClientFiles(settings, loop.folder.brief.home).test(loop.folder.brief.data)
+    test = ClientFiles(settings, loop.folder.brief.home).test
+    test(loop.folder.brief.data)  # a bad file is refused before training, not after it
     with listening(settings) as listener:
         try:
             loop.run(test, listener)

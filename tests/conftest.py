@@ -16,6 +16,7 @@ from hypothesis import Phase, settings
 import fedunlearn
 from clients import app
 from fedunlearn import compute, quiet
+from fedunlearn.ledger import seal
 from simulations.engines import local
 from simulations.engines.local import local_grid
 from simulations.holdings import Holdings
@@ -122,6 +123,19 @@ def tampered():
         return lambda folder: local_grid(folder, lambda message, context: mod(message, context, real))
 
     return tampered
+
+
+@pytest.fixture
+def as_deployed():
+    """Marks a simulated run as one whose clients are real sites, which only an engine that a test gives can reach."""
+
+    def as_deployed(run):
+        folder = run.folder
+        with folder.hold(), folder.changing():
+            folder.amend(deployed=True)
+            folder.store.replace(seal.stage_start(folder.store, folder.manifest))
+
+    return as_deployed
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ from fedunlearn import wire
 from fedunlearn.fedup import messages as fedup_messages
 from fedunlearn.ledger import receipts
 from fedunlearn.ledger.verification import verify_receipt
-from fedunlearn.messages import Body, Task, Trained
+from fedunlearn.messages import Body, Task, Trained, Work
 from fedunlearn.purge import messages as purge_messages
 from fedunlearn.settings import loading
 from fedunlearn.settings.definition import Settings
@@ -30,7 +30,7 @@ JSON = st.recursive(
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=4), inner, max_size=3),
     max_leaves=5,
 )
-REPLIES = [kind for kind in Body.__subclasses__() if kind is not Task]
+REPLIES = [kind for kind in (*Body.__subclasses__(), *Work.__subclasses__()) if kind not in (Task, Work)]
 REPORTED = (fedunlearn.FedUnlearnError, sqlite3.Error)
 """What the command turns into a line of text."""
 MANY = settings(max_examples=150, suppress_health_check=list(HealthCheck))

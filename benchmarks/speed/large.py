@@ -31,7 +31,7 @@ def network():
 
 def made_up(path):
     experiment = loading.load(None, {"model.name": "large:network", "rounds": ROUNDS}, None, Path(__file__).parent)
-    folder = RunFolder.create(path, plan(experiment, open_source(experiment.settings), path))
+    folder = RunFolder.create(path, plan(experiment, open_source(experiment.settings))[0])
     strategy = Averaging(folder)
     strategy.prepare()
     log, cohort = strategy.log, {str(client): Share(100, 1.0) for client in range(CLIENTS)}

@@ -44,6 +44,7 @@ def forget(
         if not (yes or dry_run or hold) and sys.stdin.isatty():
             plan = federation.submit(ask.model_copy(update={"dry_run": True}))
             if plan.state == "dry-run" and plan.guarantee != "suppressed":
-                typer.confirm(f"Erase {plan.target} with {plan.method}? This cannot be undone.", abort=True, err=True)
+                question = f"Erase {plan.target} with {plan.method}? This cannot be undone."
+                typer.confirm(" ".join([question, *(plan.qualifications or ())]), abort=True, err=True)
         receipt = federation.answer(ask)
     show(receipt, json)

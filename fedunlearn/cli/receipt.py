@@ -13,12 +13,19 @@ def show(receipt: "Request", json: bool) -> None:
         print(f"Would forget {receipt.target} with {receipt.method} ({receipt.guarantee}). Nothing was changed.")
         for name, value in receipt.details.items():
             print(f"  {name.replace('_', ' ')}: {value}")
+        _show_qualifications(receipt)
     else:
         print(_headline(receipt), *(receipt.details[n] for n in ("note", "hold") if n in receipt.details), sep="\n")
         if "quality" in (details := receipt.details):
             gap = f"an estimated {details['gap_left']:.1%} of the gap to retraining is left"
             print(f"quality  {details['quality']}, judged by {details['judged_by']}: {gap}")
+        _show_qualifications(receipt)
         print(f"model    {receipt.model_after}\nreceipt  {receipt.id}")
+
+
+def _show_qualifications(receipt: "Request") -> None:
+    for sentence in receipt.qualifications or ():
+        print(f"note     {sentence}")
 
 
 def _headline(receipt: "Request") -> str:

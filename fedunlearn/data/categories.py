@@ -24,7 +24,7 @@ def width_for(distinct: int) -> int:
 def encode(column: pa.ChunkedArray, width: int) -> NDArray[Any]:
     """Each category is `width` signs, of length 2 in all. A missing one is all zeros."""
     coded = column.cast(pa.large_string()).fill_null("").combine_chunks().dictionary_encode()
-    names = [_canonical(name) for name in coded.dictionary.to_pylist()]
+    names = [canonical(name) for name in coded.dictionary.to_pylist()]
     digests = b"".join(hashlib.blake2b(name.encode(), digest_size=WIDE // 8).digest() for name in names)
     bits = np.unpackbits(np.frombuffer(digests, np.uint8)).reshape(len(names), WIDE)[:, :width]
     codes = (bits.astype(np.float32) * 2 - 1) * np.float32(2 / width**0.5)
@@ -32,10 +32,10 @@ def encode(column: pa.ChunkedArray, width: int) -> NDArray[Any]:
     return np.asarray(codes[coded.indices.to_numpy()])
 
 
-def _canonical(name: str) -> str:
+def canonical(name: str) -> str:
     """One file may hold as text what another holds as a number.
 
-    >>> _canonical(" Ward  B"), _canonical("2") == _canonical("2.0"), _canonical("TRUE") == _canonical("1")
+    >>> canonical(" Ward  B"), canonical("2") == canonical("2.0"), canonical("TRUE") == canonical("1")
     ('ward b', True, True)
     """
     with contextlib.suppress(ValueError):

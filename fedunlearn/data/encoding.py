@@ -8,6 +8,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
+from fedunlearn import draws
 from fedunlearn.data import arrays, images, labels, roles, tabular
 from fedunlearn.data.rows import Rows
 from fedunlearn.data.schema import Column, Kind, Label, Schema, Tokens, listing
@@ -19,13 +20,11 @@ from fedunlearn.settings.definition import Settings, comma_list
 LARGEST_ROW = 1 << 24
 
 
-def describe(table: Table, settings: Settings | None = None, tests: Sequence[Table | None] = ()) -> Schema:
-    """What one party tells the server. Of `tests`, only the labels count."""
-    settings = settings or Settings()
-    data, x = settings.data, table.x
+def describe(table: Table, settings: Settings, labelled: Sequence[Table | None]) -> Schema:
+    """What one party tells the server: the inputs of `table`, and the labels of `labelled`."""
+    x, classes = table.x, classes_of(labelled, settings)
     if not len(table):
-        return Schema(classes=(), shape=(), kind="float")
-    classes = _stated_classes(data) or labels.class_list(v for t in (table, *tests) if t for v in labels.present(t))
+        return Schema(classes=classes, shape=(), kind="float", empty=True)
     if isinstance(x, Columns):
         return roles.describe(table.origin, x, settings).model_copy(update={"classes": classes})
     if isinstance(x, Pictures):
@@ -33,20 +32,33 @@ def describe(table: Table, settings: Settings | None = None, tests: Sequence[Tab
     return Schema(classes=classes, shape=x.shape[1:], kind=arrays.kind_of(table.origin, x))
 
 
-def agree(described: Iterable[tuple[str, Schema]], settings: Settings | None = None) -> Schema:
-    """One schema for several parties, each named for error messages. What `settings` state comes first."""
-    everyone = list(described)
-    if not (parts := [(origin, schema) for origin, schema in everyone if schema.classes]):
+def classes_of(tables: Sequence[Table | None], settings: Settings) -> tuple[Label, ...]:
+    return _stated_classes(settings.data) or labels.class_list(v for t in tables if t for v in labels.present(t))
+
+
+def agree(
+    described: Iterable[tuple[str, Schema]],
+    settings: Settings,
+    test_classes: Sequence[Label] = (),
+    slots: Sequence[Label] = (),
+    report: bool = True,
+) -> Schema:
+    """One schema for several parties, each named for error messages. What `settings` state comes first.
+
+    `slots` is the class list with nothing left out. It keeps its length where only one class would be left.
+    """
+    everyone, data = list(described), settings.data
+    if not (parts := [(origin, schema) for origin, schema in everyone if not schema.empty]):
         raise Refused(f"there are no rows in {listing([origin for origin, _ in everyone]) or 'the data'}.")
-    settings = settings or Settings()
-    data = settings.data
-    classes = _at_least_two(_stated_classes(data) or labels.class_list(v for _, part in parts for v in part.classes))
+    lists = [*((origin, schema.classes) for origin, schema in everyone), ("the test data", test_classes)]
+    classes = _stated_classes(data) or labels.class_list(label for _, own in lists for label in own)
+    classes = _at_least_two(labels.unnamed(slots, classes) if len(classes) < 2 <= len(slots) else classes)
     tables = [origin for origin, schema in parts if schema.tokens]
     if tables and (other := next((origin for origin, s in parts if not s.tokens), None)):
         raise Refused(f"{tables[0]} is a table, but {other} holds arrays or images. Give every client the same kind.")
     if tables and not data.classes:
-        labels.refuse_slips(parts)
-    schema = roles.agree(parts, settings) if tables else _agree_arrays(parts, settings)
+        labels.refuse_slips(lists)
+    schema = roles.agree(parts, settings, report) if tables else _agree_arrays(parts, settings)
     shape = data.stated_shape or schema.shape
     if tables and (len(shape) != 1 if schema.tokens else math.prod(shape) != schema.shape[0]):
         takes = (
@@ -70,9 +82,12 @@ def stated(settings: Settings) -> Schema | None:
     return Schema(classes=classes, shape=shape, kind=usual if data.kind == "auto" else data.kind)
 
 
-def encode(table: Table, schema: Schema) -> Rows:
-    y = labels.encode(table, schema) if len(table) else np.empty(0, np.int64)
-    return Rows(features(table, schema), torch.from_numpy(y), table.ids)
+def encode(table: Table, schema: Schema, any_label: bool = False) -> Rows:
+    """With `any_label`, a label that is not in the class list becomes -1, and is not refused."""
+    y = labels.positions(table, schema)
+    if not any_label:
+        labels.refuse_unlisted(table, y < 0, schema)
+    return Rows(features(table, schema), torch.from_numpy(y), table.ids, draws.keys_for(table.ids.tolist()))
 
 
 def features(table: Table, schema: Schema) -> Tensor:

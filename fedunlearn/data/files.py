@@ -1,5 +1,6 @@
 """Which reader opens which file or folder."""
 
+import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from fedunlearn import limits
+from fedunlearn import draws, limits
 from fedunlearn.data import folders, idx, images
 from fedunlearn.data.columns import from_arrow, of_texts
 from fedunlearn.data.delimited import read_delimited
@@ -46,6 +47,16 @@ def read(name: str | Path, data: Data) -> Contents:
             ids, counts = np.unique(rows.ids, return_counts=True)
             raise Refused(f'{name}: the record id "{ids[counts.argmax()]}" names {counts.max()} rows, not one.')
     return contents
+
+
+def stamp(name: str | Path) -> str:
+    """It changes when a file, or any file in a folder, does. It is empty for what is neither."""
+    walk = os.walk(name) if Path(name).is_dir() else [("", [], [str(name)])]
+    try:
+        stats = [(file, Path(parent, file).stat()) for parent, _, names in walk for file in sorted(names)]
+    except OSError:
+        return ""
+    return f"{draws.seed_for(*(f'{file} {s.st_size} {s.st_ctime_ns}' for file, s in stats)):x}"
 
 
 def read_test(name: str | Path, data: Data) -> Table:

@@ -63,12 +63,12 @@ def parse(name: str) -> Label:
     return int(whole[1]) if (whole := WHOLE.fullmatch(name)) else name
 
 
-def refuse_slips(parts: Sequence[tuple[str, Schema]]) -> None:
+def refuse_slips(lists: Sequence[tuple[str, Sequence[Label]]]) -> None:
     """In tables, which people type, a second spelling or a mark for "unknown" would silently become a class."""
     seen: dict[str, tuple[str, str]] = {}
     cure = "Correct it, or list the classes in data.classes if it is meant."
-    for origin, schema in parts:
-        for label in map(str, schema.classes):
+    for origin, classes in lists:
+        for label in map(str, classes):
             if plain(label) in NO_LABEL:
                 raise Refused(f'{origin} has the label "{label}", which seems to mean that there is none. {cure}')
             first, where = seen.setdefault(plain(label).rstrip("."), (label, origin))
@@ -82,13 +82,37 @@ def class_list(labels: Iterable[Label]) -> tuple[Label, ...]:
     return tuple(sorted({str(label) for label in found} if any(isinstance(v, str) for v in found) else found))
 
 
-def encode(table: Table, schema: Schema) -> NDArray[np.int64]:
-    labels, positions = distinct(table)
+def unnamed(slots: Sequence[Label], kept: Iterable[Label]) -> tuple[Label, ...]:
+    """The class list of a model that must keep its outputs: a class that nobody has keeps its place, not its name.
+
+    >>> unnamed(["0", "1", "rare", "7"], kept=[0, 1, 7])
+    (0, 1, '(unused 2)', 7)
+    """
+    names = {str(label): label for label in kept}
+    return tuple(names.get(str(label), f"(unused {position})") for position, label in enumerate(slots))
+
+
+def positions(table: Table, schema: Schema) -> NDArray[np.int64]:
+    """Each row's place in the class list, or -1 where its label is not there."""
+    if not len(table):
+        return np.empty(0, np.int64)
+    labels, which = distinct(table)
     index = {str(label): position for position, label in enumerate(schema.classes)}
-    for position, label in enumerate(labels):
-        if str(label) not in index:
-            raise Refused(
-                f'{table.place(np.argmax(positions == position))} has the label "{label}", which is not in this '
-                f"run's class list: {listing([*index])}.{suggest(str(label), index)}"
-            )
-    return np.asarray(np.array([index[str(label)] for label in labels], np.int64)[positions])
+    return np.asarray(np.array([index.get(str(label), -1) for label in labels], np.int64)[which])
+
+
+def among(table: Table, names: Sequence[str]) -> NDArray[np.bool_]:
+    """Which rows have one of these labels."""
+    if not names or not len(table):
+        return np.zeros(len(table), bool)
+    labels, which = distinct(table)
+    return np.asarray(np.array([str(label) in names for label in labels])[which])
+
+
+def refuse_unlisted(table: Table, unlisted: NDArray[np.bool_], schema: Schema) -> None:
+    if unlisted.any():
+        (label,), known = distinct(table.take(np.flatnonzero(unlisted)[:1]))[0], list(map(str, schema.classes))
+        raise Refused(
+            f'{table.place(unlisted.argmax())} has the label "{label}", which is not in this '
+            f"run's class list: {listing(known)}.{suggest(str(label), known)}"
+        )

@@ -16,14 +16,18 @@ Parts = list[NDArray[np.intp]]
 def deal(table: Table, pool: NDArray[np.intp], data: Data, rng: np.random.Generator) -> dict[str, NDArray[np.intp]]:
     """Each client's share of the rows in `pool`."""
     if data.owner_column:
-        names, owner = np.unique(_owners(table, data), return_inverse=True)
-        return {str(name): pool[part] for name, part in zip(names, _grouped(owner[pool], len(names)), strict=True)}
+        return by_owner(table, pool, data)
     present, positions = labels.distinct(table)
     rank = {str(label): place for place, label in enumerate(labels.class_list(present))}
     classes = np.array([rank[str(label)] for label in present], np.intp)[positions][pool]
     even = data.partition == "iid"
     parts = iid(len(pool), data.clients, rng) if even else dirichlet(classes, data.clients, data.alpha, rng)
     return {str(number): pool[part] for number, part in enumerate(parts)}
+
+
+def by_owner(table: Table, pool: NDArray[np.intp], data: Data) -> dict[str, NDArray[np.intp]]:
+    names, owner = np.unique(_owners(table, data), return_inverse=True)
+    return {str(name): pool[part] for name, part in zip(names, _grouped(owner[pool], len(names)), strict=True)}
 
 
 def iid(rows: int, clients: int, rng: np.random.Generator) -> Parts:

@@ -47,7 +47,7 @@ def describe(origin: str, x: Columns, settings: Settings) -> Schema:
     )
 
 
-def agree(parts: Sequence[tuple[str, Schema]], settings: Settings) -> Schema:
+def agree(parts: Sequence[tuple[str, Schema]], settings: Settings, report: bool) -> Schema:
     """With no classes yet. Columns are matched by name, and stand in the order that most parties have."""
     tables = [{plain(column.name): column for column in schema.columns} for _, schema in parts]
     usual = Counter(tuple(table) for table in tables).most_common(1)[0][0]
@@ -70,7 +70,8 @@ def agree(parts: Sequence[tuple[str, Schema]], settings: Settings) -> Schema:
             if plain(column.name) not in table:
                 problem = no_column(origin, column.name, [c.name for c in schema.columns], "another client has")
                 raise Refused(f"{problem} Add it, or put it in data.ignore.")
-    _report(columns, used)
+    if report:
+        _report(columns, used)
     if not as_text:
         return Schema(classes=(), shape=(sum(column.width for column in used),), kind="float", columns=used)
     length = statistics.median_high(

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -19,18 +18,15 @@ class Rows:
     y: Tensor
     """Positions in the schema's class list."""
     ids: NDArray[np.str_]
+    keys: draws.Keys
+    """What a row's draws depend on. It follows from the record id that the row first had, not from its place."""
 
     def __len__(self) -> int:
         return len(self.x)
 
-    @cached_property
-    def keys(self) -> draws.Keys:
-        """What a row's draws depend on: its record id, not its place."""
-        return draws.keys_for(self.ids.tolist())
-
     def take(self, rows: NDArray[Any]) -> "Rows":
         index = torch.from_numpy(np.flatnonzero(rows) if rows.dtype == bool else rows).to(self.x.device)
-        return Rows(self.x.index_select(0, index), self.y[index], self.ids[rows])
+        return Rows(self.x.index_select(0, index), self.y[index], self.ids[rows], self.keys[rows])
 
     def without(self, ids: Collection[str], classes: Collection[int] = ()) -> "Rows":
         if not ids and not classes:
@@ -39,8 +35,8 @@ class Rows:
 
 
 def joined(parts: Iterable[Rows]) -> Rows:
-    xs, ys, ids = zip(*((part.x, part.y, part.ids) for part in parts), strict=True)
-    return Rows(torch.cat(xs), torch.cat(ys), np.concatenate(ids))
+    xs, ys, ids, keys = zip(*((part.x, part.y, part.ids, part.keys) for part in parts), strict=True)
+    return Rows(torch.cat(xs), torch.cat(ys), np.concatenate(ids), np.concatenate(keys))
 
 
 def sample(rows: Rows, most: int) -> Rows:

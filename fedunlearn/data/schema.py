@@ -1,6 +1,7 @@
-"""What a federation agrees about its data before training. It is public, and `exclude` does not change it."""
+"""What a federation agrees about its data before training. It is public."""
 
 import unicodedata
+from collections.abc import Iterable
 from typing import Literal
 
 from pydantic import BaseModel, Field
@@ -48,14 +49,23 @@ class Schema(BaseModel, frozen=True):
     """Set where the columns are text, and in a party's description of any table."""
     resized: bool = False
     """Whether the rows are image files, which are brought to `shape` whatever their own size."""
+    empty: bool = False
+    """In a party's description: it has no rows to describe, so only its classes count."""
     source_sha256: str = ""
-    """Of a source that is split: with other contents, the same client id would mean other rows."""
+    """Of a source that is split at random: with other contents, the same client id would mean other rows."""
+    encoder_version: int = 2
+    """How a pretrained encoder is put together. The weights of a format 1 run fit version 1 alone."""
 
     def class_index(self, label: Label) -> int:
         names = [str(known) for known in self.classes]
         if str(label) not in names:
             raise NotFound(f'no class "{label}".{suggest(str(label), names)} The classes are {listing(names)}.')
         return names.index(str(label))
+
+    def positions(self, labels: Iterable[Label]) -> tuple[int, ...]:
+        """Of those labels that are in the class list. One goes from it with the last client that had it."""
+        wanted = set(map(str, labels))
+        return tuple(position for position, label in enumerate(self.classes) if str(label) in wanted)
 
 
 def listing(names: list[str]) -> str:

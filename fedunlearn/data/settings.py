@@ -31,6 +31,7 @@ class Data(Section):
     shape: str = Field("", pattern=r"^( *[1-9][0-9]{0,7} *(, *[1-9][0-9]{0,7} *)*)?$")
     kind: Literal["auto", "float", "pixels", "integer"] = "auto"
     reference: str = ""
+    unmatched_rows: Literal["stop", "accept"] = "stop"
 
     @property
     def owner_column(self) -> str:

@@ -81,6 +81,15 @@ class Table:
         y, owners, paths = (None if column is None else column[rows] for column in (self.y, self.owners, self.paths))
         return replace(self, x=self.x[rows], y=y, ids=self.ids[rows], owners=owners, paths=paths)
 
+    def only(self, rows: NDArray[np.bool_]) -> "Table":
+        return self if rows.all() else self.take(rows)
+
+    def without_values(self) -> "Table":
+        """Of an array, only the shape and type say anything to the schema, and the rest takes much memory."""
+        if not isinstance(self.x, np.ndarray):
+            return self
+        return replace(self, x=np.broadcast_to(np.zeros((), self.x.dtype), self.x.shape))
+
     def first(self, rows: int) -> "Table":
         """All of it, where `rows` is 0."""
         return self.take(slice(rows)) if 0 < rows < len(self) else self

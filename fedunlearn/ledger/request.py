@@ -2,6 +2,7 @@
 
 import hashlib
 import secrets
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal, Self
 
@@ -23,6 +24,7 @@ Guarantee = Literal["none", "suppressed", "approximate", "exact"]
 """From weakest to strongest. The methods that are there for comparison give `none`."""
 Action = Literal["forget", "restore", "follow-up", "commit"]
 ERASING = ("approximate", "exact")
+LATER_FIELDS = ("qualifications", "computed_on", "settings_sha256")
 Id = Annotated[str, Field(min_length=1, max_length=256)]
 Ids = Annotated[
     tuple[Id, ...],
@@ -73,6 +75,13 @@ class Target(BaseModel):
             + [("transfer", row) for row in self.transfer_rows or ()]
         )
 
+    def less(self, others: Iterable["Target"]) -> frozenset[tuple[str, ...]]:
+        """Those of its parts that none of the others covers."""
+        left = self.items
+        for other in others:
+            left = frozenset(i for i in left - other.items if not (i[0] == "row" and i[1] in other.whole_clients))
+        return left
+
     @property
     def sources(self) -> list[str]:
         """The names under which stored artefacts cite it."""
@@ -122,10 +131,20 @@ class Request(BaseModel, frozen=True):
     seconds: float | None = None
     client_rounds: int | None = None
     details: dict[str, Any] = {}
+    qualifications: tuple[str, ...] | None = None
+    """Whatever limits the guarantee, in plain sentences."""
+    computed_on: tuple[str, ...] | None = None
+    """The kinds of processor and the versions of torch that the served model was computed with."""
+    settings_sha256: str | None = None
     error: str | None = None
     finished_at: str | None = None
     previous: str | None = None
     signature: str | None = None
+
+    @model_serializer(mode="wrap")
+    def _as_it_was_signed(self, serialize: SerializerFunctionWrapHandler):  # type: ignore[no-untyped-def]
+        """A receipt from before a field existed must still read as it was signed."""
+        return {name: value for name, value in serialize(self).items() if value is not None or name not in LATER_FIELDS}
 
     @property
     def finished(self) -> bool:
@@ -138,6 +157,10 @@ class Request(BaseModel, frozen=True):
         """A new request that concerns this one."""
         shared = {"run": self.run, "target": self.target, "method": self.method, "hold": self.hold}
         return Request(action=action, refers_to=self.id, asked_by=asked_by, **shared)
+
+    @property
+    def reversible(self) -> bool:
+        return bool(self.hold) or self.guarantee == "suppressed"
 
     @property
     def erases_disk(self) -> bool:

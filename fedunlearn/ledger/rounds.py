@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from fedunlearn import draws
+from fedunlearn import compute, draws
 from fedunlearn.errors import FedUnlearnError
+from fedunlearn.ledger.conditions import Conditions
 from fedunlearn.ledger.folder import RunFolder
 from fedunlearn.ledger.quantised import StoredUpdates, quantise, stored_bytes
 from fedunlearn.ledger.store import Artefact, Staged, client_source
@@ -34,13 +35,14 @@ class Round:
     updates: Tensor
     end: Point
     dropped: Mapping[str, str] = field(default_factory=dict)
-    """Why each client that was asked, but is not in the cohort, was left out."""
+    """Why each client that was asked gave no usable update."""
+    conditions: Conditions = field(default_factory=Conditions)
 
 
 class RoundLog:
     def __init__(self, folder: RunFolder, device: torch.device | None = None) -> None:
         self._store, self.settings, self.layout = folder.store, folder.settings, folder.brief.layout
-        self._database, self.device = folder.database, device or torch.device("cpu")
+        self._changing, self._database, self.device = folder.changing, folder.database, device or torch.device("cpu")
 
     @property
     def rounds(self) -> int:
@@ -76,9 +78,20 @@ class RoundLog:
         names = {name for client in clients for name in self._store.made_from(client_source(client))}
         return sorted(int(name.removeprefix("updates/")) for name in names if name.startswith("updates/"))
 
+    def spans(self, rounds: range) -> dict[str, range]:
+        """For each client in these rounds, from the first that it answered in to the last."""
+        spans: dict[str, range] = {}
+        for number in rounds:
+            spans |= {c: range(spans[c].start if c in spans else number, number + 1) for c in self.cohort(number)}
+        return spans
+
     def is_exact(self, number: int) -> bool:
         """Whether a checkpoint came from real rounds alone, with no correction before it."""
         return bool(self._artefact("checkpoint", number).notes["exact"])
+
+    def conditions(self) -> list[Conditions]:
+        """Of each checkpoint, from the initial one."""
+        return [self._conditions(number) for number in range(self.rounds + 1)]
 
     def last_exact(self, at_most: int) -> int:
         """The latest exact checkpoint that is still stored. The initial model always is."""
@@ -87,13 +100,16 @@ class RoundLog:
     def stage_start(self, start: Point, frozen: Mapping[str, Tensor]) -> list[Staged]:
         return [
             self._store.stage("frozen", 0, {name: tensor.clone() for name, tensor in frozen.items()}),
-            self._store.stage("checkpoint", 0, _tensors(start), notes={"exact": True}),
+            self._store.stage("checkpoint", 0, _tensors(start), notes={"exact": True} | self._here().notes()),
         ]
 
     def stage(self, done: Round, exact: bool) -> list[Staged]:
         """Write a new or rewritten round. One that has already left the window keeps its records alone."""
         number, oldest = done.number, self._oldest(max(self.rounds, done.number))
-        before = f"checkpoint/{number - 1}"
+        before, conditions = f"checkpoint/{number - 1}", done.conditions | self._here()
+        if number <= self.rounds:  # who was picked outlasts every rewrite
+            conditions |= Conditions(absent=self._conditions(number).absent)
+        conditions = dataclasses.replace(conditions, absent=conditions.absent.difference(done.cohort))
         updates = self._store.stage(
             "updates",
             number,
@@ -106,7 +122,7 @@ class RoundLog:
             number,
             _tensors(done.end) if number >= oldest - 1 else None,
             made_from=[before, updates.artefact.name],
-            notes={"exact": exact},
+            notes={"exact": exact} | conditions.notes(),
         )
         dropped = [
             self._store.stage(
@@ -116,6 +132,7 @@ class RoundLog:
                 notes={"round": number, "client": client, "reason": reason},
             )
             for client, reason in done.dropped.items()
+            if client not in done.cohort
         ]
         return [updates, checkpoint, *dropped]
 
@@ -128,9 +145,10 @@ class RoundLog:
     def trim(self) -> None:
         """Let go of the round that the latest one pushed out of the window."""
         if self.oldest > 1:
-            self._store.expire("updates", self.oldest - 1)
-            if self.oldest > 2:
-                self._store.expire("checkpoint", self.oldest - 2)
+            with self._changing():
+                self._store.expire("updates", self.oldest - 1)
+                if self.oldest > 2:
+                    self._store.expire("checkpoint", self.oldest - 2)
             self._store.sweep()
 
     def _oldest(self, rounds: int) -> int:
@@ -144,6 +162,15 @@ class RoundLog:
         # Seeded by the cohort too, so that the errors of successive rewrites are independent.
         rng = draws.generator(self.settings.seed, "rounding", done.number, *done.cohort)
         return quantise(done.updates, self.layout, rng)
+
+    def _conditions(self, number: int) -> Conditions:
+        if (recorded := Conditions.of(self._artefact("checkpoint", number).notes)).recorded:
+            return recorded
+        dropped = self._store.starting("dropped", f"{number}/")  # all that format 1 kept
+        return recorded | Conditions(absent=frozenset(record.notes["client"] for record in dropped))
+
+    def _here(self) -> Conditions:
+        return Conditions(machines=frozenset([compute.machine(self.settings)]))
 
     def _artefact(self, kind: str, number: int) -> Artefact:
         if artefact := self._store.get(kind, number):

@@ -1,9 +1,10 @@
 """Who and what is out of the federation, as the requests so far decide it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from fedunlearn.data.omitted import Omitted
 from fedunlearn.errors import NotFound, suggest
 from fedunlearn.ledger.manifest import Manifest
 from fedunlearn.ledger.request import ERASING, Request
@@ -20,14 +21,35 @@ class Standing:
         """Requests to forget, from the moment of acceptance until they are restored.
 
         An erasure that failed is still owed, and keeps its target out, unless it named rows that do not exist.
-        Its receipt then says that it is void, as does that of a suppression that failed.
+        Its receipt then says that it is void, as does that of a suppression that failed. A hold that failed was only
+        ever to be tried, and nothing is owed for it.
         """
         restored = {r.refers_to for r in self.requests if r.action == "restore" and r.state in ("running", "done")}
         return [
             request
             for request in self.requests
             if request.action == "forget" and request.id not in restored and not request.details.get("void")
+            if not (request.hold and request.state == "failed")
         ]
+
+    @cached_property
+    def so_far(self) -> "Standing":
+        """Without the waiting requests that may yet come to nothing: holds, and those that name rows.
+
+        The work for a request before them goes by this, or it would make them final before their turn.
+        """
+        waiting = [r.id for r in self.in_force if r.state == "queued" and (r.hold or r.target.samples)]
+        return Standing(self.manifest, [r for r in self.requests if r.id not in waiting]) if waiting else self
+
+    def covering(self, request: Request) -> list[Request]:
+        """The finished and final erasures that between them have erased all of its target, if they have."""
+        done = [r for r in self.erasures if r.state == "done" and r.id != request.id and self.is_final(r)]
+        done = [r for r in done if "covered_by" not in r.details]  # those did nothing themselves
+        strong = [r for r in done if r.guarantee == "exact"]
+        for candidates in (strong, done):
+            if not request.target.less(r.target for r in candidates):
+                return [r for r in candidates if request.target.less([r.target]) != request.target.items]
+        return []
 
     @cached_property
     def erasures(self) -> list[Request]:
@@ -58,8 +80,15 @@ class Standing:
 
     def omitted_again(self, number: int) -> dict[str, frozenset[str]]:
         """The same, for running round `number` again. Rows that were suppressed since keep their place in it."""
-        since = [r for r in self.in_force if r.guarantee == "suppressed" and (r.round is None or r.round >= number)]
-        return self._omitted([request for request in self.in_force if request not in since])
+        requests = self.so_far.in_force
+        since = [r for r in requests if r.guarantee == "suppressed" and (r.round is None or r.round >= number)]
+        return self._omitted([request for request in requests if request not in since])
+
+    def omissions(self, clients: Iterable[str], again: int | None = None) -> dict[str, Omitted]:
+        """What each client must leave out of new work, or of running round `again` again. Equal ones are shared."""
+        rows = self.omitted_again(again) if again else self.omitted_rows
+        usual = Omitted(classes=sorted((self.so_far if again else self).omitted_classes))
+        return {c: Omitted(rows=sorted(rows[c]), classes=usual.classes) if c in rows else usual for c in clients}
 
     def _omitted(self, requests: Sequence[Request]) -> dict[str, frozenset[str]]:
         omitted = {client: frozenset(ids) for client, ids in self.manifest.excluded_rows.items()}
@@ -77,7 +106,7 @@ class Standing:
             for request in self.in_force
             if request.target.label and request.guarantee != "suppressed"
         ]
-        return frozenset(map(self.manifest.brief.data.class_index, labels))
+        return frozenset(self.manifest.brief.data.positions(labels))
 
     @cached_property
     def omitted_transfer_rows(self) -> frozenset[str]:
@@ -88,12 +117,17 @@ class Standing:
     def hidden_classes(self) -> frozenset[int]:
         """Erased or suppressed."""
         labels = (request.target.label for request in self.in_force if request.target.label)
-        return self.omitted_classes.union(map(self.manifest.brief.data.class_index, labels))
+        return self.omitted_classes.union(self.manifest.brief.data.positions(labels))
 
     @cached_property
     def held(self) -> Request | None:
         """The erasure whose old state is on hold. There is at most one."""
-        return next((r for r in self.in_force if r.hold and r.state != "failed" and not self.sequel_of(r)), None)
+        return next((r for r in self.in_force if r.hold and not self.sequel_of(r)), None)
+
+    def is_final(self, request: Request) -> bool:
+        """Whether nothing can undo it: it is not on hold, or its commit has been asked for."""
+        sequel = self.sequel_of(request)
+        return sequel.action == "commit" if sequel else not request.reversible
 
     def sequel_of(self, earlier: Request) -> Request | None:
         """Its restore or commit, if one has been asked for and has not failed."""
@@ -120,7 +154,7 @@ class Standing:
 
         That includes suppressed ones: were they left out, erasing someone else would make their suppression permanent.
         """
-        gone = {c for r in self.in_force if r.guarantee != "suppressed" for c in r.target.whole_clients}
+        gone = {c for r in self.so_far.in_force if r.guarantee != "suppressed" for c in r.target.whole_clients}
         return frozenset(c for c, state in self.states.items() if state != "excluded").difference(
             gone, self.manifest.empty
         )

@@ -47,6 +47,7 @@ def verify_run(folder: RunFolder, key: Ed25519PublicKey, head: str | None = None
             problems += _chain_problems(folder, signed, head)
             problems += _file_problems(folder)
             problems += [] if problems else _state_problems(folder)
+            problems += folder.seal_problems(key)
             files, last = sum(a.file is not None for a in folder.store.all()), folder.database.fact("head")
             return Verdict(
                 ok=not problems, problems=problems, receipts=len(signed), files=files, head=last or receipts.FIRST

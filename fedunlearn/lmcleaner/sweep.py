@@ -9,6 +9,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from fedunlearn.ledger.conditions import Conditions
 from fedunlearn.ledger.rounds import Round, RoundLog, Share
 from fedunlearn.lmcleaner.propagation import Point, Response, Step, propagate
 from fedunlearn.rules import server_rule
@@ -38,6 +39,7 @@ class Replacement:
     client: str
     share: Share
     update: Callable[[], Tensor]
+    conditions: Conditions
 
 
 @dataclass
@@ -69,7 +71,8 @@ class Sweep:
             rule=server_rule(self.log.settings, self.log.layout, [share.rows for share in cohort.values()]),
             into=inputs,
         )
-        return Round(number, cohort, *next(propagate(start, [step])))
+        conditions = new.conditions if new else Conditions()
+        return Round(number, cohort, *next(propagate(start, [step])), conditions=conditions)
 
     def _respond(self, number: int, v: Tensor) -> Tensor:
         if self._fitted is None or number not in self._fitted[0]:

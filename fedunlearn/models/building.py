@@ -14,6 +14,7 @@ from fedunlearn.data.encoding import example
 from fedunlearn.data.schema import Schema
 from fedunlearn.errors import Refused, suggest
 from fedunlearn.ledger.manifest import Brief
+from fedunlearn.models import state
 from fedunlearn.models.cnn import cnn, lenet, wide_cnn
 from fedunlearn.models.mlp import mlp
 from fedunlearn.models.pretrained import pretrained
@@ -52,6 +53,14 @@ def rebuild(brief: Brief, tensors: Mapping[str, Tensor] | None = None) -> nn.Mod
         raise Refused(f'"{name}" no longer builds the model that this run was started with.')
     if tensors:
         model.load_state_dict(tensors)
+    return model
+
+
+def rebuild_as_started(brief: Brief) -> nn.Module:
+    """For training. Frozen tensors are never sent, so they must come out here as they did at the start."""
+    model = rebuild(brief)
+    if state.sha256(state.frozen(model.state_dict(), brief.layout)) != brief.layout.frozen_sha256:
+        raise Refused("the model's frozen tensors, as built here, are not those that the run started with.")
     return model
 
 

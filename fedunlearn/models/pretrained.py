@@ -1,14 +1,15 @@
 """A Hugging Face text or image encoder under a new classifier. What does not train is never sent or logged."""
 
 import hashlib
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fedunlearn import hub
+from fedunlearn import draws, hub
 from fedunlearn.compute import seeded
 from fedunlearn.data.encoding import example
 from fedunlearn.data.schema import Schema
@@ -55,8 +56,14 @@ class ImageEncoder(nn.Module):
         size = recipe.get("crop_size") or recipe.get("size") or 224
         self.images, self.body = Images(schema.shape), body
         self.side = size if isinstance(size, int) else min(side for side in size.values() if side)
-        self.register_buffer("mean", torch.tensor(recipe.get("image_mean", [0.5] * 3)).view(-1, 1, 1))
-        self.register_buffer("spread", torch.tensor(recipe.get("image_std", [0.5] * 3)).view(-1, 1, 1))
+        mean, spread = (torch.tensor(recipe.get(key, [0.5] * 3)).view(-1, 1, 1) for key in ("image_mean", "image_std"))
+        if schema.encoder_version > 1:  # the recipe is for pixels from 0 to 255, and ours go from 0 to 1
+            if not recipe.get("do_normalize", True):
+                mean, spread = torch.zeros_like(mean), torch.ones_like(spread)
+            scale = 255 * (recipe.get("rescale_factor", 1 / 255) if recipe.get("do_rescale", True) else 1)
+            mean, spread = mean / scale, spread / scale
+        self.register_buffer("mean", mean)
+        self.register_buffer("spread", spread)
 
     def forward(self, x: Tensor) -> Tensor:
         pixels = F.interpolate(self.images(x), (self.side, self.side), mode="bilinear")
@@ -104,11 +111,24 @@ def _forget_fingerprint(model: Pretrained, _: object) -> None:
     model._fingerprint = b""
 
 
+@torch.no_grad()
+def _draw_portably(body: Any, missing: Collection[str]) -> None:
+    """Draw again the random weights that a checkpoint lacks. Torch's normal draws differ between processors."""
+    for name, weight in body.named_parameters():
+        if name in missing and weight.min() != weight.max():
+            width = math.sqrt(3) * getattr(body.config, "initializer_range", 0.02)
+            weight.copy_(torch.from_numpy(draws.generator("missing", name).uniform(-width, width, weight.shape)))
+
+
 def pretrained(settings: Model, schema: Schema) -> Callable[[], nn.Module]:
     """Loads the encoder, and returns what puts the parts that train on it."""
     name = settings.pretrained
     with hub.loading(name) as transformers, seeded(0):  # the seed is for any weights that the checkpoint lacks
-        body = transformers.AutoModel.from_pretrained(name, dtype=torch.float32, trust_remote_code=False)
+        body, found = transformers.AutoModel.from_pretrained(
+            name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+        )
+    if schema.encoder_version > 1:
+        _draw_portably(body, found["missing_keys"])
     encoder = (ImageEncoder if body.main_input_name == "pixel_values" else TextEncoder)(name, body, schema)
 
     def make() -> nn.Module:

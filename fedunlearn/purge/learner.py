@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.optim.adam import adam
 
 from fedunlearn import compute, draws
 from fedunlearn.errors import FedUnlearnError
 from fedunlearn.ledger.manifest import Brief
 from fedunlearn.models.building import BUILT_IN, build
+from fedunlearn.optimizers import Adam
 from fedunlearn.purge.jitter import Jitter
 
 MODEL = "model."
@@ -31,7 +31,7 @@ class Learner:
             self.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self._jitter = Jitter.for_model(self.model, brief.data.shape, settings.purge.shift)
         self._parameters: list[Tensor] = [p for p in self.model.parameters() if p.requires_grad]
-        self._adam = [(torch.zeros_like(p), torch.zeros_like(p), p.new_zeros(()).float()) for p in self._parameters]
+        self._adam = Adam(self._parameters)
 
     def checkpoint(self, last: bool) -> dict[str, Tensor]:
         """Nothing is trained on from the last one, so it does without the optimiser's state."""
@@ -76,12 +76,9 @@ class Learner:
         for parameter in self._parameters:
             parameter.grad = None
         loss.backward()
-        reached = ((p, p.grad, *state) for p, state in zip(self._parameters, self._adam, strict=True))
-        moved, grads, means, squares, steps = map(list, zip(*(r for r in reached if r[1] is not None), strict=True))
-        with torch.no_grad():
-            adam(moved, grads, means, squares, [], steps, fused=True, lr=lr, beta1=0.9, beta2=0.999, eps=1e-8,
-                 weight_decay=0.0, amsgrad=False, maximize=False)  # fmt: skip
+        self._adam.step([parameter.grad for parameter in self._parameters], lr)
 
     def _state(self, last: bool) -> dict[str, Tensor]:
-        moments = {f"adam.{i}.{j}": t for i, state in enumerate(self._adam) for j, t in enumerate(state)}
+        states = zip(self._adam.means, self._adam.squares, self._adam.steps, strict=True)
+        moments = {f"adam.{i}.{j}": t for i, state in enumerate(states) for j, t in enumerate(state)}
         return self.model.state_dict(prefix=MODEL) | ({} if last else moments)

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from fedunlearn.messages import Body, Task
+from fedunlearn.messages import Task, Work
 
 
 class Teach(Task):
@@ -18,7 +18,7 @@ class Teach(Task):
     """Those of the request at hand, which is void unless the client knows them all."""
 
 
-class Taught(Body):
+class Taught(Work):
     labels: Tensor
     """Rows × classes; no rows where the client has nothing left to learn from."""
     counts: Tensor

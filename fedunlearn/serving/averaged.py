@@ -21,7 +21,7 @@ class Averaged:
         self._base: dict[str, Tensor] = {}
         if frozen := folder.store.get("frozen", 0):
             self._base = folder.store.read(frozen) | state.unflatten(log.checkpoint(self.rounds).weights, log.layout)
-        live = Suppressions(folder.store, self.rounds)
+        live = Suppressions(folder, self.rounds)
         self._split = live.filter.notes["split"] if live.filter else None
         self._overlay = folder.store.read(live.filter) if live.filter else {}
         if self._overlay or live.hidden:

@@ -68,4 +68,7 @@ def export(path: Path, model: Served, schema: Schema) -> None:
 
 def _about(schema: Schema) -> dict[str, str]:
     """What an exported model's outputs and inputs mean."""
-    return {"classes": json.dumps(schema.classes), "schema": schema.model_dump_json(exclude={"source_sha256"})}
+    return {
+        "classes": json.dumps(schema.classes),
+        "schema": schema.model_dump_json(exclude={"source_sha256", "empty", "encoder_version"}),
+    }

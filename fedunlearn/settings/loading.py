@@ -1,7 +1,7 @@
 """From an experiment file and overrides to checked settings with absolute paths."""
 
 import tomllib
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from fedunlearn import limits
 from fedunlearn.data.settings import is_path
 from fedunlearn.errors import Refused, suggest
-from fedunlearn.models.settings import located
+from fedunlearn.models.settings import HUB, located
 from fedunlearn.settings.definition import Settings, flatten, sample_files
 
 PATHS = (
@@ -35,6 +35,7 @@ MAY_CHANGE = (
     "lmcleaner.rows",
     "lmcleaner.damping",
     "lmcleaner.horizon",
+    "data.unmatched-rows",
 )
 
 
@@ -46,12 +47,13 @@ class Experiment:
     home: Path
 
 
-def load(file: Path | None, overrides: Mapping[str, Any], stored: Experiment | None, home: Path) -> Experiment:
+def load(file: Path | None, overrides: Mapping[str, Any], stored: Experiment | None, home: Path | None) -> Experiment:
     """The file's settings, or else the stored ones, or else the defaults; then the overrides."""
+    home = home or (stored.home if stored else Path.cwd())
     if file:
         values, home = _read(file), file.absolute().parent
     elif stored:
-        values, home = stored.settings.dotted() | {"serve": ""}, stored.home  # staying up is asked for each time
+        values = stored.settings.dotted() | {"serve": ""}  # staying up is asked for each time
     else:
         values = {}
     typed = flatten(dict(overrides))
@@ -95,15 +97,32 @@ def parse(values: Mapping[str, Any]) -> Settings:
         raise Refused(f'setting "{key}" cannot be {problem["input"]!r}: {problem["msg"]}.') from None
 
 
-def refuse_changes(stored: Settings, wanted: Settings, may_change: Collection[str] = MAY_CHANGE) -> None:
+def with_paths(settings: Settings, change: Callable[[Path], Path | str]) -> dict[str, Any]:
+    """The dotted settings, with `change` applied to each path in them."""
+    values = settings.dotted()
+    values |= {key: str(change(Path(values[key]))) for key in PATHS if is_path(values[key])}
+    if (weights := Path(settings.model.pretrained)).is_absolute():
+        values["model.name"] = f"{HUB}{change(weights)}"
+    files = sample_files(settings.exclude_samples)
+    return values | {"exclude-samples": ",".join(f"{client}:{change(Path(name))}" for client, name in files)}
+
+
+def fixed(settings: Settings) -> dict[str, Any]:
+    """The settings that a run cannot change. Its files may move."""
+    return {key: value for key, value in with_paths(settings, lambda _: "a path").items() if key not in MAY_CHANGE}
+
+
+def refuse_changes(stored: Settings, wanted: Settings, strictly: bool = False) -> None:
     """A run's history only makes sense under the settings that made it."""
     old, new = stored.dotted(), wanted.dotted()
-    if "auto" in (old["device"], new["device"]):  # it is settled when a run is made
-        del old["device"]
-    changed = [f"{key} ({old[key]!r} to {new[key]!r})" for key in old if old[key] != new[key] and key not in may_change]
-    if changed:
-        allowed = f" Only {', '.join(may_change)} may change." if may_change else ""
-        raise Refused(f"this was started with other settings: {', '.join(changed)}. Use a new folder.{allowed}")
+    before, after = (old, new) if strictly else (fixed(stored), fixed(wanted))
+    keys = [key for key in before if before[key] != after[key]]
+    if "auto" in (old["device"], new["device"]) and "device" in keys:  # it is settled when a run is made
+        keys.remove("device")
+    if keys:
+        changed = ", ".join(f"{key} ({old[key]!r} to {new[key]!r})" for key in keys)
+        allowed = "" if strictly else f" Only {', '.join(MAY_CHANGE)} may change, and where its files are."
+        raise Refused(f"this was started with other settings: {changed}. Use a new folder.{allowed}")
 
 
 def _read(file: Path) -> dict[str, Any]:

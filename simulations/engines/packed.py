@@ -9,7 +9,7 @@ from flwr.app import Error, Message
 from flwr.common.constant import ErrorCode
 
 from fedunlearn.ledger.folder import RunFolder, site_folder
-from simulations.engines.packs import Item
+from simulations.engines.packs import Item, failure
 from strategies.grid import ClientGrid
 
 STARTUP_SECONDS = 120.0
@@ -41,9 +41,9 @@ class PackedGrid(ClientGrid):
         items = [self._item(client, message, timeout) for client, message in messages]
         for (_, message), item, answer in zip(messages, items, self._run_all(items, timeout), strict=True):
             # A worker that dies takes its whole pack with it. Tried alone, only the client at fault is lost.
-            answer = answer or self._run_all([item], timeout)[0] or Item({"error": "its worker died"})
+            answer = answer or self._run_all([item], timeout)[0] or failure(ErrorCode.UNKNOWN, "its worker died")
             if "error" in answer.header:
-                yield Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, answer.header["error"]), reply_to=message)
+                yield Message(Error(int(answer.header["code"]), answer.header["error"]), reply_to=message)
                 continue
             if item.header["type"] == "train":
                 client, seconds = item.header["client"], float(answer.header["seconds"])

@@ -15,6 +15,11 @@ class Item:
     content: RecordDict = field(default_factory=RecordDict)
 
 
+def failure(code: int, reason: str) -> Item:
+    """An answer that stands for a Flower error."""
+    return Item({"code": str(code), "error": reason})
+
+
 def pack(items: Sequence[Item]) -> RecordDict:
     records = {id(record): record for item in items for record in item.content.values()}
     keys = {identity: str(position) for position, identity in enumerate(records)}

@@ -8,13 +8,14 @@ from dataclasses import dataclass, field
 
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
+from flwr.common.constant import ErrorCode
 
 from clients import app
 from clients.handlers import HANDLERS
-from fedunlearn.errors import FedUnlearnError
-from fedunlearn.messages import Experiment
+from fedunlearn.errors import BadData, FedUnlearnError
+from fedunlearn.messages import BAD_DATA, Experiment
 from simulations import leaver
-from simulations.engines.packs import Item
+from simulations.engines.packs import Item, failure
 from simulations.holdings import Holdings
 from strategies.grid import allow_messages, node_id
 
@@ -71,7 +72,7 @@ class Worker:
             if time.monotonic() >= shift.since + timeout and len(answers) < len(shift.items):
                 self.close()
                 self.restart()
-                return [*answers, Item({"error": f"no reply within the timeout of {timeout:g} s"})]
+                return [*answers, failure(ErrorCode.UNKNOWN, f"no reply within the timeout of {timeout:g} s")]
         if shift.interruption:
             raise shift.interruption
         answers, shift.items, shift.answers = shift.answers, [], []
@@ -99,8 +100,8 @@ class Worker:
         context = Context(0, node_id(client), {"client-id": client, "state": item.header["state"]}, RecordDict(), {})
         try:
             reply = self._app(Message(item.content, node_id(client), item.header["type"]), context)
-            return Item({"error": str(reply.error.reason)}) if reply.has_error() else Item({}, reply.content)
+            return failure(reply.error.code, str(reply.error.reason)) if reply.has_error() else Item({}, reply.content)
         except FedUnlearnError as error:
-            return Item({"error": str(error)})
+            return failure(BAD_DATA if isinstance(error, BadData) else ErrorCode.UNKNOWN, str(error))
         except (Exception, SystemExit) as error:  # users' code failed, which costs this client's reply alone
-            return Item({"error": f"{type(error).__name__}: {error}"})
+            return failure(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, f"{type(error).__name__}: {error}")

@@ -74,11 +74,11 @@ def compare(
 def _open(out: Path, wanted: loading.Experiment) -> None:
     if (out / SETTINGS).exists():
         stored = loading.parse(json.loads((out / SETTINGS).read_bytes()))
-        loading.refuse_changes(stored, wanted.settings, may_change=())
+        loading.refuse_changes(stored, wanted.settings, strictly=True)
         return
     refuse_other_files(out)
     source = open_source(wanted.settings, wanted.home)
-    starting.require_client(wanted.settings.scenario.client, list(plan(wanted, source, out).clients), "scenario.client")
+    starting.require_client(wanted.settings.scenario.client, plan(wanted, source)[1].clients, "scenario.client")
     out.mkdir(parents=True, exist_ok=True, mode=0o700)
     disk.write(out / SETTINGS, json.dumps(wanted.settings.dotted()).encode())
 

@@ -104,8 +104,11 @@ class Ground:
             copy = Run(shutil.copytree(self.run.path, Path(scratch, "run")), meter)
             receipt = self.forget(copy, method)
             cost = Cost(seconds=receipt.seconds, client_rounds=receipt.client_rounds, bytes_sent=meter.bytes)
-            curve = self.panel.curve(copy.folder) if receipt.guarantee == "approximate" else []
-            return self.panel.judge(method, copy.model(), cost=cost, receipts=[receipt], curve=curve)
+            panel = self.panel
+            if copy.folder.brief.data != self.run.folder.brief.data:  # the target's part went from the schema too
+                panel = Panel(Retrainer(copy.folder), Material(copy.folder, [self.target]), None)
+            curve = panel.curve(copy.folder) if receipt.guarantee == "approximate" else []
+            return panel.judge(method, copy.model(), cost=cost, receipts=[receipt], curve=curve)
 
 
 def _save(path: Path, result: Seed) -> None:

@@ -36,13 +36,13 @@ class Material:
     def __post_init__(self) -> None:
         brief, standing = self.folder.brief, self.folder.standing()
         source = open_source(brief.settings, brief.home)
-        classes = {brief.data.class_index(t.label) for t in self.targets if t.label}
+        classes = brief.data.positions(t.label for t in self.targets if t.label)
         clients = [c for c, s in standing.states.items() if s != "excluded" and c not in self.folder.manifest.empty]
         gone, held_out = [], []
-        for client in clients:
+        for client, omitted in standing.omissions(clients).items():
             leaves = any(client in t.whole_clients for t in self.targets)
             try:
-                own = holding(source, brief, client, site_folder(self.folder.path, client))
+                own = holding(source, brief, client, site_folder(self.folder.path, client), omitted)
             except Refused:
                 if not leaves:
                     raise

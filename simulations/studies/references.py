@@ -12,7 +12,8 @@ from typing import Any
 from torch import nn
 
 from fedunlearn import compute
-from fedunlearn.data import register
+from fedunlearn.data import row_record
+from fedunlearn.ledger import row_key
 from fedunlearn.ledger.folder import SITES, RunFolder
 from fedunlearn.ledger.request import Target
 from fedunlearn.serving.served import served
@@ -70,9 +71,11 @@ class Retrainer:
         transfer = (*manifest.excluded_transfer_rows, *(row for t in without for row in t.transfer_rows or ()))
         changed = {"brief": brief, "excluded_rows": rows, "excluded_transfer_rows": transfer}
         folder = RunFolder.create(path, manifest.model_copy(update=changed))
-        for record in self.folder.path.glob(f"{SITES}/*/{register.FILE}"):  # so that row numbers mean the same rows
+        for record in self.folder.path.glob(f"{SITES}/*/{row_record.FILE}"):  # so that row numbers mean the same rows
             (site := folder.path / SITES / record.parent.name).mkdir(parents=True)
             shutil.copy(record, site)
+        if (key := self.folder.path / row_key.FILE).exists():
+            shutil.copy(key, folder.path)
         return folder
 
 

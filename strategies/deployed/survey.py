@@ -6,49 +6,55 @@ import time
 from flwr.app import Message, RecordDict
 
 from fedunlearn import wire
-from fedunlearn.data import encoding, sources, text
-from fedunlearn.data.schema import Label, Schema, Tokens
-from fedunlearn.data.sources import Survey
-from fedunlearn.deployment.description import Describe, Described
+from fedunlearn.data import encoding
+from fedunlearn.data.schema import Label, Schema
+from fedunlearn.data.source import Survey, reference_schema, test_file
+from fedunlearn.deployment.description import Describe
 from fedunlearn.errors import Refused
 from fedunlearn.federation import POLL_SECONDS
+from fedunlearn.messages import Described
 from fedunlearn.settings.definition import Settings, comma_list
 from fedunlearn.settings.loading import Experiment
 from strategies.calls import LONGEST_REASON
 from strategies.deployed.grid import GRACE_SECONDS, say_awaited
 from strategies.deployed.switchboard import Outcome, Switchboard
+from strategies.schemas import check_description
+from strategies.starting import excluded_rows
 
 logger = logging.getLogger("fedunlearn")
 
 RETRY_SECONDS = 5.0
-MOST_CLASSES, LONGEST_NAME = 10_000, 1000
-"""In a site's description. Its classes widen the model, and so every update that is logged."""
 
 
 def survey(experiment: Experiment, sites: Switchboard) -> Survey:
     """No site counts as empty, since any may get rows later."""
-    schema = sources.public_schema(experiment.settings) or _ask_until_agreed(experiment, sites)
-    return Survey(schema, list(sites.lines), [])
-
-
-def _ask_until_agreed(experiment: Experiment, sites: Switchboard) -> Schema:
-    """A bad file is for its site to mend, so the server says what is wrong and asks again."""
     settings = experiment.settings
-    test = sources.test_file(settings, experiment.home)
-    test_classes = encoding.describe(test, settings).classes if test else ()
-    content, said = wire.encode(Describe(settings=settings)), None
+    if schema := reference_schema(settings) or encoding.stated(settings):
+        return Survey(schema, list(sites.lines), [])
+    test_classes = encoding.classes_of([test_file(settings, experiment.home)], settings)
+    schema, descriptions = _ask_until_agreed(settings, sites, test_classes)
+    return Survey(schema, list(sites.lines), [], schema.classes, test_classes, descriptions)
+
+
+def _ask_until_agreed(
+    settings: Settings, sites: Switchboard, test_classes: tuple[Label, ...]
+) -> tuple[Schema, dict[str, Schema]]:
+    """A bad file is for its site to mend, so the server says what is wrong and asks again."""
+    excluded, said = excluded_rows(settings), None
     while True:
         present, quorum = _await_sites(settings, sites)
-        messages = dict.fromkeys(present, Message(content, 1, Describe.message_type))
-        parts, problems = [], []
+        tasks = {client: Describe(settings=settings, excluded_rows=excluded.get(client, ())) for client in present}
+        messages = {client: Message(wire.encode(task), 1, Describe.message_type) for client, task in tasks.items()}
+        descriptions, problems = {}, []
         for client, outcome in sorted(sites.exchange(messages, settings.timeout).items()):
             try:
-                parts += [(f'site "{client}"', schema) for schema in _described(outcome).parts]
+                descriptions[client] = _described(outcome).data
             except ValueError as error:
                 problems.append(f'site "{client}": {str(error)[:LONGEST_REASON]}')
         try:
             if len(present) - len(problems) >= quorum:
-                return _agree(parts, test_classes, settings)
+                parts = [(f'site "{client}"', described) for client, described in descriptions.items()]
+                return encoding.agree(parts, settings, test_classes), descriptions
         except Refused as error:
             problems.append(str(error)[: 5 * LONGEST_REASON])
         except Exception as error:  # a site can describe what no file could hold
@@ -57,13 +63,6 @@ def _ask_until_agreed(experiment: Experiment, sites: Switchboard) -> Schema:
             logger.error("Training cannot begin: %s", "; ".join(problems), extra={"fields": {"event": "bad-data"}})
         said = problems
         time.sleep(RETRY_SECONDS)
-
-
-def _agree(parts: list[tuple[str, Schema]], test_classes: tuple[Label, ...], settings: Settings) -> Schema:
-    """Of the test rows only the labels count, as in a simulation. A tokenizer is never a site's to name."""
-    labelled = [(origin, part.model_copy(update={"classes": test_classes})) for origin, part in parts if part.classes]
-    schema = encoding.agree([*parts, *labelled[:1]], settings)
-    return schema.model_copy(update={"tokens": schema.tokens and Tokens(tokenizer=settings.model.pretrained)})
 
 
 def _await_sites(settings: Settings, sites: Switchboard) -> tuple[set[str], int]:
@@ -85,14 +84,5 @@ def _described(outcome: Outcome) -> Described:
     if not isinstance(outcome, RecordDict):
         raise ValueError(outcome)
     described = wire.decode(outcome, Described)
-    labels = {str(label) for part in described.parts for label in part.classes}
-    if len(labels) > MOST_CLASSES:
-        raise ValueError(f"it has over {MOST_CLASSES:,} classes. If that is right, set data.classes and data.shape")
-    if any(size < 0 for part in described.parts for size in part.shape):
-        raise ValueError("its rows have a negative size")
-    if any(size > text.LONGEST for part in described.parts if part.tokens for size in part.shape):
-        raise ValueError(f"its text is longer than the {text.LONGEST} tokens that a site may ask for")
-    if any(len(name) > LONGEST_NAME for name in (*labels, *(c.name for p in described.parts for c in p.columns))):
-        raise ValueError(f"it has a label or a column name of over {LONGEST_NAME:,} characters")
-    described.model_dump_json()  # raises ValueError on text that is not Unicode, which no manifest could hold
+    check_description(described)
     return described

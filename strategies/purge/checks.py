@@ -5,7 +5,7 @@ import logging
 import numpy as np
 
 from fedunlearn import draws
-from fedunlearn.data.register import unknown_rows
+from fedunlearn.data.register import not_among, unknown_rows
 from fedunlearn.errors import NotFound, Refused, suggest
 from fedunlearn.ledger.manifest import Manifest
 from fedunlearn.ledger.standing import Standing
@@ -31,7 +31,7 @@ def check_teachers(manifest: Manifest) -> None:
 def check_transfer(manifest: Manifest) -> None:
     settings, (_, keys) = manifest.brief.settings, transfer.read(manifest.brief)
     plan = Plan(manifest.clients, settings.purge, settings.seed)
-    if problem := unknown_rows(manifest.excluded_transfer_rows, keys):
+    if problem := unknown_rows(manifest.excluded_transfer_rows, not_among(manifest.excluded_transfer_rows, keys)):
         raise NotFound(f"exclude-transfer-rows names rows of the transfer set, but {problem}")
     sizes = np.bincount(plan.shard_of(keys), minlength=len(plan.students))
     slices = sum(map(plan.slices, plan.students))

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from flwr.serverapp import Grid
 
+from fedunlearn import compute
 from fedunlearn.ledger.folder import RunFolder
 from fedunlearn.ledger.store import client_source
 from fedunlearn.models.state import sha256
@@ -31,7 +32,8 @@ def distil(draft: Draft, grid: Grid, students: Iterable[int]) -> bool:
     for given, checkpoints in zip(lessons, host.run_jobs(lessons), strict=True):
         student, present = given.student, draft.present(given.student)
         for number, checkpoint in zip(given.slices, checkpoints, strict=True):
-            draft.put(draft.checkpoint_name(student, number), checkpoint, _sources(draft, student, number, present))
+            sources, here = _sources(draft, student, number, present), [compute.machine(draft.folder.settings)]
+            draft.put(draft.checkpoint_name(student, number), checkpoint, sources, machines=here)
     return bool(ready)
 
 

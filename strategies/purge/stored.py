@@ -74,7 +74,7 @@ class Stored:
     def outdated(self, client: str) -> bool:
         """Whether it gave its labels under other omissions than those in force."""
         labels = self.get(LABELS, client)
-        return labels is not None and labels.notes != omissions(self.standing, client)
+        return labels is not None and dict(labels.notes) | omissions(self.standing, client) != labels.notes
 
     def barred(self, client: str) -> bool:
         """Whether its stored labels may not be served from: it is out, or some of the rows behind them are."""

@@ -8,6 +8,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 
 from fedunlearn.errors import FedUnlearnError
+from fedunlearn.ledger.conditions import Conditions
 from fedunlearn.ledger.folder import RunFolder
 from fedunlearn.ledger.manifest import Manifest
 from fedunlearn.messages import Evaluated
@@ -22,7 +23,7 @@ from strategies.base import RunStrategy
 from strategies.grid import ClientGrid
 from strategies.purge import checks, distilling
 from strategies.purge.draft import Draft
-from strategies.purge.stored import LABELS, SHARD, Stored
+from strategies.purge.stored import CHECKPOINT, DROPPED, LABELS, SHARD, Stored
 from strategies.purge.teaching import Teaching, go_on_without
 
 logger = logging.getLogger("fedunlearn")
@@ -132,6 +133,12 @@ class Distillation(RunStrategy):
         messages = self.configure_evaluate(1, ArrayRecord(), ConfigRecord(), grid)
         metrics = self.aggregate_evaluate(1, grid.send_and_receive(messages, timeout=self.folder.settings.timeout))
         return accuracy if metrics and isinstance(accuracy := metrics["accuracy"], float) else None
+
+    def conditions(self) -> Conditions:
+        stored = Stored(self.folder)
+        work = (a.notes for a in stored.artefacts.values() if a.kind in (LABELS, CHECKPOINT, STUDENT))
+        absent = frozenset(c for c in stored.plan.roster if stored.get(DROPPED, c) and not stored.get(LABELS, c))
+        return Conditions.joined(map(Conditions.of, work)) | Conditions(absent=absent)
 
     def recompute(self) -> list[str]:
         return list(distilling.recompute(self.folder))

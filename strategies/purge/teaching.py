@@ -43,6 +43,7 @@ class Teaching:
         """Put the usable replies into the draft, and return why each of the other teachers gave none."""
         draft = self._draft
         answers = calls.answers(draft.folder, self.clients, replies, Taught)
+        calls.explain(answers)
         failed = dict(answers.dropped)
         for client, reply in answers.usable.items():
             shards = {student: self._shards[student] for student in draft.plan.taught_by(client)}
@@ -56,7 +57,7 @@ class Teaching:
             if reply.counts.any():
                 parts = zip(shards.items(), reply.labels.split(sizes), strict=True)
                 tensors = {str(student): shard.blank(part) for (student, shard), part in parts} | {COUNTS: reply.counts}
-            draft.put_labels(client, tensors, omissions(self._told, client))
+            draft.put_labels(client, tensors, omissions(self._told, client) | calls.conditions({client: reply}).notes())
             draft.drop((DROPPED, client))
         draft.heed(draft.folder.standing())
         return failed

@@ -1,7 +1,7 @@
 """What an unlearner is given, and what it returns."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -30,6 +30,8 @@ class Candidate:
     client_rounds: int = 0
     details: Mapping[str, Any] = field(default_factory=dict)
     """For the receipt: figures and hashes, never tensors."""
+    qualifications: Sequence[str] = ()
+    """Whatever the method knows that limits the guarantee."""
 
 
 class Unlearner(ABC, Generic[S]):
@@ -44,6 +46,10 @@ class Unlearner(ABC, Generic[S]):
     promise: ClassVar[Guarantee]
     checks_rows: ClassVar[bool] = False
     """Whether it has the client confirm a request's record ids itself."""
+    afresh: ClassVar[bool] = False
+    """Whether it takes nothing on trust that clients can compute again."""
+    starts_over: ClassVar[bool] = False
+    """Whether it has `start_over`."""
 
     @abstractmethod
     def refusal(self, folder: RunFolder, request: Request) -> str | None:
@@ -57,6 +63,18 @@ class Unlearner(ABC, Generic[S]):
         """Whether it can do nothing for this request with every client offline."""
         return request.target.samples is not None
 
+    def needs_model(self, folder: RunFolder, request: Request) -> bool:
+        """Whether the user's model must be built for this request, here or at clients."""
+        return True
+
+    def asks(self, folder: RunFolder, request: Request) -> Mapping[str, range]:
+        """The clients whose rows it needs, each with the logged rounds that it may have to run again."""
+        return {}
+
+    def can_spare(self, folder: RunFolder, request: Request, clients: Collection[str]) -> bool:
+        """Whether it can answer the request, and cost them nothing, while these of those clients are away."""
+        return False
+
     def plan(self, folder: RunFolder, request: Request) -> dict[str, Any]:
         """The work that the request would cost, for `--dry-run`."""
         return {}
@@ -68,6 +86,14 @@ class Unlearner(ABC, Generic[S]):
     @abstractmethod
     def unlearn(self, strategy: S, grid: Grid, request: Request) -> Candidate:
         """Raises `FedUnlearnError` where it fails, and `Refused` where the request turns out to be void."""
+
+    def start_over(self, strategy: S, grid: Grid, request: Request) -> Candidate | None:
+        """Answer by training from nothing, under the new schema that `strategy` sees. None where it cannot."""
+        return None
+
+    def outlasts_hold(self, folder: RunFolder) -> Candidate:
+        """What it has stored or lifted since a hold began, and must stay so when that hold is undone."""
+        return Candidate(None)
 
     def mend(self, strategy: S, grid: Grid) -> Candidate | None:
         """Make again what training or another method's erasure has outdated."""

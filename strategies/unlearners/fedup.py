@@ -17,14 +17,20 @@ from fedunlearn.fedup.stored import Suppressions
 from fedunlearn.ledger.folder import RunFolder
 from fedunlearn.ledger.request import Request, Target
 from fedunlearn.ledger.rounds import RoundLog
-from fedunlearn.ledger.store import Artefact, client_source
+from fedunlearn.ledger.store import Artefact, Staged, client_source
 from fedunlearn.serving.averaged import Averaged
 from strategies.averaging import Averaging
 from strategies.calls import first_reason
 from strategies.centroids import Gathered, gather
+from strategies.qualifications import names
 from strategies.unlearners.base import Candidate, Unlearner
 
 FAINT = 0.5
+CONDITIONAL = (
+    "Epsilon covers the released centroids alone, given the feature extractor. That was trained on the same rows with "
+    "no noise, so the model is not differentially private."
+)
+SEEDED = "The noise came from the run's seed, as this is a simulation, so it hides nothing from whoever has the run."
 
 
 class FedUP(Unlearner[Averaging]):
@@ -48,16 +54,12 @@ class FedUP(Unlearner[Averaging]):
 
     def unlearn(self, strategy: Averaging, grid: Grid, request: Request) -> Candidate:
         folder = strategy.folder
-        marks = Suppressions(folder.store, strategy.log.rounds).marks
+        marks = Suppressions(folder, strategy.log.rounds).marks
         if request.action == "restore":
             lifted = [mark for mark in marks if mark.notes["request"] == request.refers_to]
             fit = _refit(strategy, grid, [mark for mark in marks if mark not in lifted])
             return dataclasses.replace(fit, guarantee=None, retired=["filter/0", *(mark.name for mark in lifted)])
-        target = request.target
-        notes = {
-            "request": request.id,
-            "classes": [folder.brief.data.class_index(target.label)] if target.label else [],
-        }
+        target, notes = request.target, {"request": request.id}
         owner = [client_source(client) for client in target.clients or () if target.samples]
         new = [
             folder.store.stage("suppression", f"{request.id}/{i}", None, [s, *owner], notes)
@@ -66,8 +68,14 @@ class FedUP(Unlearner[Averaging]):
         fit = _refit(strategy, grid, marks + [item.artefact for item in new], target)
         return dataclasses.replace(fit, staged=[*new, *fit.staged])
 
+    def outlasts_hold(self, folder: RunFolder) -> Candidate:
+        store, in_force = folder.store, {request.id for request in folder.standing().in_force}
+        since = [*(mark for mark in store.all("suppression") if not store.is_on_hold(mark)), *store.all("spend")]
+        lifted = [mark.name for mark in store.on_hold("suppression") if mark.notes["request"] not in in_force]
+        return Candidate(None, [Staged(artefact, store.sources(artefact)) for artefact in since], lifted)
+
     def mend(self, strategy: Averaging, grid: Grid) -> Candidate | None:
-        live = Suppressions(strategy.folder.store, strategy.log.rounds)
+        live = Suppressions(strategy.folder, strategy.log.rounds)
         if not live.stale:
             return None
         fit = _refit(strategy, grid, live.marks)
@@ -88,7 +96,7 @@ def _refit(strategy: Averaging, grid: Grid, marks: Sequence[Artefact], new: Targ
         return Candidate("suppressed", details=details)
     if number < folder.settings.rounds:  # the next round would outdate a release, and budgets pay for few
         note = "Training goes on, so the filter is fitted when it ends. Until then only classes are masked."
-        return Candidate("suppressed", details=details | {"note": note})
+        return Candidate("suppressed", details=details | {"note": note}, qualifications=[CONDITIONAL])
     split = _split(folder)
     got = _gather(folder, grid, split)
     classes = folder.brief.data.classes
@@ -98,11 +106,17 @@ def _refit(strategy: Averaging, grid: Grid, marks: Sequence[Artefact], new: Targ
         why = f"too few centroids came: {first_reason(got.missing)}" if got.missing else "the noise hides every class"
         if new and not new.label and not got.staged:
             raise Refused(f"{why}.")
-        return Candidate("suppressed", got.staged, details=details | {"note": f"No filter was fitted, as {why}."})
+        return Candidate(
+            "suppressed",
+            got.staged,
+            details=details | {"note": f"No filter was fitted, as {why}."},
+            qualifications=_conditions(got),
+        )
     # A class that only the suppressed clients held has no centroid to train on, so it is masked as well.
-    of_data = any(not mark.notes["classes"] for mark in marks)
+    live = Suppressions(folder, number)
+    of_data = not all(map(live.label, marks))
     absent = found.absent if of_data and not got.missing else []
-    hidden = sorted({*absent, *(position for mark in marks for position in mark.notes["classes"])})
+    hidden = sorted({*absent, *live.classes(marks)})
     tensors = train_filter(split, found, hidden, draws.seed_for(folder.settings.seed, "filter"))
     sources = [f"checkpoint/{number}", *(artefact.name for artefact in (*marks, *got.releases.values()))]
     notes = {"round": number, "split": split.name, "classes": absent, "requests": [m.notes["request"] for m in marks]}
@@ -117,9 +131,14 @@ def _refit(strategy: Averaging, grid: Grid, marks: Sequence[Artefact], new: Targ
     }
     if of_data and found.trust < FAINT:
         details["note"] = "The centroids are mostly noise, so the filter changes little. Raise fedup.epsilon, or erase."
-    return Candidate(
-        "suppressed", [*got.staged, folder.store.stage("filter", 0, tensors, sources, notes)], details=details
-    )
+    staged = [*got.staged, folder.store.stage("filter", 0, tensors, sources, notes)]
+    return Candidate("suppressed", staged, details=details, qualifications=_conditions(got))
+
+
+def _conditions(got: Gathered) -> list[str]:
+    seeded = any(release.notes["seeded"] for release in got.releases.values())
+    absent = f"The filter was fitted without {names(got.missing)}, from which no centroids came."
+    return [CONDITIONAL, *[SEEDED] * seeded, *[absent] * bool(got.missing)]
 
 
 def _gather(folder: RunFolder, grid: Grid, split: Split) -> Gathered:

@@ -1,26 +1,30 @@
 """`purge`: roll each affected student back to before the target, and train it on from there."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 from flwr.serverapp import Grid
 
-from fedunlearn.data.register import unknown_rows
+from fedunlearn.data.register import not_among, unknown_rows
 from fedunlearn.errors import FedUnlearnError, Refused
 from fedunlearn.ledger.folder import RunFolder
 from fedunlearn.ledger.request import Request, Target
 from fedunlearn.ledger.standing import Standing
 from fedunlearn.messages import UNKNOWN_ROWS
+from fedunlearn.purge import transfer
 from fedunlearn.purge.served import STUDENT
 from strategies.calls import first_reason
 from strategies.purge.distilling import distil
 from strategies.purge.draft import Draft
-from strategies.purge.stored import SHARD, Stored
+from strategies.purge.stored import LABELS, SHARD, Stored
 from strategies.purge.strategy import Distillation
 from strategies.purge.teaching import Teaching, go_on_without
 from strategies.purge.work import first_touched, report, survives
 from strategies.unlearners.base import Candidate, Unlearner
+
+logger = logging.getLogger("fedunlearn")
 
 
 class Purge(Unlearner[Distillation]):
@@ -29,9 +33,7 @@ class Purge(Unlearner[Distillation]):
     name = "purge"
     strategy = Distillation
     promise = "exact"
-    checks_rows = True
-    afresh = False
-    """Whether to do without checkpoints."""
+    checks_rows = starts_over = True
 
     def is_default_for(self, target: Target) -> bool:
         return target.label is None
@@ -44,11 +46,14 @@ class Purge(Unlearner[Distillation]):
             return "this run has not started. Train it first."
         if target.transfer_rows:
             known = np.concatenate([stored.shard(student).keys for student in stored.reached_by(target)])
-            if problem := unknown_rows(target.transfer_rows, known):
+            if problem := unknown_rows(target.transfer_rows, not_among(target.transfer_rows, known)):
                 return f"the transfer set is not as the request has it: {problem}"
         if not any(survives(stored, student) for student in stored.plan.students):
             return "no student would be left with both a teacher and transfer rows. Delete the run folder instead."
         return None
+
+    def asks(self, folder: RunFolder, request: Request) -> Mapping[str, range]:
+        return dict.fromkeys(self._needed(_granted(folder, request), request), range(1, 2))
 
     def plan(self, folder: RunFolder, request: Request) -> dict[str, Any]:
         stored = _granted(folder, request)
@@ -83,12 +88,31 @@ class Purge(Unlearner[Distillation]):
         go_on_without(draft, failed)
         for student in students if self.afresh else ():
             draft.roll_back(student, 0)
-        slices = {s: draft.left(s) for s in students if not draft.awaits_teachers(s) and draft.present(s)}
-        while distil(draft, grid, students):
-            pass
-        relabelled = [client for client in teachers if client not in failed]
-        details = report(draft, students, relabelled, slices) | ({"absent": sorted(failed)} if failed else {})
-        return Candidate("exact", draft.staged, draft.retired, client_rounds=int(bool(relabelled)), details=details)
+        return _candidate(draft, students, teachers, failed, _distil_all(draft, grid, students))
+
+    def start_over(self, strategy: Distillation, grid: Grid, request: Request) -> Candidate | None:
+        """The stored transfer rows and soft labels are of the old schema, so it needs the file and every teacher."""
+        draft, target = Draft(strategy.folder), request.target
+        students, teachers = draft.plan.students, [client for client in draft.plan.roster if client in draft.eligible]
+        draft.scrub(students)
+        try:
+            shards = list(transfer.shards(draft.plan, *transfer.read(strategy.folder.brief)))
+        except Refused as error:
+            logger.warning("The transfer rows cannot be read again: %s", error)
+            return None
+        if request.details.get("void") or not all(
+            np.array_equal(shards[s].keys, draft.shard(s).keys) for s in students
+        ):
+            return None
+        for student in students:
+            draft.roll_back(student, 0)
+            draft.put_shard(student, shards[student])
+        named_rows = dict.fromkeys(target.clients or (), target.samples) if target.samples else {}
+        failed = _relabel(draft, grid, students, teachers, named_rows, afresh=True)
+        if any(client in named_rows or draft.get(LABELS, client) for client in failed):
+            return None
+        go_on_without(draft, failed)
+        return _candidate(draft, students, teachers, failed, _distil_all(draft, grid, students))
 
     def _students(self, stored: Stored, request: Request) -> Sequence[int]:
         return stored.reached_by(request.target)
@@ -127,6 +151,22 @@ def _relabel(
     return failed
 
 
+def _distil_all(draft: Draft, grid: Grid, students: Sequence[int]) -> dict[int, range]:
+    """Train these students to their end, and return the slices that each needed."""
+    slices = {s: draft.left(s) for s in students if not draft.awaits_teachers(s) and draft.present(s)}
+    while distil(draft, grid, students):
+        pass
+    return slices
+
+
+def _candidate(
+    draft: Draft, students: Sequence[int], teachers: Sequence[str], failed: Mapping[str, str], slices: dict[int, range]
+) -> Candidate:
+    relabelled = [client for client in teachers if client not in failed]
+    details = report(draft, students, relabelled, slices) | ({"absent": sorted(failed)} if failed else {})
+    return Candidate("exact", draft.staged, draft.retired, client_rounds=int(bool(relabelled)), details=details)
+
+
 def _call_off(folder: RunFolder, grid: Grid, request: Request, reason: str) -> NoReturn:
     """A void request must change nothing, and its student has already been withdrawn. So put that back."""
     folder.requests.save(request.but(details={"void": True}, error=reason))
@@ -134,7 +174,6 @@ def _call_off(folder: RunFolder, grid: Grid, request: Request, reason: str) -> N
     students = draft.reached_by(request.target)
     teachers = [c for c in draft.teachers_of(students) if c in draft.eligible and draft.barred(c)]
     go_on_without(draft, _relabel(draft, grid, students, teachers, {}, afresh=False))
-    while distil(draft, grid, students):
-        pass
+    _distil_all(draft, grid, students)
     draft.publish()
     raise Refused(reason)

@@ -14,7 +14,7 @@ from starlette.exceptions import HTTPException
 
 from fedunlearn import wire
 from fedunlearn.deployment import supervisor
-from fedunlearn.deployment.description import Described
+from fedunlearn.messages import Body
 from fedunlearn.settings.definition import Settings
 from fedunlearn.settings.loading import Experiment
 from strategies.deployed import errands, gate, survey
@@ -106,8 +106,8 @@ def test_a_description_that_no_run_could_use_is_reported_briefly_and_asked_for_a
     monkeypatch.setattr(survey, "RETRY_SECONDS", 0)
     good, replies = {"classes": [0, 1], "shape": [4], "kind": "float"}, []
     for part in (good | odd, good):
-        replies.append(content := wire.encode(Described(parts=[])))
-        content["fields"] = wire.text_record(json.dumps({"parts": [part]}))
+        replies.append(content := wire.encode(Body()))
+        content["fields"] = wire.text_record(json.dumps({"data": part}))
     sites = SimpleNamespace(
         lines={"ann": None},
         online=lambda: {"ann"},

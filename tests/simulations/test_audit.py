@@ -67,17 +67,17 @@ def test_an_audit_works_after_the_clients_file_is_deleted(train, client_files):
     assert study.seeds[0].trials[0].findings["kl"].value == 0 and "has been deleted" in study.notes[0]
 
 
-def test_a_deployed_run_gets_only_what_its_sites_computed(run):
+def test_a_deployed_run_gets_only_what_its_sites_computed(run, as_deployed):
     receipt = run.forget("1")
-    run.folder.amend(deployed=True)
+    as_deployed(run)
     found = run.audit()
     assert found.checks[receipt.id]["loss_ratio"] == receipt.details["loss_ratio"] and "only what" in found.note
 
 
-def test_a_running_server_has_its_sites_score_the_served_model(train, client_files, wait_for):
+def test_a_running_server_has_its_sites_score_the_served_model(train, client_files, wait_for, as_deployed):
     run = train(data__source=client_files("a", "b", "c", rows=100))
     run.forget("a", replay=0)
-    run.folder.amend(deployed=True)
+    as_deployed(run)
     assert run.audit().accuracy is None
     with ThreadPoolExecutor() as pool, run.folder.hold(), local_grid(run.folder) as grid:
         found, loop = pool.submit(run.audit), Loop(run.folder, grid)

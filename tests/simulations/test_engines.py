@@ -16,6 +16,7 @@ from flwr.app import Context, RecordDict
 
 import fedunlearn
 from fedunlearn import compute, limits
+from fedunlearn.data.omitted import NOTHING
 from fedunlearn.ledger.rounds import RoundLog
 from fedunlearn.settings.definition import Settings, flatten
 from fedunlearn.settings.loading import load
@@ -61,7 +62,7 @@ def test_a_connection_that_was_open_at_the_fork_can_still_be_closed(run, forking
 
 def test_a_worker_lets_go_of_rows_past_its_share_of_memory(run, monkeypatch):
     def held(client):
-        return holdings(run.folder.brief, Context(0, 0, {"client-id": client, "state": ""}, RecordDict(), {}))
+        return holdings(run.folder.brief, Context(0, 0, {"client-id": client, "state": ""}, RecordDict(), {}), NOTHING)
 
     holdings = Holdings()
     first = held("0")

@@ -7,10 +7,14 @@ from flwr.app import Message
 from safetensors.torch import load_file
 
 import fedunlearn
+from clients import centroids
+from clients.site import Site
 from fedunlearn import wire
 from fedunlearn.audit.metrics import accuracy
+from fedunlearn.data.omitted import Omitted
 from fedunlearn.data.sources import open_source
-from fedunlearn.fedup.messages import Released
+from fedunlearn.fedup.messages import Centroids, Released
+from fedunlearn.ledger.rounds import RoundLog
 from fedunlearn.models.state import sha256
 from simulations.demo import EXPERIMENT
 from simulations.scenarios import scenario
@@ -30,6 +34,16 @@ def some_rows(run, client):
 
 def stored(run, kind):
     return {artefact.key for artefact in run.folder.store.all(kind)}
+
+
+@pytest.mark.parametrize("omitted", [False, True])
+def test_whatever_rows_the_server_sets_aside_a_site_sums_each_of_its_rows_once(run, monkeypatch, tmp_path, omitted):
+    brief, summed, privatise = run.folder.brief, [], centroids.privatise
+    holding, aside = open_source(brief.settings).holding("1", brief.data), tuple(some_rows(run, "1").tolist()) * 2
+    monkeypatch.setattr(centroids, "privatise", lambda exact, *rest: summed.append(exact) or privatise(exact, *rest))
+    site = Site("1", brief, holding, Omitted(rows=aside if omitted else ()), tmp_path / "site", {})
+    centroids.release(site, Centroids(weights=RoundLog(run.folder).checkpoint(8).weights, aside=aside))
+    assert summed[0].counts.sum() == summed[0].lengths.sum() == len(holding.train)
 
 
 @pytest.mark.parametrize("model", ["mlp", "cnn"])

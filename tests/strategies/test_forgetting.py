@@ -11,6 +11,8 @@ from fedunlearn.ledger.rounds import RoundLog
 from fedunlearn.lmcleaner import secant
 from fedunlearn.rules import weighted_mean
 from simulations.demo import EXPERIMENT
+from simulations.engines.local import local_grid
+from strategies.loop import Loop
 from tests.yardstick import Yardstick
 
 
@@ -221,17 +223,16 @@ def test_the_forgotten_clients_file_is_not_needed(train, client_files):
     assert len(list((run.path / "sites").iterdir())) == 3
 
 
-def test_with_no_client_answering_the_erasure_completes_and_is_followed_up(train, client_files):
-    folder = client_files("a", "b", "c", "d")
-    run = train(data__source=folder)
-    away = folder.rename(folder.with_name("away"))
-    with pytest.raises(fedunlearn.Refused, match="no file"):
+def test_with_no_site_online_the_erasure_completes_and_is_followed_up(train, client_files, as_deployed):
+    run = train(data__source=client_files("a", "b", "c", "d"))
+    as_deployed(run)
+    with pytest.raises(fedunlearn.Refused, match="needs the sites"):
         run.forget("a", method="retrain")
     first = run.forget("a")
     assert (first.client_rounds, first.details["checked"]) == (0, False)
     assert first.details["note"].startswith("Nothing was replayed or checked")
-    away.rename(folder)
-    train(out=run.path, data__source=folder)
+    with run.folder.hold(), local_grid(run.folder) as grid:
+        Loop(run.folder, grid).serve()
     unchanged, second = run.status().requests
     assert unchanged == first and (second.action, second.refers_to) == ("follow-up", first.id)
     assert second.details["checked"] and second.client_rounds >= 2 and second.model_after == run.model_sha256
@@ -250,7 +251,7 @@ def test_nothing_is_computed_from_an_altered_file(run):
 
 def test_a_request_that_meets_an_unexpected_error_fails_and_blocks_no_other(run, monkeypatch):
     monkeypatch.setattr(secant, "fit", lambda *arguments: 1 / 0)
-    with pytest.raises(fedunlearn.FedUnlearnError, match="division by zero"):
+    with pytest.raises(fedunlearn.FedUnlearnError, match="unexpected ZeroDivisionError"):
         run.forget("1")
     assert run.forget("1", method="retrain").state == "done"
 

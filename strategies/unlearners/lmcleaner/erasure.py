@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from flwr.serverapp import Grid
 
 from fedunlearn.compute import finite
@@ -17,10 +18,12 @@ from fedunlearn.lmcleaner import quality
 from fedunlearn.lmcleaner.propagation import Point
 from fedunlearn.lmcleaner.sweep import Sweep
 from fedunlearn.messages import DIVERGED
+from fedunlearn.rules import server_rule, weighted_mean
 from strategies.averaging import Averaging
-from strategies.calls import NoClientAnswered, first_reason
+from strategies.calls import ClientsOffline, NoClientAnswered, first_reason, online
+from strategies.qualifications import names
 from strategies.unlearners.base import Candidate
-from strategies.unlearners.lmcleaner.masking import Masking
+from strategies.unlearners.lmcleaner.masking import CONDITION, Masking
 
 logger = logging.getLogger("fedunlearn")
 
@@ -31,6 +34,7 @@ QUORUM = 2 / 3
 FEWEST_REAL = 2
 GROWTH = 3
 """Of the real rounds, from one attempt to the next. Past half of the touched rounds it is cheaper to run them all."""
+STOOD_IN = "No answer came from {} when rounds were run again, so logged updates stood in."
 POOR = "The log suggests a poor result, whose accuracy may be far off. `--method retrain` would replace it."
 
 
@@ -66,7 +70,7 @@ class Erasure:
     def replayed(self, replay: int, probe: bool = False) -> Candidate:
         """With the last `replay` rounds real. With `probe`, the first and the last of them alone are tried first."""
         if not any(self.grid.get_node_ids()):
-            raise NoClientAnswered("no client is online.")
+            raise ClientsOffline("no client is online.")
         if probe and replay > FEWEST_REAL and self._begin(replay) > self.first:
             if record := self._attempt(self._begin(replay), easy=True):
                 return self._candidate(record)
@@ -142,8 +146,10 @@ class Erasure:
             if (done := self._real(number, point, record)) is None:
                 return False
             absent.update(done.dropped)
-            if corrected and done.cohort and (easy or number == last):
-                found = quality.check(log, point.weights, done, self.sweep.round(number, point) if self.sweep else None)
+            real, done = done, self._with_logged_updates(done, point)
+            if corrected and real.cohort and (easy or number == last):
+                real = replace(real, end=done.end)
+                found = quality.check(log, point.weights, real, self.sweep.round(number, point) if self.sweep else None)
                 record |= found.record()
                 if found.verdict not in (("good",) if easy else ("good", "fair")):
                     return False
@@ -165,14 +171,41 @@ class Erasure:
         diverged, logged = any(DIVERGED in reason for reason in done.dropped.values()), self.log.cohort(number)
         answered, missing = (sum(logged[c].rows for c in clients) for clients in (done.cohort, done.dropped))
         if not diverged and answered < QUORUM * (answered + missing):
-            raise NoClientAnswered(f"too few clients answered: {first_reason(done.dropped)}.")
+            away = sum(logged[c].rows for c in set(done.dropped).difference(online(self.grid, done.dropped)))
+            kind = ClientsOffline if away > (1 - QUORUM) * (answered + missing) else NoClientAnswered
+            raise kind(f"too few clients answered: {first_reason(done.dropped)}.")
+        if not diverged and (
+            owner := {c: why for c, why in done.dropped.items() if self.sweep and c in self.sweep.gone}
+        ):
+            raise NoClientAnswered(f"its logged updates hold those rows, so this needs {first_reason(owner)}.")
         self._client_rounds += bool(answered + missing)
         record["replayed"] += bool(answered + missing)
         return None if diverged else done
 
+    def _with_logged_updates(self, real: Round, start: Point) -> Round:
+        """A client that is away keeps its place: its logged update stands in, moved as far as the others' moved."""
+        if not real.dropped:
+            return real
+        log, logged = self.log, self.log.cohort(real.number)
+        place, stored = {client: position for position, client in enumerate(logged)}, log.updates(real.number)
+        rows = [share.rows for share in real.cohort.values()]
+        shift = weighted_mean(real.updates - stored.whole([place[client] for client in real.cohort]), rows)
+        updates = dict(zip(real.cohort, real.updates, strict=True))
+        updates |= zip(real.dropped, stored.whole([place[client] for client in real.dropped]) + shift, strict=True)
+        cohort = {client: real.cohort.get(client, logged[client]) for client in sorted(updates)}
+        stacked = torch.stack([updates[client] for client in cohort])
+        end = server_rule(log.settings, log.layout, [share.rows for share in cohort.values()])(start, stacked)
+        return replace(real, cohort=cohort, updates=stacked, end=end)
+
     def _candidate(self, outcome: dict[str, Any]) -> Candidate:
         details = self.notes | {"from_round": self.first} | outcome | {"rejected": self._rejected}
         exact = all(item.artefact.notes["exact"] for item in self._staged if item.artefact.kind == "checkpoint")
+        limits = [STOOD_IN.format(names(outcome["absent"]))] if "absent" in outcome else []
+        limits += [f"Epsilon is conditional on {CONDITION}."] if "noise" in details else []
         return Candidate(
-            "exact" if exact else "approximate", self._staged, client_rounds=self._client_rounds, details=details
+            "exact" if exact else "approximate",
+            self._staged,
+            client_rounds=self._client_rounds,
+            details=details,
+            qualifications=limits,
         )

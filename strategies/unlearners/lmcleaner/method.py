@@ -1,6 +1,7 @@
 """What a request to LMCleaner turns into."""
 
 import math
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from flwr.serverapp import Grid
@@ -18,9 +19,9 @@ from fedunlearn.losses import loss_function
 from fedunlearn.models.building import rebuild
 from fedunlearn.settings.definition import CurvatureMode
 from strategies.averaging import Averaging
-from strategies.calls import NoClientAnswered
+from strategies.calls import ClientsOffline
 from strategies.unlearners.base import Candidate, Unlearner
-from strategies.unlearners.lmcleaner.erasure import FEWEST_REAL, Erasure
+from strategies.unlearners.lmcleaner.erasure import FEWEST_REAL, QUORUM, Erasure
 from strategies.unlearners.lmcleaner.masking import Masking
 from strategies.unlearners.lmcleaner.redoing import redo
 
@@ -60,6 +61,23 @@ class LMCleaner(Unlearner[Averaging]):
                 return "no retained client has two logged rounds to learn curvature from. Leave out --replay 0."
         return None
 
+    def needs_model(self, folder: RunFolder, request: Request) -> bool:
+        return request.replay != 0 or bool(request.target.samples) or _mode(folder, request) != "secant"
+
+    def asks(self, folder: RunFolder, request: Request) -> Mapping[str, range]:
+        log, target = RoundLog(folder), request.target
+        redone = dict.fromkeys(target.clients or (), range(1, log.rounds + 1)) if target.samples else {}
+        return log.spans(_replayed(log, request)) | redone
+
+    def can_spare(self, folder: RunFolder, request: Request, clients: Collection[str]) -> bool:
+        log, target = RoundLog(folder), request.target
+        retained = folder.standing().retained.difference(target.whole_clients)
+        for cohort in map(log.cohort, _replayed(log, request)):
+            rows = {client: share.rows for client, share in cohort.items() if client in retained}
+            if sum(count for client, count in rows.items() if client not in clients) < QUORUM * sum(rows.values()):
+                return False
+        return set(clients).isdisjoint(target.clients or ())
+
     def plan(self, folder: RunFolder, request: Request) -> dict[str, Any]:
         log = RoundLog(folder)
         touched = log.rounds_of(request.target.clients or ())
@@ -82,9 +100,7 @@ class LMCleaner(Unlearner[Averaging]):
         clients = request.target.clients or ()
         touched = log.rounds_of(clients)
         if not touched:
-            swept_before = any(folder.standing().states[client] == "forgotten" for client in clients)
-            guarantee: Guarantee = "approximate" if swept_before and not log.is_exact(log.rounds) else "exact"
-            return Candidate(guarantee, details={"note": "No logged round has the target in it."})
+            return _already_out(strategy, grid, request)
         rounds, responses = range(touched[0], log.rounds + 1), _responses(folder, log, request)
         replay = _allowance(log, request)
         if replay and responses.evidence(rounds) < 1:
@@ -107,10 +123,33 @@ class LMCleaner(Unlearner[Averaging]):
             return erasure.swept("Nothing was replayed or checked, as asked.")
         try:
             return erasure.replayed(replay, probe)
-        except NoClientAnswered as error:
+        except ClientsOffline as error:
             if request.epsilon or request.target.samples or not _can_sweep(responses, rounds):
                 raise FedUnlearnError(f"this erasure cannot be made from the log alone, and {error}") from None
             return erasure.swept(f"Nothing was replayed or checked: {error}", follow_up="owed")
+
+
+def _already_out(strategy: Averaging, grid: Grid, request: Request) -> Candidate:
+    """No logged round has the target. An earlier correction may have drawn on it, though, and so is not exact."""
+    log = strategy.log
+    clean = log.last_exact(log.rounds)
+    if clean == log.rounds or not (request.replay or request.epsilon):
+        guarantee: Guarantee = "exact" if clean == log.rounds else "approximate"
+        return Candidate(guarantee, details={"note": "No logged round has the target in it."})
+    # The correction that noise would have to cover is gone, so only running all of its rounds again can stand for it.
+    erasure = Erasure(strategy, grid, max(clean + 1, log.oldest))
+    candidate = erasure.replayed(log.rounds if request.epsilon else request.replay or 0)
+    if request.epsilon and candidate.guarantee != "exact":
+        raise FedUnlearnError(
+            "the target was corrected for earlier, and noise cannot be added now. Use --method retrain."
+        )
+    return candidate
+
+
+def _replayed(log: RoundLog, request: Request) -> range:
+    """The rounds that are run again if the first attempts pass."""
+    touched = log.rounds_of(request.target.clients or ())
+    return range(max(touched[0], log.rounds + 1 - _allowance(log, request)), log.rounds + 1) if touched else range(0)
 
 
 def _allowance(log: RoundLog, request: Request) -> int:

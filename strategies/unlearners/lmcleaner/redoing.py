@@ -32,7 +32,8 @@ def redo(strategy: Averaging, grid: Grid, client: str, rounds: Sequence[int]) ->
         reply = answers.usable[client]
         for number, weights, rows, loss in zip(reply.rounds, reply.weights, reply.rows, reply.losses, strict=True):
             stored = folder.store.stage("redone", number, {"update": weights - starts[number]}).artefact
-            replacements[number] = Replacement(client, Share(rows, loss), partial(_update, folder.store, stored))
+            update = partial(_update, folder.store, stored)
+            replacements[number] = Replacement(client, Share(rows, loss), update, calls.conditions(answers.usable))
     return replacements
 
 

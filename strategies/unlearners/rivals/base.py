@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -107,6 +107,9 @@ class Rival(Unlearner[Averaging]):
         if self.needs_leaver and len(request.target.whole_clients) != 1:
             return "it forgets one whole client."
         return "it needs a trained run with its whole round log." if log.oldest > 1 or not log.rounds else None
+
+    def asks(self, folder: RunFolder, request: Request) -> Mapping[str, range]:
+        return dict.fromkeys(folder.standing().eligible, range(0))
 
     def unlearn(self, strategy: Averaging, grid: Grid, request: Request) -> Candidate:
         lab = Lab(strategy, grid, request.target)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.utils import clip_grad_norm_, parameters_to_vector, vector_to_parameters
+from torch.nn.utils import clip_grad_norm_
 
 from fedunlearn.rules import weighted_mean
 from strategies.unlearners.rivals.base import Lab, Rival
@@ -46,14 +46,20 @@ def ascend(
     model: nn.Module, batches: Iterable[tuple[Tensor, Tensor]], own: Tensor, radius: float, lr: float, stop: float
 ) -> None:
     parameters = [p for p in model.parameters() if p.requires_grad]
-    centre, optimizer = parameters_to_vector(parameters).detach(), torch.optim.SGD(parameters, lr, momentum=0.9)
+    centre, optimizer = _flat(parameters), torch.optim.SGD(parameters, lr, momentum=0.9)
     for x, y in itertools.chain.from_iterable([batches] * EPOCHS):
         optimizer.zero_grad()
         (-F.cross_entropy(model(x), y)).backward()
         clip_grad_norm_(parameters, CLIP)
         optimizer.step()
-        away = parameters_to_vector(parameters).detach() - centre
+        away = _flat(parameters) - centre
         weights = centre + away * (radius / away.norm()).clamp(max=1)
-        vector_to_parameters(weights, parameters)
+        for parameter, values in zip(parameters, weights.split([p.numel() for p in parameters]), strict=True):
+            parameter.detach().copy_(values.view_as(parameter))
         if (weights - own).square().sum() > stop:
             return
+
+
+def _flat(parameters: Iterable[Tensor]) -> Tensor:
+    """Torch's own takes a view, which a channels-last weight does not have."""
+    return torch.cat([parameter.detach().reshape(-1) for parameter in parameters])

@@ -29,5 +29,5 @@ def test_it_is_learnt_and_still_predicted_after_a_client_is_forgotten(
     assert run.model_sha256 != before
     assert brief.data.classes == tuple(classes)
     table = files.read_inputs(path, brief.settings, brief.data)
-    truth = labels.encode(table, brief.data)
+    truth = labels.positions(table, brief.data)
     assert (run.predict(path).argmax(1) == truth)[-3000:].mean() > least

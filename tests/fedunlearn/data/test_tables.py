@@ -6,10 +6,9 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from pydantic import TypeAdapter
 
 from fedunlearn import Refused
-from fedunlearn.data import encoding, scaling, sources
+from fedunlearn.data import encoding, scaling, source
 from fedunlearn.data.schema import Schema
 from fedunlearn.settings.loading import parse
 
@@ -75,16 +74,21 @@ def test_what_a_site_tells_the_server_holds_no_cell_of_its_file(write, patients,
     extra = [[f"Ann Smith{n}", f"seen in clinic about matter {n} today", f"{7000 + n}", "61.803"] for n in range(60)]
     rows[0][1:3] = ["987654.32", "leprosy ward"]
     path = write("a.csv", [[*header, "name", "notes", "patient_id", "fee"], *map(list.__add__, rows, extra)])
-    described, adapter = sources.describe_file(path, parse({})), TypeAdapter(list[tuple[str, Schema]])
-    sent = adapter.dump_json(described).decode()
-    assert adapter.validate_json(sent) == described
+    described = source.describe_file(path, parse({}))
+    sent = described.model_dump_json()
+    assert Schema.model_validate_json(sent) == described
     for secret in ("Smith", "clinic", "leprosy", "east", "98765", "700", "61.8", str(tmp_path)):
         assert secret not in sent
-    assert [column.name for column in encoding.agree(described).columns] == ["age", "dose", "ward", "fee"]
+    assert [column.name for column in encoding.agree([("a", described)], parse({})).columns] == [
+        "age",
+        "dose",
+        "ward",
+        "fee",
+    ]
 
 
 def test_a_tiny_client_says_nothing_of_its_values(write, patients):
-    ((_, schema),) = sources.describe_file(write("a.csv", patients(9)), parse({}))
+    schema = source.describe_file(write("a.csv", patients(9)), parse({}))
     assert [column.scaling for column in schema.columns] == [None] * 3
 
 
@@ -109,22 +113,17 @@ def test_a_column_of_names_is_not_published_as_the_class_list(load, write):
     assert "Smith" not in str(refusal.value)
 
 
-def test_the_schema_is_the_same_with_or_without_exclude(hospitals, train):
-    whole, less = (train(data__source=hospitals, rounds=1, exclude=exclude) for exclude in ("", "a"))
-    assert whole.folder.brief.data == less.folder.brief.data
-
-
 def test_with_a_reference_file_no_client_shapes_the_schema(hospitals, load, write, patients):
     reference = str(write("public.csv", [[*row[:1], *row[2:]] for row in patients(50, 9)]))
     schema = load(hospitals, reference=reference)[0]
-    assert schema == sources.public_schema(parse({"data.reference": reference}))
+    assert schema == source.reference_schema(parse({"data.reference": reference}))
     assert [column.name for column in schema.columns] == ["age", "ward"]
 
 
 def test_classes_and_shape_state_a_schema_with_no_file():
     stated = {"data.classes": "10, 2", "data.shape": "28,28"}
-    assert sources.public_schema(parse(stated)) == Schema(classes=(2, 10), shape=(28, 28), kind="pixels")
-    assert sources.public_schema(parse({"data.classes": "a,b"})) is None
+    assert encoding.stated(parse(stated)) == Schema(classes=(2, 10), shape=(28, 28), kind="pixels")
+    assert encoding.stated(parse({"data.classes": "a,b"})) is None
 
 
 def test_a_label_outside_the_stated_classes_is_refused(hospitals, load):

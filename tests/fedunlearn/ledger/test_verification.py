@@ -2,11 +2,14 @@ import hashlib
 import json
 import os
 import shutil
+import sqlite3
+from contextlib import closing
 
 import pytest
 from cryptography.hazmat.primitives.serialization import load_pem_public_key
 
 import fedunlearn
+from fedunlearn.ledger.ask import Ask
 
 
 @pytest.fixture
@@ -72,6 +75,78 @@ def test_one_receipt_verifies_against_the_public_key_alone(run, train, cli, tmp_
     assert "this key" in cli("verify", file, "--public-key", train(rounds=1).path / "public-key.pem", code=1)
     file.write_text(json.dumps(receipt | {"target": {"clients": ["2"]}}))
     assert "edited" in cli("verify", file, "--public-key", key, code=1)
+
+
+def graft(old, new, *facts):
+    """Give a backup the later receipts, and these of the later ledger's facts."""
+    with closing(sqlite3.connect(old.folder.database.path)) as ledger, ledger:
+        ledger.execute("ATTACH ? AS new", (str(new.folder.database.path),))
+        ledger.execute("INSERT OR REPLACE INTO requests SELECT * FROM new.requests")
+        for name in facts:
+            ledger.execute("INSERT OR REPLACE INTO facts SELECT * FROM new.facts WHERE name = ?", (name,))
+
+
+@pytest.mark.parametrize("facts", [["head"], ["head", "seal"], ["head", "seal", "tallies"]])
+@pytest.mark.parametrize("more_rounds", [0, 2])
+def test_a_model_from_before_an_erasure_fails_under_the_later_receipts(
+    train, client_files, tmp_path, facts, more_rounds
+):
+    run = train(data__source=client_files("a", "b", "c"))
+    backup = fedunlearn.Run(shutil.copytree(run.path, tmp_path / "backup"))
+    run.forget("a", samples=[1, 2, 3], method="retrain")
+    for each in (run, backup):
+        fedunlearn.train(out=each.path, settings={"rounds": 8 + more_rounds})
+    graft(backup, run, *facts)
+    assert run.verify().ok and not backup.verify(run.path / "public-key.pem", run.verify().head).ok
+    with pytest.raises(fedunlearn.FedUnlearnError, match="is damaged"):  # or training would seal it anew
+        fedunlearn.train(out=backup.path, settings={"rounds": 12})
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        """UPDATE artefacts SET notes = replace(notes, '"exact": false', '"exact": true')""",
+        "UPDATE artefacts SET notes = replace(notes, '[0, 1, ', '[1, 0, ') WHERE key = 'schema'",
+        "DELETE FROM made_from WHERE source = 'client/4'",
+        "UPDATE made_from SET source = 'client/x' WHERE source = 'client/4' AND artefact = 'updates/3'",
+        "INSERT INTO held_artefacts SELECT * FROM artefacts",
+        "DELETE FROM facts WHERE name = 'seal'",
+        """UPDATE facts SET value = replace(value, '"rounds": 8', '"rounds": 9') WHERE name = 'served'""",
+    ],
+)
+def test_a_well_formed_edit_of_the_ledger_is_noticed(run, sql):
+    run.forget("1", replay=0)
+    run.folder.database.execute(sql)
+    assert "seal" in " ".join(run.verify().problems)
+
+
+def test_a_request_that_is_marked_as_applied_without_being_so_is_never_signed(run):
+    request = run.submit(Ask(clients=["1"], method="retrain"))
+    run.folder.requests.save(request.but(state="running", model_after=run.model_sha256))
+    with pytest.raises(fedunlearn.FedUnlearnError, match="was applied"):
+        run.wait(request.id)
+
+
+@pytest.mark.parametrize(
+    ("edit", "named"),
+    [
+        (lambda fields: fields["brief"]["settings"]["local"].update(lr=0.2), "local.lr"),
+        (lambda fields: fields["brief"]["settings"].update(exclude="2"), "exclude"),
+        (lambda fields: fields["clients"].pop(0), "clients"),
+        (lambda fields: fields.update(excluded_rows={"1": ["5"]}), "excluded_rows"),
+    ],
+)
+def test_an_edit_of_the_settings_is_named(run, edit, named):
+    edit(fields := json.loads((run.path / "run.json").read_text()))
+    (run.path / "run.json").write_text(json.dumps(fields))
+    assert f"run.json was edited: {named} " in " ".join(fedunlearn.Run(run.path).verify().problems)
+
+
+def test_a_run_cannot_shed_its_seal_by_passing_for_an_older_format(run):
+    run.forget("1", replay=0)
+    (run.path / "run.json").write_text(run.folder.manifest.model_copy(update={"format": 1}).model_dump_json())
+    run.folder.database.execute("DELETE FROM facts WHERE name = 'seal'")
+    assert "has no seal" in " ".join(fedunlearn.Run(run.path).verify().problems)
 
 
 def test_the_signing_key_can_be_kept_elsewhere(run, tmp_path, monkeypatch):

@@ -1,5 +1,7 @@
 """With tiny encoders saved to a folder, so that nothing is downloaded."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -75,6 +77,48 @@ def test_an_image_encoder_takes_images_of_any_size(train, tmp_path):
     run = train(model__name=located("hf:vit", tmp_path), rounds=1, data__limit=100)
     assert run.folder.brief.layout.size == 10 * (16 + 1)
     assert run.predict(np.zeros((3, 8, 8), np.float32)).shape == (3, 10)
+
+
+IMAGES = Schema(classes=(0, 1), shape=(3, 16, 16), kind="pixels")
+
+
+@pytest.fixture
+def vit(tmp_path):
+    """A classifier's checkpoint, which lacks the weights of the bare encoder's pooler."""
+
+    def vit(**recipe):
+        config = transformers.ViTConfig(image_size=16, patch_size=8, **SIZES)
+        transformers.ViTForImageClassification(config).save_pretrained(tmp_path / "vit")
+        (tmp_path / "vit" / "preprocessor_config.json").write_text(json.dumps({"size": 16} | recipe))
+        return f"hf:{tmp_path / 'vit'}"
+
+    return vit
+
+
+@pytest.mark.parametrize(
+    ("recipe", "version", "black_and_white"),
+    [
+        ({}, 2, [-1, 1]),
+        ({"do_normalize": False}, 2, [0, 1]),
+        ({"do_normalize": False, "do_rescale": False}, 2, [0, 255]),
+        ({"rescale_factor": 2 / 255, "image_mean": [1.0] * 3, "image_std": [4.0] * 3}, 2, [-0.25, 0.25]),
+        ({"do_normalize": False}, 1, [-1, 1]),  # as a format 1 run was trained
+    ],
+)
+def test_pixels_reach_an_encoder_as_its_own_recipe_says(vit, tmp_path, recipe, version, black_and_white):
+    encoder, seen = (
+        build(vit(**recipe), IMAGES.model_copy(update={"encoder_version": version}), tmp_path, 0).encoder,
+        [],
+    )
+    encoder.body.register_forward_pre_hook(lambda _, __, given: seen.append(given["pixel_values"]), with_kwargs=True)
+    encoder(torch.stack([torch.zeros(3, 16, 16), torch.ones(3, 16, 16)]))
+    assert seen[0].mean((1, 2, 3)).tolist() == pytest.approx(black_and_white, abs=1e-4)
+
+
+def test_weights_that_a_checkpoint_lacks_lock_out_no_other_processor(vit, train, cli):
+    run = train(model__name=vit(), rounds=1, data__limit=100)
+    arguments = ("forget", run.path, "--client", "1", "--method", "retrain", "--json")
+    assert cli(*arguments, env={"ATEN_CPU_CAPABILITY": "default"})["state"] == "done"
 
 
 def test_an_encoder_that_does_not_suit_is_refused(bert, tmp_path):

@@ -39,7 +39,7 @@ def kill(writes, path, settings):
     assert process.exitcode == -signal.SIGKILL
 
 
-@pytest.mark.parametrize(("writes", "most_slices"), [(16, 27), (42, 8)], ids=["among teachers", "among students"])
+@pytest.mark.parametrize(("writes", "most_slices"), [(17, 27), (43, 8)], ids=["among teachers", "among students"])
 def test_a_killed_run_resumes_from_its_checkpoints(
     purge_settings, copy, tensors_on_disk, tmp_path, monkeypatch, writes, most_slices
 ):
@@ -51,7 +51,7 @@ def test_a_killed_run_resumes_from_its_checkpoints(
     assert run.model_sha256 == unbroken.model_sha256 and tensors_on_disk(run) == tensors_on_disk(unbroken)
 
 
-@pytest.mark.parametrize("writes", [1, 6], ids=["at the teacher", "at the student"])
+@pytest.mark.parametrize("writes", [2, 7], ids=["at the teacher", "at the student"])
 def test_a_killed_request_is_finished_once_and_serves_nothing_of_its_target_meanwhile(
     copy, ids, without, tensors_on_disk, writes
 ):
@@ -106,14 +106,14 @@ def test_a_class_needs_every_teacher_and_changes_nothing_without_one(copy, offli
 
 
 def test_rows_that_a_site_does_not_know_void_the_request_even_once_some_were_left_out(
-    copy, ids, without, tensors_on_disk, monkeypatch
+    copy, ids, without, tensors_on_disk, monkeypatch, as_deployed
 ):
     run, fresh = copy(), without(rows={"1": ids["1"][:1]})
     good = run.submit(Ask(clients=["1"], samples=ids["1"][:1]))
     # As in a deployment, where only the site can tell.
     target = Target(clients=["1"], samples=[ids["1"][5], "no such row"])
     bad = run.folder.requests.save(Request(run=good.run, target=target, method="purge", guarantee="exact"))
-    run.folder.amend(deployed=True)
+    as_deployed(run)
     real = Lesson.__call__
 
     def serve():

@@ -1,0 +1,103 @@
+"""A source in which each client has a file or folder of its own, or a Dataset from the user's function."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+
+from fedunlearn.data import encoding, files, folders, labels
+from fedunlearn.data.functions import read_function
+from fedunlearn.data.holding import FileHolding, describe_at_start
+from fedunlearn.data.omitted import NOTHING, Omitted
+from fedunlearn.data.rows import Rows
+from fedunlearn.data.schema import Schema
+from fedunlearn.data.settings import is_function
+from fedunlearn.data.source import State, Survey, omitted_at_start, reference_schema, test_file
+from fedunlearn.data.table import Contents, Table
+from fedunlearn.errors import Refused
+from fedunlearn.settings.definition import Settings, comma_list
+
+
+def read_holding(path: Path, settings: Settings, schema: Schema, state: Path | None, omitted: Omitted) -> FileHolding:
+    """A client's own file or folder."""
+    stamp = files.stamp(path)
+    return FileHolding.of(files.read(path, settings.data), settings, schema, state, omitted, stamp)
+
+
+class ClientFiles:
+    def __init__(self, settings: Settings, home: Path | None = None) -> None:
+        self._settings, self._home = settings, home
+        self._paths: dict[str, Path] = {}
+
+    def survey(self, excluded_rows: Mapping[str, Sequence[str]] | None = None) -> Survey:
+        settings, data, excluded_rows = self._settings, self._settings.data, excluded_rows or {}
+        clients = list(map(str, range(data.clients)) if is_function(data.source) else self._listing())
+        if not clients:
+            raise Refused(f"{data.source} holds no data: {files.FORMATS}.")
+        stamps = {client: self.stamp(client) for client in clients}
+        parties, excluded = {client: self._read(client) for client in clients}, comma_list(settings.exclude)
+        kept = {client: own for client, own in parties.items() if client not in excluded} or parties
+        schema, test_classes = reference_schema(settings), encoding.classes_of([self._test], settings)
+        descriptions, all_classes = {}, schema.classes if schema else ()
+        if schema is None:
+            descriptions = {
+                client: describe_at_start(own.rows, own.test, settings, excluded_rows.get(client, ()))
+                for client, own in kept.items()
+            }
+            tables = [table for own in parties.values() for table in (own.rows, own.test)]
+            all_classes = labels.class_list([*encoding.classes_of(tables, settings), *test_classes])
+            origins = ((kept[client].rows.origin, described) for client, described in descriptions.items())
+            schema = encoding.agree(origins, settings, test_classes, all_classes)
+        self.test(schema)
+        registers, empty = {}, []
+        for client, own in kept.items():
+            omitted = omitted_at_start(settings, schema, excluded_rows.get(client, ()))
+            holding = FileHolding.of(own, settings, schema, None, omitted, stamps[client])
+            registers[client] = holding.register
+            empty += [] if holding.train or omitted.rows else [client]
+        return Survey(schema, clients, empty, all_classes, test_classes, descriptions, registers)
+
+    def holding(
+        self, client: str, schema: Schema, state: Path | None = None, omitted: Omitted = NOTHING
+    ) -> FileHolding:
+        stamp = self.stamp(client)
+        return FileHolding.of(self._read(client), self._settings, schema, state, omitted, stamp)
+
+    def stamp(self, client: str) -> str:
+        return files.stamp(path) if (path := self._path(client)) else ""
+
+    def describe_whole(self, schema: Schema, omitted: Mapping[str, Omitted], state: State) -> None:
+        return None
+
+    def test(self, schema: Schema) -> Rows | None:
+        return encoding.encode(self._test, schema) if self._test else None
+
+    def transfer(self, schema: Schema) -> None:
+        return None  # rows are never drawn from a client's file
+
+    def _read(self, client: str) -> Contents:
+        data = self._settings.data
+        if is_function(data.source):
+            return read_function(data.source, self._home, self._settings.seed, client)
+        if not (path := self._path(client)):
+            raise Refused(f'{data.source} has no file for client "{client}".')
+        return files.read(path, data)
+
+    def _path(self, client: str) -> Path | None:
+        """Files come and go while a run is served."""
+        if is_function(self._settings.data.source):
+            return None
+        known = self._paths.get(client)
+        return known if known and known.exists() else self._listing().get(client)
+
+    def _listing(self) -> dict[str, Path]:
+        settings, folder = self._settings, Path(self._settings.data.source)
+        servers = {
+            Path(n).resolve() for n in (settings.data.test, settings.data.reference, settings.purge.transfer) if n
+        }
+        paths = folders.clients(folder).items() if folder.is_dir() else ()
+        self._paths = {name: path for name, path in paths if path.resolve() not in servers}
+        return self._paths
+
+    @cached_property
+    def _test(self) -> Table | None:
+        return test_file(self._settings, self._home)

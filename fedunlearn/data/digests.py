@@ -1,0 +1,107 @@
+"""What each row of a file says, as numbers that depend on neither the schema nor the way the file was saved."""
+
+import contextlib
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fedunlearn import draws
+from fedunlearn.data import categories, labels
+from fedunlearn.data.numbers import MISSING
+from fedunlearn.data.schema import Label, plain
+from fedunlearn.data.table import Columns, Pictures, Table
+from fedunlearn.draws import Keys
+
+PARTS, INPUT_BITS = 12, 48
+LABEL_SHIFT = np.uint64(INPUT_BITS)
+FEW_VALUES = 64
+"""An array with no more values in a row than this is taken cell by cell, as a table is."""
+
+
+@dataclass(frozen=True)
+class Digests:
+    whole: Keys
+    """Equal where two rows' inputs and labels are."""
+    sketches: Keys
+    """A few bits for each part of the inputs, under 16 for the label. They tell an edited row from another row."""
+    parts: int
+
+    @classmethod
+    def of(cls, table: Table, x: Tensor, columns: Sequence[str]) -> "Digests":
+        """`x` is the table as the model receives it. Only the named columns count."""
+        parts, count = np.zeros((PARTS, len(table)), np.uint64), 0
+        for count, cells in enumerate(_cells(table, x, columns) if len(table) else (), 1):
+            parts[(count - 1) % PARTS] = draws.mix(parts[(count - 1) % PARTS] ^ cells)
+        names, which = labels.distinct(table) if len(table) else ([], np.empty(0, np.intp))
+        whole, sketches = _label_hashes(names)[which], label_tags(names)[which] << LABEL_SHIFT
+        for number, part in enumerate(parts[:count]):
+            whole = draws.mix(whole ^ part)
+            bits = INPUT_BITS // min(count, PARTS)
+            sketches |= (part % np.uint64(2**bits)) << np.uint64(number * bits)
+        return cls(whole, sketches, min(count, PARTS))
+
+
+def alike(ours: Keys, theirs: Keys, parts: int) -> NDArray[np.bool_]:
+    """Whether each two sketches agree in at least half of their parts.
+
+    >>> alike(np.uint64([0x1_0002_0003] * 2), np.uint64([0x9_0002_0003, 0x9_0009_0003]), parts=3).tolist()
+    [True, False]
+    """
+    bits = INPUT_BITS // max(parts, 1)
+    same = ((ours ^ theirs)[:, None] >> np.arange(0, parts * bits, bits, dtype=np.uint64)) % np.uint64(2**bits) == 0
+    return np.asarray(2 * same.sum(1) >= parts)
+
+
+def label_tags(names: Iterable[Label]) -> Keys:
+    """The bits that stand for each label in a sketch."""
+    return _label_hashes(names) >> LABEL_SHIFT
+
+
+def _label_hashes(names: Iterable[Label]) -> Keys:
+    return draws.keys_for(map(str, names))
+
+
+def _cells(table: Table, x: Tensor, columns: Sequence[str]) -> Iterator[Keys]:
+    if isinstance(table.x, Columns):
+        for name in columns:
+            cells = table.x.by_name.get(plain(name))
+            yield np.zeros(len(table), np.uint64) if cells is None else _column(cells)
+    elif isinstance(table.x, Pictures):
+        yield _hashes(file if isinstance(file, bytes) else file.read_bytes() for file in table.x.files)
+    elif x[0].numel() <= FEW_VALUES:
+        yield from map(_bits, x.reshape(len(x), -1).numpy().T)
+    else:
+        yield _hashes(row.data for row in x.contiguous().numpy())
+
+
+def _column(cells: pa.ChunkedArray) -> Keys:
+    """One file may hold as text what another holds as a number."""
+    if pa.types.is_floating(cells.type):
+        return _bits(cells.to_numpy())
+    coded = cells.fill_null("").combine_chunks().dictionary_encode()
+    names = [categories.canonical(name) for name in coded.dictionary.to_pylist()]
+    values = np.array([_number(name) for name in names])
+    words = np.isnan(values) & np.array([name not in MISSING for name in names], bool)
+    return np.asarray(np.where(words, draws.keys_for(names), _bits(values))[coded.indices.to_numpy()])
+
+
+def _number(name: str) -> float:
+    with contextlib.suppress(ValueError):
+        return float(name)
+    return np.nan
+
+
+def _bits(values: NDArray[np.number]) -> Keys:
+    """A model receives float32, so a number is the same for as long as that is."""
+    with np.errstate(over="ignore"):
+        rounded = values.astype(np.float32) + np.float32(0)  # the sum turns -0 into 0
+    return draws.mix(np.where(np.isnan(rounded), np.float32("nan"), rounded).view(np.uint32) + np.uint64(1))
+
+
+def _hashes(rows: Iterable[bytes | memoryview]) -> Keys:
+    return np.frombuffer(b"".join(hashlib.sha256(row).digest()[:8] for row in rows), "<u8")

@@ -1,0 +1,14 @@
+"""What a client must leave out."""
+
+from pydantic import BaseModel
+
+
+class Omitted(BaseModel, frozen=True):
+    """It comes with every task, so a restart cannot lose it."""
+
+    rows: tuple[str, ...] = ()
+    classes: tuple[int, ...] = ()
+    """Positions in the class list."""
+
+
+NOTHING = Omitted()

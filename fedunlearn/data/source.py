@@ -1,0 +1,83 @@
+"""What every source of clients' data gives."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from fedunlearn.data import encoding, files
+from fedunlearn.data.functions import read_function
+from fedunlearn.data.holding import Holding, describe_at_start
+from fedunlearn.data.omitted import NOTHING, Omitted
+from fedunlearn.data.register import Register
+from fedunlearn.data.rows import Rows
+from fedunlearn.data.schema import Label, Schema
+from fedunlearn.data.settings import is_function
+from fedunlearn.data.table import Table
+from fedunlearn.settings.definition import Settings, comma_list
+
+State = Callable[[str], Path]
+"""Each client's own folder."""
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What is learnt of the data at the start of a run."""
+
+    schema: Schema
+    """It owes nothing to what the `exclude` settings name."""
+    clients: list[str]
+    empty: list[str]
+    all_classes: tuple[Label, ...] = ()
+    """With the labels that only the excluded have."""
+    test_classes: tuple[Label, ...] = ()
+    descriptions: Mapping[str, Schema] = field(default_factory=dict)
+    """What each client said of its own rows, where each has its own."""
+    registers: Mapping[str, Register] = field(default_factory=dict)
+
+
+class Source(Protocol):
+    def survey(self, excluded_rows: Mapping[str, Sequence[str]] | None = None) -> Survey:
+        """Read everything once, so that bad data is refused before a run is made."""
+
+    def holding(self, client: str, schema: Schema, state: Path | None = None, omitted: Omitted = NOTHING) -> Holding:
+        """`state` is the client's own folder, once there is a run."""
+
+    def stamp(self, client: str) -> str:
+        """It changes when the client's file does. It is empty where that cannot be told."""
+
+    def describe_whole(self, schema: Schema, omitted: Mapping[str, Omitted], state: State) -> Schema | None:
+        """A description of these clients' rows together; none where each describes its own."""
+
+    def test(self, schema: Schema) -> Rows | None:
+        """The server's test rows; none where each client holds out its own."""
+
+    def transfer(self, schema: Schema) -> Rows | None:
+        """The share of a split source that is set aside for a `purge` run with no transfer file."""
+
+
+def describe_file(path: Path, settings: Settings, excluded_rows: Sequence[str] = ()) -> Schema:
+    """All that a site tells the server about its data, for `encoding.agree`."""
+    contents = files.read(path, settings.data)
+    return describe_at_start(contents.rows, contents.test, settings, excluded_rows)
+
+
+def reference_schema(settings: Settings) -> Schema | None:
+    """The schema, where a public sample gives it."""
+    if not settings.data.reference:
+        return None
+    path = Path(settings.data.reference)
+    return encoding.agree([(path.name, describe_file(path, settings))], settings)
+
+
+def test_file(settings: Settings, home: Path | None = None) -> Table | None:
+    name = settings.data.test
+    if not name:
+        return None
+    if is_function(name):
+        return read_function(name, home, settings.seed).rows
+    return files.read_test(name, settings.data)
+
+
+def omitted_at_start(settings: Settings, schema: Schema, rows: Collection[str]) -> Omitted:
+    return Omitted(rows=tuple(rows), classes=schema.positions(comma_list(settings.exclude_classes)))

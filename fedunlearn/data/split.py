@@ -1,0 +1,219 @@
+"""Sources in which one data set holds every client's rows: dealt out at random, or by a column that names owners."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedunlearn import draws
+from fedunlearn.data import encoding, files, labels, partition
+from fedunlearn.data.holding import FileHolding, Holding
+from fedunlearn.data.omitted import NOTHING, Omitted
+from fedunlearn.data.rows import Rows
+from fedunlearn.data.schema import Label, Schema
+from fedunlearn.data.source import State, Survey, omitted_at_start, reference_schema, test_file
+from fedunlearn.data.table import Columns, Contents, Table
+from fedunlearn.errors import Refused
+from fedunlearn.settings.definition import Settings, comma_list
+
+SURVEYED_AT_ONCE = 2048
+Positions = NDArray[np.intp]
+
+
+@dataclass(frozen=True)
+class Deal:
+    test: Positions
+    transfer: Positions
+    clients: dict[str, Positions]
+
+
+class Split:
+    """Test rows are set aside first, and the rest is dealt to clients "0", "1", ... The source must not change."""
+
+    def __init__(self, settings: Settings, home: Path | None) -> None:
+        self._stamp, contents = files.stamp(settings.data.source), files.read(settings.data.source, settings.data)
+        self._settings, self._whole = settings, contents.rows.first(settings.data.limit)
+        self._unused_ids = contents.rows.ids[len(self._whole) :]
+        self._given_test = test_file(settings, home) or contents.test
+        self._encoded: tuple[Schema, Rows] | None = None
+
+    def survey(self, excluded_rows: Mapping[str, Sequence[str]] | None = None) -> Survey:
+        deal = self._deal
+        survey, kept = self._surveyed(
+            deal.clients, self._whole.take(np.append(deal.test, deal.transfer)), excluded_rows
+        )
+        schema = survey.schema.model_copy(update={"source_sha256": self._sha256})
+        self.test(schema)
+        for start in range(0, len(kept), SURVEYED_AT_ONCE):
+            self._listed(kept[start : start + SURVEYED_AT_ONCE], schema)
+        return replace(survey, schema=schema)
+
+    def holding(self, client: str, schema: Schema, state: Path | None = None, omitted: Omitted = NOTHING) -> Holding:
+        self._require_unchanged(schema)
+        own = self._deal.clients[client]
+        rows, set_aside = self._rows(own, schema), self._set_aside
+        if (unlisted := rows.y.numpy() < 0).any():
+            labels.refuse_unlisted(self._whole.take(own), unlisted & ~np.isin(rows.ids, omitted.rows), schema)
+            rows, set_aside = rows.take(~unlisted), np.append(set_aside, rows.keys[unlisted])
+        return Holding(rows, rows.take(np.arange(0)), set_aside)
+
+    def stamp(self, client: str) -> str:
+        return ""
+
+    def describe_whole(self, schema: Schema, omitted: Mapping[str, Omitted], state: State) -> Schema:
+        self._require_unchanged(schema)
+        labelled = self._kept(self._deal.clients, {client: own.rows for client, own in omitted.items()})
+        erased = {position for own in omitted.values() for position in own.classes}
+        inputs = labelled & ~labels.among(self._whole, [str(schema.classes[position]) for position in erased])
+        return self._describe(inputs, labelled)
+
+    def test(self, schema: Schema) -> Rows | None:
+        if self._given_test:
+            return encoding.encode(self._given_test, schema)
+        self._require_unchanged(schema)
+        return self._listed(self._deal.test, schema) or None
+
+    def transfer(self, schema: Schema) -> Rows | None:
+        self._require_unchanged(schema)
+        return self._rows(self._deal.transfer, schema) or None
+
+    @cached_property
+    def _deal(self) -> Deal:
+        settings, data, pool = self._settings, self._settings.data, np.arange(len(self._whole))
+        rng, transfer = draws.generator(settings.seed, "split"), pool[:0]
+        test, pool = _set_aside(pool, data.test_share, rng) if not self._given_test else (pool[:0], pool)
+        if settings.strategy == "purge" and not settings.purge.transfer and not data.owner_column:
+            transfer, pool = _set_aside(pool, settings.purge.transfer_share, rng)
+        return Deal(test, transfer, partition.deal(self._whole, pool, data, rng))
+
+    @cached_property
+    def _set_aside(self) -> draws.Keys:
+        return draws.keys_for([*self._whole.ids[self._deal.test], *self._unused_ids])
+
+    @cached_property
+    def _sha256(self) -> str:
+        digest = hashlib.sha256()
+        for chunk in self._whole.chunks():
+            digest.update(chunk)
+        return digest.hexdigest()
+
+    def _require_unchanged(self, schema: Schema) -> None:
+        if schema.source_sha256 != self._sha256:
+            raise Refused(
+                f"{self._whole.origin} has changed since training, so it would be split differently. "
+                "Put the original file back."
+            )
+
+    def _surveyed(
+        self, parts: Mapping[str, Positions], servers: Table | None, excluded_rows: Mapping[str, Sequence[str]] | None
+    ) -> tuple[Survey, Positions]:
+        """And the rows that are not excluded. `servers` are the rows that belong to no client."""
+        settings, excluded = self._settings, comma_list(self._settings.exclude)
+        staying = [client for client in parts if client not in excluded] or list(parts)
+        kept = self._kept(parts, {client: (excluded_rows or {}).get(client, ()) for client in staying})
+        schema, empty = reference_schema(settings), [client for client, rows in parts.items() if not len(rows)]
+        if schema:
+            return Survey(schema, list(parts), empty, schema.classes), np.flatnonzero(kept)
+        all_classes = encoding.classes_of([self._whole, self._given_test], settings)
+        described = self._describe(kept & ~labels.among(self._whole, comma_list(settings.exclude_classes)), kept)
+        schema = encoding.agree([(self._whole.origin, described)], settings, (), all_classes)
+        return Survey(schema, list(parts), empty, all_classes, self._servers_classes(servers)), np.flatnonzero(kept)
+
+    def _servers_classes(self, servers: Table | None) -> tuple[Label, ...]:
+        return labels.class_list(v for table in (servers, self._given_test) if table for v in labels.distinct(table)[0])
+
+    def _kept(self, parts: Mapping[str, Positions], omitted: Mapping[str, Sequence[str]]) -> NDArray[np.bool_]:
+        """The server's rows, and those of the clients in `omitted` but for the ids that it lists."""
+        kept = np.ones(len(self._whole), bool)
+        for client, rows in parts.items():
+            if client not in omitted or omitted[client]:
+                kept[rows] = client in omitted and ~np.isin(self._whole.ids[rows], omitted[client])
+        return kept
+
+    def _describe(self, inputs: NDArray[np.bool_], labelled: NDArray[np.bool_]) -> Schema:
+        whole = self._whole.without_values()
+        return encoding.describe(whole.only(inputs), self._settings, [whole.only(labelled), self._given_test])
+
+    def _listed(self, rows: Positions, schema: Schema) -> Rows:
+        encoded = self._rows(rows, schema)
+        if (unlisted := encoded.y.numpy() < 0).any():
+            labels.refuse_unlisted(self._whole.take(rows), unlisted, schema)
+        return encoded
+
+    def _rows(self, rows: Positions, schema: Schema) -> Rows:
+        """A label that is not in the class list is -1."""
+        if not isinstance(self._whole.x, Columns):
+            return encoding.encode(self._whole.take(rows), schema, any_label=True)
+        if not self._encoded or self._encoded[0] != schema:  # each column has a fixed cost, too high per client
+            self._encoded = schema, encoding.encode(self._whole, schema, any_label=True)
+        return self._encoded[1].take(rows)
+
+
+class Pooled(Split):
+    """Each owner's rows are as a file of its own, so that they can change, or be deleted, with no effect on another's.
+
+    A format 1 run set its test rows aside first. Its schema has the source's hash, and it goes on as it began.
+    """
+
+    def __init__(self, settings: Settings, home: Path | None) -> None:
+        super().__init__(settings, home)
+        self._home = home
+        self._newer: Pooled | None = None
+        self._owned = partition.by_owner(self._whole, np.arange(len(self._whole)), settings.data)
+
+    def survey(self, excluded_rows: Mapping[str, Sequence[str]] | None = None) -> Survey:
+        survey, excluded = self._surveyed(self._owned, None, excluded_rows)[0], comma_list(self._settings.exclude)
+        self.test(survey.schema)
+        registers, empty = {}, []
+        for client in (client for client in survey.clients if client not in excluded):
+            omitted = omitted_at_start(self._settings, survey.schema, (excluded_rows or {}).get(client, ()))
+            holding = self._own(client, survey.schema, None, omitted)
+            registers[client] = holding.register
+            empty += [] if holding.train or omitted.rows else [client]
+        return replace(survey, empty=empty, registers=registers)
+
+    def holding(self, client: str, schema: Schema, state: Path | None = None, omitted: Omitted = NOTHING) -> Holding:
+        if schema.source_sha256:
+            return super().holding(client, schema, state, omitted)
+        return self._now()._own(client, schema, state, omitted)
+
+    def stamp(self, client: str) -> str:
+        return files.stamp(self._settings.data.source)
+
+    def describe_whole(self, schema: Schema, omitted: Mapping[str, Omitted], state: State) -> Schema:
+        if schema.source_sha256:
+            return super().describe_whole(schema, omitted, state)
+        now = self._now()
+        inputs, labelled = np.zeros((2, len(now._whole)), bool)
+        for client, own in omitted.items():
+            shown = now._own(client, schema, state(client), own).shown()
+            inputs[now._owned[client]], labelled[now._owned[client]] = shown
+        return now._describe(inputs, labelled)
+
+    def test(self, schema: Schema) -> Rows | None:
+        return super().test(schema) if schema.source_sha256 or self._given_test else None
+
+    def transfer(self, schema: Schema) -> None:
+        return None  # every row is a client's
+
+    def _now(self) -> "Pooled":
+        """The source as its file now is."""
+        if (self._newer or self)._stamp != self.stamp(""):
+            self._newer = Pooled(self._settings, self._home)
+        return self._newer or self
+
+    def _own(self, client: str, schema: Schema, state: Path | None, omitted: Omitted) -> FileHolding:
+        if client not in self._owned:
+            raise Refused(f'{self._whole.origin} has no rows of client "{client}".')
+        rows = self._owned[client]
+        contents = Contents(self._whole.take(rows), self._whole.take(rows[:0]) if self._given_test else None)
+        return FileHolding.of(contents, self._settings, schema, state, omitted, self._stamp, self._rows(rows, schema))
+
+
+def _set_aside(rows: Positions, share: float, rng: np.random.Generator) -> tuple[Positions, ...]:
+    aside = rng.permutation(len(rows)) < round(share * len(rows))
+    return rows[aside], rows[~aside]

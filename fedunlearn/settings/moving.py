@@ -1,0 +1,36 @@
+"""Finding a run's data and code again after its project has been moved or copied."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from fedunlearn.settings.definition import Settings, comma_list
+from fedunlearn.settings.loading import Experiment, parse, with_paths
+
+
+def follow(experiment: Experiment, old: Path, new: Path) -> Experiment:
+    """For a run folder that went from `old` to `new`. What lies beside it as it lay before came along.
+
+    That counts even where the original is still there, so that a copy of a project reads its own files.
+    """
+
+    def beside(path: Path) -> Path:
+        return Path(os.path.normpath(new / os.path.relpath(path, old)))
+
+    settings = parse(with_paths(experiment.settings, lambda path: beside(path) if beside(path).exists() else path))
+    home = beside(experiment.home)
+    with_data = settings != experiment.settings and home.is_dir() and not _has_code(experiment.home, settings)
+    return Experiment(settings, home if with_data or _has_code(home, settings) else experiment.home)
+
+
+def _has_code(home: Path, settings: Settings) -> bool:
+    return any((home / module).is_dir() or (home / f"{module}.py").is_file() for module in _modules(settings))
+
+
+def _modules(settings: Settings) -> Iterator[str]:
+    """The top-level modules that `module:function` names start from."""
+    teachers = (item.rpartition("=")[2].strip() for item in comma_list(settings.purge.teacher_models))
+    data, local = settings.data, settings.local
+    for name in (settings.model.name, data.source, data.test, local.loss, local.train, *teachers):
+        if (module := name.partition(":")[0].partition(".")[0]).isidentifier() and ":" in name:
+            yield module

@@ -1,0 +1,68 @@
+"""What limits a receipt's guarantee, whichever method gave it, in sentences that a stranger can read."""
+
+from collections.abc import Collection, Iterator, Sequence
+
+from fedunlearn.ledger.conditions import Conditions
+from fedunlearn.ledger.folder import RunFolder
+from fedunlearn.ledger.request import Guarantee, Request
+
+SCHEMA_UNKNOWN = (
+    "The schema could not be agreed again, so the class list and the scaling of inputs may still owe something to the "
+    "target. `--method retrain` removes that."
+)
+INPUTS_STAY = (
+    "The scaling or shape of the model's inputs was agreed with the erased data, and would be another without it. It "
+    "stays until `--method retrain`."
+)
+OUTPUTS_STAY = (
+    "The model keeps an output for each label that only the erased data had, without its name. It stays until "
+    "`--method retrain`."
+)
+ROW_HASHES = (
+    "The client keeps an encrypted hash of each erased row, by which it leaves that row out however its file changes."
+)
+UNRECORDED = (
+    "Nothing of the target went in, but the processor and the version of torch were not recorded for part of the "
+    "model. Training on others may give other bytes."
+)
+WRAPPED = "The app's own clients did the work. This is exact only if they keep no state and seed their own randomness."
+
+
+def of_erasure(folder: RunFolder, batch: Sequence[Request], guarantee: Guarantee, found: Conditions) -> Iterator[str]:
+    """`found` are the conditions of the model that is now served, with the machines of the one before."""
+    standing, target = folder.standing(), batch[0].target
+    if guarantee == "exact" and folder.manifest.wrapped:
+        yield WRAPPED
+    if guarantee == "exact" and not found.recorded:
+        yield UNRECORDED
+    elif guarantee == "exact" and len(found.machines) > 1:
+        yield (
+            "Nothing of the target went in, but this run has been computed on more than one kind of processor or "
+            f"version of torch ({'; '.join(sorted(found.machines))}). Training on any one of them may give other bytes."
+        )
+    if absent := found.absent & standing.retained:
+        yield f"Some of training went on without {names(absent)}, who had been picked for it but did not answer."
+    for client, rows in sorted(found.changed.items()):
+        yield f'Client "{client}" worked with its file as it is now, in which {rows} of its rows are edited or missing.'
+    ours = {request.id for request in batch}
+    if owed := [r.id for r in standing.so_far.erasures if r.state != "done" and r.id not in ours]:
+        yield f"What request {', '.join(owed)} names was barred from this work too, but is not yet erased."
+    if target.samples and not folder.brief.data.source_sha256:
+        yield ROW_HASHES
+    if target.label and folder.brief.data.positions([target.label]):
+        yield f'The class "{target.label}" keeps its name and its output in the model, which nothing has trained.'
+
+
+def of_other_files(count: int) -> list[str]:
+    return [f"The run folder holds {count} file(s) that FedUnlearn did not put there. They were left alone."] * bool(
+        count
+    )
+
+
+def names(clients: Collection[str]) -> str:
+    """
+    >>> names(["b", "a"]), names(list("abcdefghijkl"))[-20:]
+    ('clients "a", "b"', ' "i", "j" and 2 more')
+    """
+    shown, more = ", ".join(f'"{client}"' for client in sorted(clients)[:10]), len(clients) - 10
+    return f"client{'s' * (len(clients) > 1)} {shown}" + f" and {more} more" * (more > 0)
