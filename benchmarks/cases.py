@@ -19,6 +19,15 @@ ADAPTERS = {
     "local.batch-size": 16,
 }
 MANY = {"data.limit": 30000, "data.clients": 100, "fraction": 0.1, "rounds": 200}
+CONVERGED = {
+    "data.limit": 2400,
+    "data.clients": 8,
+    "data.alpha": 100,
+    "rounds": 50,
+    "local.lr": 0.15,
+    "local.epochs": 4,
+}
+DEVICES = {"data.limit": 10000, "data.clients": 100, "local.lr": 0.2, "local.epochs": 2}
 # The experiment file, the name in the data folder, and any other settings.
 CASES = {
     "digits": ("digits-backdoor.toml", None, {}),
@@ -35,7 +44,11 @@ CASES = {
     "ag-news-adapters": ("ag-news.toml", "ag-news-7600.csv", ADAM | ADAPTERS),
     "mnist-many": (None, "mnist.npz", MANY),
     "mnist-skewed": (None, "mnist.npz", {"data.limit": 12000, "data.alpha": 0.1}),
-    "mnist-lopsided": (None, "mnist.npz", {"data.limit": 12000}),  # dealt out by forgetting.py
+    # forgetting.py deals the rows of these out itself.
+    "mnist-lopsided": (None, "mnist.npz", {"data.limit": 12000}),
+    "converged": (None, "mnist.npz", CONVERGED),
+    "devices": (None, "mnist.npz", DEVICES | {"rounds": 80, "fraction": 0.3}),
+    "crowd": (None, "mnist.npz", DEVICES),
 }
 
 

@@ -1,7 +1,7 @@
-"""A server and three sites on one machine, over TLS: the time that things take, and how well a site is forgotten.
+"""A server and its sites on one machine, over TLS: the time that things take, and how well a site is forgotten.
 
     python benchmarks/deployed.py speed
-    python benchmarks/deployed.py forgetting [--seeds 3]
+    python benchmarks/deployed.py forgetting [--seeds 3] [--sites 9]
 
 Needs nginx. As root, each machine gets a network namespace of its own.
 """
@@ -9,6 +9,7 @@ Needs nginx. As root, each machine gets a network namespace of its own.
 import argparse
 import os
 import statistics
+import string
 import tempfile
 import time
 from contextlib import contextmanager
@@ -19,7 +20,7 @@ from tests.deployment import digits
 from tests.deployment.cluster import running
 
 SITES = ("a", "b", "c")
-ROUNDS = 16
+ROUNDS = 30
 LARGE = """
 from torch import nn
 
@@ -29,13 +30,13 @@ def make():
 
 
 @contextmanager
-def deployed(settings):
+def deployed(settings, sites=SITES):
     with tempfile.TemporaryDirectory() as scratch, running(Path(scratch)) as cluster:
         (cluster.root / "large.py").write_text(LARGE)
-        test = digits.deal(cluster.root / "data", SITES, backdoor="c", seed=settings.get("seed", 0))
-        cluster.init(SITES, **settings)
+        test = digits.deal(cluster.root / "data", sites, backdoor="c", seed=settings.get("seed", 0))
+        cluster.init(sites, **settings)
         cluster.start_server()
-        for site in SITES:
+        for site in sites:
             cluster.start_site(site)
         yield cluster, test
 
@@ -85,30 +86,32 @@ def timings():
             print(f"  from killing and starting the server to the next round: {seconds(next_round, cluster):.1f} s")
 
 
-def forgetting(seed):
+def forgetting(seed, sites):
     """The request comes after the last round, so that further training has no part in the result."""
     settings = {"seed": seed, "rounds": ROUNDS, **digits.LOCAL}
-    with deployed(settings) as (cluster, test):
+    with deployed(settings, string.ascii_lowercase[:sites]) as (cluster, test):
         cluster.until(lambda: cluster.events("server", "waiting"))
         run = fedunlearn.Run(cluster.folder / "run")
         models = {"before": run.model()}
         receipt = cluster.service(lambda service: service.forget("c"))
         models["after"] = run.model()
-        settings |= {"data.source": "data", "exclude": "c"}
-        models["retrained"] = fedunlearn.train(out=cluster.root / "again", settings=settings, home=cluster.root).model()
+        retraining = cluster.service(lambda service: service.forget("c", method="retrain"))
+        models["retrained"] = run.model()
     scores = (
         f"{n} {digits.backdoor_success(m, *test):.1%} / {digits.accuracy(m, *test):.1%}" for n, m in models.items()
     )
-    print(f"seed {seed}, backdoor / accuracy: {', '.join(scores)}; {receipt.seconds} s, {receipt.client_rounds} rounds")
+    print(f"seed {seed}, backdoor / accuracy: {', '.join(scores)}")
+    print(f"  {receipt.seconds} s and {receipt.client_work:.0%} of the work; retraining took {retraining.seconds} s")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measure", choices=["speed", "forgetting"])
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--sites", type=int, default=9)
     options = parser.parse_args()
     if options.measure == "speed":
         timings()
     else:
         for seed in range(options.seeds):
-            forgetting(seed)
+            forgetting(seed, options.sites)

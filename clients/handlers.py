@@ -6,14 +6,14 @@ from typing import Any
 from clients import centroids, teacher, training
 from clients.site import Site
 from fedunlearn.fedup.messages import Centroids
-from fedunlearn.messages import Body, CheckRows, Evaluate, Redescribe, Redo, Task, Train
+from fedunlearn.messages import Body, CheckRows, Diverge, Evaluate, Redescribe, Task, Train
 from fedunlearn.purge.messages import Score, Teach
 
 Handler = Callable[[Site, Any], Body]
 
 HANDLERS: dict[type[Task], Handler] = {
     Train: training.train,
-    Redo: training.redo,
+    Diverge: training.diverge,
     CheckRows: training.check_rows,
     Redescribe: training.describe,
     Centroids: centroids.release,

@@ -2,18 +2,19 @@
 
 import itertools
 import math
-import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
 from clients.site import Site
 from fedunlearn import compute, draws, plugins
+from fedunlearn.audit.metrics import kl
 from fedunlearn.data.holding import FileHolding
-from fedunlearn.data.rows import Rows
+from fedunlearn.data.rows import Rows, sample
 from fedunlearn.errors import FedUnlearnError
+from fedunlearn.lmcleaner.constants import JUDGED_ROWS
 from fedunlearn.losses import Loss, loss_function
 from fedunlearn.messages import (
     DIVERGED,
@@ -21,11 +22,11 @@ from fedunlearn.messages import (
     Body,
     CheckRows,
     Described,
+    Diverge,
+    Diverged,
     Evaluate,
     Evaluated,
     Redescribe,
-    Redo,
-    Redone,
     Train,
     Trained,
 )
@@ -99,16 +100,10 @@ def descend(loaded: state.Loaded, batches: Batches, criterion: Loss, epochs: flo
     return float(total) / seen
 
 
-def redo(site: Site, task: Redo) -> Redone:
-    done = {
-        number: train(replace(site, started=time.monotonic()), Train(round=number, again=True, weights=start))
-        for number, start in zip(task.rounds, task.starts, strict=True)
-        if site.rows(number, again=True)
-    }
-    weights = torch.stack([reply.weights for reply in done.values()]) if done else task.starts[:0]
-    rows, losses = [reply.rows for reply in done.values()], [reply.loss for reply in done.values()]
-    machine, changed = compute.machine(site.settings), max((reply.changed for reply in done.values()), default=0)
-    return Redone(rounds=list(done), weights=weights, rows=rows, losses=losses, machine=machine, changed=changed)
+def diverge(site: Site, task: Diverge) -> Diverged:
+    rows = sample(site.kept(site.holding.train), JUDGED_ROWS)
+    ours, theirs = (inference.logits(site.model(weights), rows.x) for weights in (task.weights, task.other))
+    return Diverged(rows=len(rows), kl=kl(theirs, ours))
 
 
 def check_rows(site: Site, task: CheckRows) -> Body:

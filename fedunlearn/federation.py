@@ -23,6 +23,7 @@ class Federation(ABC):
         label: str | int | None = None,
         transfer_rows: Names = None,
         method: str | None = None,
+        effort: float | None = None,
         replay: int | None = None,
         curvature: str | None = None,
         hold: bool = False,
@@ -36,7 +37,7 @@ class Federation(ABC):
             Ask.checked(
                 **{name: _texts(names) for name, names in target.items()},
                 label=None if label is None else str(label),
-                method=method, replay=replay, curvature=curvature, hold=hold,
+                method=method, effort=effort, replay=replay, curvature=curvature, hold=hold,
                 epsilon=epsilon, delta=delta, dry_run=dry_run,
             )
         )  # fmt: skip
@@ -69,10 +70,15 @@ class Federation(ABC):
 
     @abstractmethod
     def wait(self, request_id: str) -> Request:
-        """The request, once it is done or has failed."""
+        """The request, once it is done, has failed, or waits for clients that are away."""
 
     def _receipt(self, request: Request) -> Request:
         receipt = request if request.finished else self.wait(request.id)
+        if receipt.waits_for:
+            raise FedUnlearnError(
+                f"request {receipt.id} is waiting, and its target is barred: {receipt.waits_for} It is served when "
+                "they return. To erase from the log alone all the same, ask with --replay 0."
+            )
         if receipt.state == "failed":
             kind = Refused if receipt.details.get("void") else FedUnlearnError
             raise kind(f"request {receipt.id} failed: {receipt.error} It published no model, and can be made again.")

@@ -1,6 +1,6 @@
 """What the server and its clients say to each other. `wire` puts these into Flower's records."""
 
-from typing import Annotated, ClassVar
+from typing import ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
@@ -61,8 +61,8 @@ class Trained(Work):
     read_once = True
     weights: Tensor
     rows: int = Field(gt=0, le=MOST_ROWS)
-    loss: float
-    """The mean over the round's batches."""
+    loss: float | None
+    """The mean over the round's batches. A wrapped app may send none."""
 
 
 class Evaluate(Task):
@@ -98,25 +98,21 @@ class Described(Body):
     data: Schema
 
 
-class Redo(Task):
-    """Train each of several past rounds again from its logged start, without the rows now omitted."""
+class Diverge(Task):
+    """Say how far two models' outputs lie apart, on some of the rows that the client trains on."""
 
-    message_type = "train.redo"
-    rounds: tuple[int, ...]
-    starts: Tensor
+    message_type = "evaluate.divergence"
+    weights: Tensor
+    other: Tensor
 
     @property
     def repeats(self) -> int:
-        return max(self.rounds)
+        return 1
 
 
-class Redone(Work):
-    """Only the rounds for which it has rows left."""
-
-    rounds: tuple[int, ...]
-    weights: Tensor
-    rows: tuple[Annotated[int, Field(gt=0, le=MOST_ROWS)], ...]
-    losses: tuple[float, ...]
+class Diverged(Body):
+    rows: int = Field(gt=0, le=MOST_ROWS)
+    kl: float = Field(ge=0)
 
 
 class Identify(Task):

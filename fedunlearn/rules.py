@@ -34,6 +34,10 @@ def server_rule(settings: Settings, layout: Layout, rows: Sequence[int]) -> Rule
     return step
 
 
+def has_momentum(settings: Settings) -> bool:
+    return settings.strategy in OPTIMISERS and settings.server.momentum > 0
+
+
 def weighted_mean(updates: Tensor, rows: Sequence[int]) -> Tensor:
     """
     >>> weighted_mean(torch.tensor([[4.0], [8.0]]), rows=[3, 1])

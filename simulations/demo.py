@@ -37,11 +37,11 @@ def demo(
     started = time.perf_counter()
     run = train(experiment, out=out, settings=settings, engine=engine)
     status, target = run.status(), Target(clients=[run.folder.settings.scenario.client])
-    training = Cost(seconds=time.perf_counter() - started, client_rounds=status.rounds)
+    training = time.perf_counter() - started
     panel = Panel(Retrainer(run.folder), Material(run.folder, [target]), run.model(), quick=True)
     started = time.perf_counter()
     retrained = Retrainer(run.folder, engine).train([target])  # timed alone, on the same engine as the erasure
-    retraining = Cost(seconds=time.perf_counter() - started, client_rounds=status.rounds)
+    retraining = time.perf_counter() - started
     old_curve, receipt = panel.curve(run.folder), run.forget(target.clients)
     erasure = Cost(seconds=receipt.seconds, client_rounds=receipt.client_rounds)
     after = panel.judge(
@@ -51,14 +51,14 @@ def demo(
     write_report(study, run.path / REPORT)
     assert panel.before
     rows = [
-        _row("before", panel.before, training),
-        _row(f"after {receipt.method}", after, erasure),
-        _row("retraining", panel.judge("retrain", retrained), retraining),
+        _row("before", panel.before, training, None),
+        _row(f"after {receipt.method}", after, receipt.seconds or 0, receipt.client_work),
+        _row("retraining", panel.judge("retrain", retrained), retraining, 1),
     ]
     return "\n".join([
         f"Of {len(status.clients)} clients, {target} planted a backdoor, and was then forgotten.",
         "",
-        tables.as_text([["", "accuracy", "backdoor", "KL", "seconds", "rounds", ""], *rows]),
+        tables.as_text([["", "accuracy", "backdoor", "KL", "seconds", "client work", ""], *rows]),
         "",
         "KL is the distance from the retrained model's outputs, on the forgotten client's rows.",
         *wording.verdict(study),
@@ -66,6 +66,14 @@ def demo(
     ])  # fmt: skip
 
 
-def _row(name: str, trial: Trial, cost: Cost) -> list[str]:
+def _row(name: str, trial: Trial, seconds: float, work: float | None) -> list[str]:
     accuracy, backdoor, kl = (trial.findings[measure].value for measure in ("test_accuracy", "lesson", "kl"))
-    return [name, f"{accuracy:.1%}", f"{backdoor:.1%}", f"{kl:.4f}", f"{cost.seconds:.2f}", str(cost.client_rounds), ""]
+    return [
+        name,
+        f"{accuracy:.1%}",
+        f"{backdoor:.1%}",
+        f"{kl:.4f}",
+        f"{seconds:.2f}",
+        f"{work:.0%}" if work else "",
+        "",
+    ]

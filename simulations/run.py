@@ -67,6 +67,8 @@ class Run(Federation):
                     Loop(self.folder, grid).serve()
             except Busy:
                 time.sleep(POLL_SECONDS)
+            if (request := self.folder.requests.get(request_id)).settled:
+                break
         return request
 
     def serve(self, address: str = "127.0.0.1:8470", certificate: str | Path = "", key: str | Path = "") -> None:

@@ -53,7 +53,7 @@ class Averaging(RunStrategy):
         self._latest: Round | None = None
         self._failed_rounds = 0
         self._picked: list[str] = []
-        self._returning: Collection[str] = ()
+        self._chosen: Collection[str] | None = None
         self._said: dict[str, str] = {}
         self._writer = ThreadPoolExecutor(1, "round log")
         self._writing: Writing | None = None
@@ -198,13 +198,13 @@ class Averaging(RunStrategy):
         return accuracy if metrics and isinstance(accuracy := metrics["accuracy"], float) else None
 
     def run_round(
-        self, grid: Grid, number: int, start: Point, epochs: float | None = None, returning: Collection[str] = ()
+        self, grid: Grid, number: int, start: Point, epochs: float | None = None, clients: Collection[str] | None = None
     ) -> Round:
         """Train a new round, or a logged one again, without storing anything.
 
-        A logged round is run by those who answered in it, and by the `returning`, who were picked but did not.
+        A logged round is run by `clients`, or else by all who answered in it.
         """
-        self._start, self._returning = start, returning
+        self._start, self._chosen = start, clients
         messages = self.configure_train(
             number, _arrays(start), ConfigRecord({"epochs": epochs} if epochs else {}), grid
         )
@@ -215,7 +215,7 @@ class Averaging(RunStrategy):
 
     def _participants(self, number: int) -> list[str]:
         if number <= self.log.rounds:
-            return sorted({*self.log.cohort(number), *self._returning})
+            return sorted(self.log.cohort(number) if self._chosen is None else self._chosen)
         return sampling.pick(
             self.folder.manifest.clients, self.folder.settings.fraction, self.folder.settings.seed, number
         )
@@ -231,7 +231,7 @@ class Averaging(RunStrategy):
         kept = f"The run is kept as it was after round {done.number - 1}."
         if done.cohort:
             self._failed_rounds = 0
-            if statistics.median_low(share.loss for share in done.cohort.values()) > HOPELESS_LOSS:
+            if statistics.median_low(share.loss or 0 for share in done.cohort.values()) > HOPELESS_LOSS:
                 raise FedUnlearnError(f"the loss diverged in round {done.number}; try a lower local.lr. {kept}")
         elif done.dropped:
             self._failed_rounds += 1

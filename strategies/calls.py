@@ -129,8 +129,9 @@ def conditions(replies: Mapping[str, Work]) -> Conditions:
 def require_rows(folder: RunFolder, grid: Grid, target: Target) -> None:
     """Have a client confirm that a request's record ids name its rows beyond doubt."""
     if failed := ask(folder, grid, dict.fromkeys(target.clients or (), CheckRows(ids=target.samples)), Body).dropped:
-        reason = first_reason(failed)
-        raise Refused(f"{reason}.") if UNKNOWN_ROWS in reason else NoClientAnswered(f"this needs {reason}.")
+        if UNKNOWN_ROWS in (reason := first_reason(failed)):
+            raise Refused(f"{reason}.")
+        raise (NoClientAnswered if online(grid, failed) else ClientsOffline)(f"this needs {reason}.")
 
 
 def first_reason(dropped: Mapping[str, str]) -> str:

@@ -17,7 +17,7 @@ def erase(method: Unlearner[Any], strategy: RunStrategy, grid: Grid, request: Re
     folder = strategy.folder
     old, agreement = folder.brief.data, schemas.agree_again(folder, grid, request.target, method.afresh)
     new, view, candidate = agreement.schema, folder, None
-    if new and new != old and method.starts_over:
+    if new and new != old and method.starts_over(folder, request):
         view = schemas.rebuilt(folder, new)
         new = view.brief.data
         if schemas.unnamed(old, new.classes) != new:  # more differs than names

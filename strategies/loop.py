@@ -65,16 +65,18 @@ class Loop:
                 work(self.strategy, self.grid)
 
     def _due(self) -> Callable[[RunStrategy, ClientGrid], None] | None:
-        if self.folder.requests.waiting():
+        waiting = self.folder.requests.waiting()
+        if any(not request.waits_for for request in waiting):
             return pipeline.serve_waiting
         if self.folder.manifest.deployed and self.folder.database.fact("measure"):  # an audit is waiting
             return _measure
-        if self.folder.standing().unchecked and time.monotonic() > self._next_follow_up:
+        if (waiting or self.folder.standing().unchecked) and time.monotonic() > self._next_follow_up:
             return self._follow_up
         return None
 
     def _follow_up(self, strategy: RunStrategy, grid: ClientGrid) -> None:
         if any(grid.get_node_ids()):
+            pipeline.serve_waiting(strategy, grid, again=True)
             pipeline.follow_up(strategy, grid)
         self._next_follow_up = time.monotonic() + RETRY_SECONDS
 

@@ -22,7 +22,7 @@ from fedunlearn.ledger.request import ERASING, Request, Target, now
 from fedunlearn.ledger.store import rows_source
 from strategies import qualifications, repeats
 from strategies.base import RunStrategy
-from strategies.calls import NoClientAnswered, require_rows
+from strategies.calls import ClientsOffline, NoClientAnswered, require_rows
 from strategies.erasing import erase
 from strategies.publishing import publish, withdraw
 from strategies.unlearners.base import Candidate
@@ -33,13 +33,17 @@ logger = logging.getLogger("fedunlearn")
 HELD = "Nothing has been erased from disk: the old state is on hold until this request is committed or restored."
 
 
-def serve_waiting(strategy: RunStrategy, grid: Grid) -> None:
+def serve_waiting(strategy: RunStrategy, grid: Grid, again: bool = False) -> None:
+    """One that waits for clients holds up no other. It is tried once more if `again`."""
     folder, erased = strategy.folder, False
-    while waiting := folder.requests.waiting():
+    retried = {request.id for request in folder.requests.waiting()} if again else set()
+    while waiting := [r for r in folder.requests.waiting() if not r.waits_for or r.id in retried]:
         batch = [waiting[0], *itertools.takewhile(lambda other: _share(waiting[0], other), waiting[1:])]
-        started = time.perf_counter()
+        started, retried = time.perf_counter(), retried.difference(request.id for request in batch)
         if batch[0].model_after is None:
             batch = _apply(strategy, grid, batch)
+        if batch[0].state == "queued":
+            continue
         _close(folder, batch, started)
         erased |= (batch[0].guarantee in ERASING or bool(batch[0].hold)) and not batch[0].error
     if erased:
@@ -47,9 +51,10 @@ def serve_waiting(strategy: RunStrategy, grid: Grid) -> None:
 
 
 def follow_up(strategy: RunStrategy, grid: Grid) -> None:
-    """Replay and check the erasures that were made with nobody online, if enough clients now answer."""
+    """Probe and check the erasures that were made with nobody online, if enough clients now answer."""
     folder, started = strategy.folder, time.perf_counter()
-    owed = folder.standing().unchecked
+    if not (owed := folder.standing().unchecked):
+        return
     batch = _follow_ups(owed)
     earliest = batch[0].but(details=min((r.details for r in owed), key=lambda details: details["from_round"]))
     try:
@@ -107,8 +112,8 @@ def _apply(strategy: RunStrategy, grid: Grid, batch: Sequence[Request]) -> list[
     folder, started = strategy.folder, time.perf_counter()
     with folder.database.transaction():
         before = batch[0].model_before or folder.database.fact("served")["sha256"]
-        batch = [folder.requests.save(request.but(state="running", model_before=before)) for request in batch]
-    joint = batch[0]
+        joint = batch[0].but(state="running", model_before=before)
+        batch = [folder.requests.save(r.but(state="running", model_before=before, waits_for=None)) for r in batch]
     if len(batch) > 1:
         joint = joint.but(target=Target(clients=[c for request in batch for c in request.target.whole_clients]))
     try:
@@ -119,6 +124,10 @@ def _apply(strategy: RunStrategy, grid: Grid, batch: Sequence[Request]) -> list[
                 joint = choose(folder, joint)  # again, as the window may have moved since it was accepted
             candidate = _candidate(strategy, grid, joint)
         return _publish(strategy, [request.but(method=joint.method) for request in batch], candidate, started)
+    except ClientsOffline as error:
+        folder.store.sweep()
+        with folder.database.transaction():
+            return [folder.requests.save(r.but(state="queued", model_before=None, waits_for=str(error))) for r in batch]
     except (OSError, sqlite3.Error, MemoryError):
         raise  # the machine's fault, not the request's: it stays queued for the next start
     except Exception as error:  # anything else would recur at every start, and block all later requests
@@ -154,6 +163,8 @@ def _candidate(strategy: RunStrategy, grid: Grid, request: Request) -> Candidate
 
 
 def _end_hold(folder: RunFolder, request: Request, held: Request) -> Candidate:
+    if held.waits_for:
+        raise ClientsOffline(held.waits_for)
     if held.state == "failed":
         raise FedUnlearnError(f"request {held.id} failed, so nothing is on hold.")
     if request.action == "commit":
@@ -178,6 +189,7 @@ def _publish(strategy: RunStrategy, batch: Sequence[Request], candidate: Candida
         outcome = {
             "guarantee": candidate.guarantee,
             "client_rounds": candidate.client_rounds,
+            "client_work": round(candidate.client_work, 4),
             "details": details,
             "round": before["rounds"],
             "model_before": first.model_before or before["sha256"],

@@ -32,4 +32,4 @@ def covering(standing: Standing, request: Request) -> list[Request]:
     found = sorted(standing.covering(request), key=lambda earlier: STRENGTH(earlier.guarantee))
     if not found or STRENGTH(found[0].guarantee) < STRENGTH(request.guarantee):
         return []
-    return [] if found[0].guarantee != "exact" and (request.replay or request.epsilon) else found
+    return [] if found[0].guarantee != "exact" and request.asks_for_work else found

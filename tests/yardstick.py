@@ -1,15 +1,18 @@
 """The quick measure of an erasure: three figures against one retrain."""
 
-import time
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 from fedunlearn import compute
 from fedunlearn.audit.metrics import accuracy, divergence
 from fedunlearn.ledger.folder import RunFolder
 from fedunlearn.ledger.request import Target
+from fedunlearn.models.building import rebuild
 from simulations.studies.material import Material
 from simulations.studies.references import Retrainer
 
@@ -25,21 +28,34 @@ class Scores:
 class Yardstick:
     """Retrains a backdoor run without its scenario's client, or without `samples` of it, and without `others`."""
 
-    def __init__(self, folder: RunFolder, samples: Collection[str] = (), others: Collection[str] = ()) -> None:
-        self._settings, self._retrainer = folder.settings, Retrainer(folder)
+    def __init__(
+        self, folder: RunFolder, samples: Collection[str] = (), others: Collection[str] = (), kept: Path | None = None
+    ) -> None:
+        """`kept` names files in which the retrains are kept for the next time."""
+        self._folder, self._kept = folder, kept
         self.targets = [Target(clients=[folder.settings.scenario.client, *others], samples=list(samples) or None)]
-        self._exam, started = Material(folder, self.targets).exam(None), time.perf_counter()
-        self.reference = self._retrainer.train(self.targets)
-        self.seconds = time.perf_counter() - started
+        self._exam, self.reference = Material(folder, self.targets).exam(None), self._retrained(order_seed=0)
+
+    @cached_property
+    def reordered(self) -> nn.Module:
+        """A second retrain, which differs only in batch order."""
+        return self._retrained(order_seed=1)
 
     def noise(self) -> Scores:
-        """Of a second retrain, which differs only in batch order."""
-        return self.score(self._retrainer.train(self.targets, order_seed=1))
+        return self.score(self.reordered)
 
     def score(self, model: nn.Module) -> Scores:
         test, stamped, forgotten = self._exam.test, self._exam.lesson, self._exam.forgotten
-        assert stamped and forgotten
-        with compute.reproducible(self._settings):
-            return Scores(
-                accuracy(model, test), accuracy(model, stamped), divergence(model, self.reference, forgotten.x)
-            )
+        assert forgotten
+        with compute.reproducible(self._folder.settings):
+            taught = accuracy(model, stamped) if stamped else 0.0
+            return Scores(accuracy(model, test), taught, divergence(model, self.reference, forgotten.x))
+
+    def _retrained(self, order_seed: int) -> nn.Module:
+        path = self._kept and self._kept.with_suffix(f".{order_seed}.safetensors")
+        if path and path.exists():
+            return rebuild(self._folder.brief, load_file(path))
+        model = Retrainer(self._folder).train(self.targets, order_seed=order_seed)
+        if path:
+            save_file({name: tensor.clone() for name, tensor in model.state_dict().items()}, path)
+        return model

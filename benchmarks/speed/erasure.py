@@ -13,5 +13,5 @@ def measure(mnist, scratch):
     for name, options in {"retrain": {"method": "retrain"}, "server only": {"replay": 0}, "default": {}}.items():
         copy = fedunlearn.Run(shutil.copytree(run.path, scratch / name))
         seconds[name] = timed(copy.forget, "3", **options)
-        rounds, ratio = copy.status().requests[0].client_rounds, seconds["retrain"] / seconds[name]
-        print(f"{name}: {seconds[name]:.2f} s and {rounds} rounds: {ratio:.1f} times", flush=True)
+        work, ratio = copy.status().requests[0].client_work, seconds["retrain"] / seconds[name]
+        print(f"{name}: {seconds[name]:.2f} s and {work:.0%} of the work: {ratio:.1f} times", flush=True)

@@ -19,8 +19,11 @@ def forget(
     label: Annotated[str | None, Option("--class", metavar="LABEL", help="A class to forget.")] = None,
     transfer_rows: Annotated[Path | None, Option(metavar="FILE", help="Rows of a purge run's transfer set.")] = None,
     method: Annotated[str | None, Option(help="lmcleaner, fedup, purge or retrain.")] = None,
-    replay: Annotated[int | None, Option(help="Rounds that lmcleaner runs again. [default: 2 to a fifth]")] = None,
-    curvature: Annotated[str | None, Option(help="secant, or with server rows ggn, diag, low_rank, exact.")] = None,
+    effort: Annotated[
+        float | None, Option(help="The most client work, as a share of retraining's. [default: 0.2]")
+    ] = None,
+    replay: Annotated[int | None, Option(help="Last rounds that everyone runs again. 0 asks no client.")] = None,
+    curvature: Annotated[str | None, Option(help="probe, secant, or ggn, diag, low_rank, exact.")] = None,
     hold: Annotated[bool, Option("--hold", help="Keep the old state until `commit`, so `restore` can undo.")] = False,
     epsilon: Annotated[float | None, Option(help="Have lmcleaner add noise for (ε, δ)-unlearning.")] = None,
     delta: Annotated[float | None, Option(help="The δ of that noise. [default: 1e-5]")] = None,
@@ -36,7 +39,7 @@ def forget(
     ask = Ask.checked(
         clients=client or None, samples=samples and read_ids(samples), label=label,
         transfer_rows=transfer_rows and read_ids(transfer_rows),
-        method=method, replay=replay, curvature=curvature, hold=hold,
+        method=method, effort=effort, replay=replay, curvature=curvature, hold=hold,
         epsilon=epsilon, delta=delta, dry_run=dry_run,
     )  # fmt: skip
     with redirect_stdout(sys.stderr):  # users' models and Ray may print

@@ -16,9 +16,8 @@ def show(receipt: "Request", json: bool) -> None:
         _show_qualifications(receipt)
     else:
         print(_headline(receipt), *(receipt.details[n] for n in ("note", "hold") if n in receipt.details), sep="\n")
-        if "quality" in (details := receipt.details):
-            gap = f"an estimated {details['gap_left']:.1%} of the gap to retraining is left"
-            print(f"quality  {details['quality']}, judged by {details['judged_by']}: {gap}")
+        if estimate := receipt.details.get("estimated_kl"):
+            print(f"estimate the model's outputs lie a KL divergence of about {estimate:.2g} from retraining's")
         _show_qualifications(receipt)
         print(f"model    {receipt.model_after}\nreceipt  {receipt.id}")
 
@@ -36,7 +35,6 @@ def _headline(receipt: "Request") -> str:
     if receipt.guarantee == "suppressed":
         cure = "retrain" if receipt.target.label else "lmcleaner or retrain"
         return f"Suppressed, not erased: the weights still hold {receipt.target}. To erase it, use --method {cure}."
-    return (
-        f"Forgot {receipt.target} with {receipt.method} ({receipt.guarantee}) in {receipt.seconds} s "
-        f"and {receipt.client_rounds} client rounds."
-    )
+    share = receipt.client_work
+    work = f"{receipt.client_rounds} client rounds" if share is None else f"{share:.0%} of retraining's client work"
+    return f"Forgot {receipt.target} with {receipt.method} ({receipt.guarantee}) in {receipt.seconds} s and {work}."

@@ -38,7 +38,10 @@ def show(run: "Status", json: bool) -> None:
             )
         )
     lines += [
-        ("request", f"{r.id}  {r.state}  {r.action} {r.target}  {r.method}  {r.error or r.guarantee or ''}")
+        (
+            "request",
+            f"{r.id}  {r.state}  {r.action} {r.target}  {r.method}  {r.error or r.waits_for or r.guarantee or ''}",
+        )
         for r in run.requests
     ]
     for name, text in lines:

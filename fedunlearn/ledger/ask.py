@@ -12,7 +12,8 @@ from fedunlearn.settings.definition import CurvatureMode
 
 class Ask(Target):
     method: Id | None = None
-    replay: int | None = Field(None, ge=0, le=10**9, description="Rounds that `lmcleaner` runs again for real.")
+    effort: float | None = Field(None, gt=0, le=1, description="The most client work, as a share of retraining's.")
+    replay: int | None = Field(None, ge=0, le=10**9, description="Last rounds that `lmcleaner` runs for real.")
     curvature: CurvatureMode | None = Field(None, description="For `lmcleaner`; by default the run's setting.")
     hold: bool | None = Field(None, description="Keep the old state until a commit, so that a restore can undo this.")
     epsilon: float | None = Field(None, gt=0, le=LARGEST_EPSILON, description="Add noise for (ε, δ)-unlearning.")

@@ -67,6 +67,8 @@ def parse(path: Path, from_ledger: dict[str, Any] | None) -> Manifest:
             )
         if fields["format"] == 1:
             fields["brief"]["data"]["encoder_version"] = 1
+            if (section := fields["brief"]["settings"]["lmcleaner"])["curvature"] == "secant":  # its default
+                section["curvature"] = "probe"
         elif from_ledger is None:
             raise Refused(f"the ledger of {path.parent} is damaged: it has no schema. Restore it from a backup.")
         manifest = Manifest.model_validate(fields | {"brief": fields["brief"] | (from_ledger or {})})

@@ -24,7 +24,7 @@ Guarantee = Literal["none", "suppressed", "approximate", "exact"]
 """From weakest to strongest. The methods that are there for comparison give `none`."""
 Action = Literal["forget", "restore", "follow-up", "commit"]
 ERASING = ("approximate", "exact")
-LATER_FIELDS = ("qualifications", "computed_on", "settings_sha256")
+LATER_FIELDS = ("qualifications", "computed_on", "settings_sha256", "effort", "client_work", "waits_for")
 Id = Annotated[str, Field(min_length=1, max_length=256)]
 Ids = Annotated[
     tuple[Id, ...],
@@ -114,6 +114,7 @@ class Request(BaseModel, frozen=True):
     method: str | None = None
     by_default: bool = False
     """Whether the method was left to FedUnlearn."""
+    effort: float | None = None
     replay: int | None = None
     curvature: CurvatureMode | None = None
     hold: bool | None = None
@@ -130,6 +131,9 @@ class Request(BaseModel, frozen=True):
     """Set in the transaction that publishes the result, so a request that has it is never applied again."""
     seconds: float | None = None
     client_rounds: int | None = None
+    """The clients' work in whole rounds, rounded up."""
+    client_work: float | None = None
+    """The rows that clients trained on for it, as a share of those that retraining takes."""
     details: dict[str, Any] = {}
     qualifications: tuple[str, ...] | None = None
     """Whatever limits the guarantee, in plain sentences."""
@@ -137,6 +141,8 @@ class Request(BaseModel, frozen=True):
     """The kinds of processor and the versions of torch that the served model was computed with."""
     settings_sha256: str | None = None
     error: str | None = None
+    waits_for: str | None = None
+    """Why it was tried and is still queued. It is tried again when clients return."""
     finished_at: str | None = None
     previous: str | None = None
     signature: str | None = None
@@ -157,6 +163,16 @@ class Request(BaseModel, frozen=True):
         """A new request that concerns this one."""
         shared = {"run": self.run, "target": self.target, "method": self.method, "hold": self.hold}
         return Request(action=action, refers_to=self.id, asked_by=asked_by, **shared)
+
+    @property
+    def settled(self) -> bool:
+        """Whether a caller has nothing more to wait for now."""
+        return self.finished or self.waits_for is not None
+
+    @property
+    def asks_for_work(self) -> bool:
+        """Whether it names an option that an earlier, approximate erasure of its target does not satisfy."""
+        return bool(self.effort or self.replay or self.epsilon)
 
     @property
     def reversible(self) -> bool:

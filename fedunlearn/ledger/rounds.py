@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,11 +22,28 @@ class Share:
     """One client's part in a round."""
 
     rows: int
-    loss: float
+    loss: float | None
+    """None where a wrapped app sent none."""
 
 
 Cohort = Mapping[str, Share]
 """A round's clients, in the order of its updates."""
+
+
+@dataclass(frozen=True)
+class Shifted:
+    """Whose data a corrected round's updates hold besides their own. Each is a real update plus one common shift."""
+
+    probers: frozenset[str] = frozenset()
+    """The clients whose responses are in that shift."""
+    apart: frozenset[str] = frozenset()
+    """Clients whose updates lack some of it, as they ran the round again themselves."""
+    owed: bool = False
+    """Whether it still holds data that has since been erased."""
+
+    def notes(self) -> dict[str, Any]:
+        notes = {"probers": sorted(self.probers), "apart": sorted(self.apart), "owed": self.owed}
+        return {name: value for name, value in notes.items() if value}
 
 
 @dataclass(frozen=True)
@@ -37,6 +55,7 @@ class Round:
     dropped: Mapping[str, str] = field(default_factory=dict)
     """Why each client that was asked gave no usable update."""
     conditions: Conditions = field(default_factory=Conditions)
+    shifted: Shifted = field(default_factory=Shifted)
 
 
 class RoundLog:
@@ -93,6 +112,10 @@ class RoundLog:
         """Of each checkpoint, from the initial one."""
         return [self._conditions(number) for number in range(self.rounds + 1)]
 
+    def shifted(self, number: int) -> Shifted:
+        notes = self._artefact("checkpoint", number).notes
+        return Shifted(frozenset(notes.get("probers", ())), frozenset(notes.get("apart", ())), "owed" in notes)
+
     def last_exact(self, at_most: int) -> int:
         """The latest exact checkpoint that is still stored. The initial model always is."""
         return next((t for t in range(at_most, max(self.oldest - 2, 0), -1) if self.is_exact(t)), 0)
@@ -122,7 +145,7 @@ class RoundLog:
             number,
             _tensors(done.end) if number >= oldest - 1 else None,
             made_from=[before, updates.artefact.name],
-            notes={"exact": exact} | conditions.notes(),
+            notes={"exact": exact} | conditions.notes() | done.shifted.notes(),
         )
         dropped = [
             self._store.stage(

@@ -10,10 +10,9 @@ from torch import Tensor
 from fedunlearn import compute, draws
 from fedunlearn.ledger.rounds import RoundLog
 from fedunlearn.lmcleaner import secant
+from fedunlearn.lmcleaner.constants import ENOUGH_PAIRS, MOST_PAIRS, STIFFNESS
 from fedunlearn.lmcleaner.propagation import Response
-from fedunlearn.rules import OPTIMISERS
 
-MOST_PAIRS, ENOUGH_PAIRS = 32, 8
 MOST_VALUES = 2**27
 """A layer so large that its pairs would hold more than this gets fewer of them."""
 
@@ -30,16 +29,12 @@ class LoggedPairs:
     log: RoundLog
     trusted: Set[str]
     """The clients that curvature may learn from: never the target, nor any other that has asked to go."""
-    coasting: bool = False
 
-    def evidence(self, rounds: range) -> float:
-        return len(self.around(rounds)) / ENOUGH_PAIRS
+    def known(self, rounds: range) -> bool:
+        return len(rounds) == 1 or bool(self.around(rounds))  # one round needs no curvature
 
-    def during(self, segment: range, real_rounds: int) -> Callable[[int], Response]:
-        fitted = self._fit(self.around(segment))
-        self.coasting = fitted.settled < secant.COASTING
-        # A server optimiser carries the sweep's damage in its state, and a few real rounds do not repair it.
-        response = fitted.response(fitted.stiffness(0 if self.log.settings.strategy in OPTIMISERS else real_rounds))
+    def during(self, segment: range) -> Callable[[int], Response]:
+        response = self._fit(self.around(segment)).response(STIFFNESS)
         return lambda number: response
 
     def around(self, segment: range) -> list[Pair]:
@@ -62,22 +57,21 @@ class LoggedPairs:
     def _fit(self, pairs: list[Pair]) -> secant.Secant:
         log, layout = self.log, self.log.layout
         if not pairs:
-            return secant.Secant(layout, [], 0.0)
+            return secant.Secant(layout, [])
         # The files are mapped, not loaded: only the layer in hand is decoded.
         places = cache(lambda number: {client: place for place, client in enumerate(log.cohort(number))})
         updates = cache(log.updates)
 
-        def differences(layer: secant.Layer) -> tuple[Tensor, float]:
+        def differences(layer: secant.Layer) -> Tensor:
             widths = [slot.size // slot.rows for slot in layer]
             used = pairs[: max(ENOUGH_PAIRS, MOST_VALUES // (layer[0].rows * sum(widths)))]
-            du, squares = compute.empty((len(used), layer[0].rows, sum(widths)), log.device), 0.0
+            du = compute.empty((len(used), layer[0].rows, sum(widths)), log.device)
             for slot, columns in zip(layer, du.split(widths, 2), strict=True):
                 for pair, into in zip(used, columns, strict=True):
                     earlier, later = (updates(t).of(places(t)[pair.client], slot) for t in (pair.earlier, pair.later))
                     torch.sub(later.view_as(into), earlier.view_as(into), out=into)
-                    squares += float(later @ later)
             if du.numel() > MOST_VALUES // 32:  # what has been read of a mapped file counts as memory
                 updates.cache_clear()
-            return du, squares / len(used)
+            return du
 
         return secant.fit(layout, differences)

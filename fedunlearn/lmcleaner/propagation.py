@@ -1,14 +1,12 @@
 """Rerun an update rule over a log, on inputs shifted by a linear response to the drift so far.
 
-For the rounds of a federation the rule is the server's aggregator, the inputs are the retained clients'
-updates, and the response is `(J - I) v`. For the steps of one trainer the rule is the optimiser, the input
-is the gradient, and the response is `(H + λI) v`.
+For the steps of one trainer the rule is the optimiser, the input is the gradient, and the response is `(H + λI) v`.
+The rounds of a federation share these types: the rule is the server's, and the response is `(J - I) v`.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor
 
 
@@ -34,8 +32,6 @@ class Step:
     inputs: Tensor
     response: Response
     rule: Rule
-    into: Tensor | None = None
-    """Where to put the shifted inputs, if there is room that can be spared."""
 
 
 def propagate(point: Point, steps: Iterable[Step]) -> Iterator[tuple[Tensor, Point]]:
@@ -43,12 +39,13 @@ def propagate(point: Point, steps: Iterable[Step]) -> Iterator[tuple[Tensor, Poi
 
     Gradient descent on `θ²/2` was logged from 8; this is where it would have gone from 4:
 
+    >>> import torch
     >>> descend = lambda point, gradient: Point(point.weights - gradient / 2)
     >>> log = [Step(theta, theta, lambda v: v, descend) for theta in torch.tensor([8.0, 4.0])]
     >>> [point.weights.item() for _, point in propagate(Point(torch.tensor(4.0)), log)]
     [2.0, 1.0]
     """
     for step in steps:
-        inputs = torch.add(step.inputs, step.response(point.weights - step.start), out=step.into)
+        inputs = step.inputs + step.response(point.weights - step.start)
         point = step.rule(point, inputs)
         yield inputs, point

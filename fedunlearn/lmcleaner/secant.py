@@ -19,15 +19,13 @@ from fedunlearn.lmcleaner.propagation import Response
 from fedunlearn.models.layout import Layout, Slot
 
 RANK, SKETCHED_ROWS = 128, 4096
-SETTLED, COASTING = 0.1, 0.25
-"""Where `|Δu|²` is under the first share of `|u|²`, training is still coasting, and the stiffness falls in proportion,
-to no less than the second share of itself."""
+"""Sizes of the sketch that finds a layer's directions. They bound its time and memory."""
 TABLE_ROWS, TABLE_RATIO = 1024, 8
 """A layer this long and narrow is a table, such as of embeddings. Its rows move apart, so each is its own direction."""
 
 Layer = tuple[Slot, ...]
-Differences = Callable[[Layer], tuple[Tensor, float]]
-"""A layer's `Δu`, shaped pairs × rows × columns, and its mean `|u|²`. Only one layer's are held at a time."""
+Differences = Callable[[Layer], Tensor]
+"""A layer's `Δu`, shaped pairs × rows × columns. Only one layer's are held at a time."""
 
 
 @dataclass(frozen=True)
@@ -48,19 +46,6 @@ class Basis:
 class Secant:
     layout: Layout
     bases: list[Basis]
-    settled: float
-    """From 0, where training coasts, to 1."""
-
-    def stiffness(self, real_rounds: int) -> float:
-        """The more real rounds follow the sweep, the lower.
-
-        Too much puts forgotten data back where training never looks again, which no check can see. Too little does
-        damage that real rounds repair, or that the check does see.
-
-        >>> [round(Secant(None, [], settled=1.0).stiffness(rounds), 1) for rounds in (0, 2, 5, 40)]
-        [12.0, 5.0, 2.7, 2.7]
-        """
-        return 12 / (1 + 0.7 * min(real_rounds, 5)) * (max(self.settled, COASTING) if real_rounds else 1.0)
 
     def response(self, stiffness: float) -> Response:
         """`v ↦ (J - I) v`."""
@@ -86,13 +71,7 @@ def as_matrix(flat: Tensor, layer: Layer, layout: Layout) -> Tensor:
 
 
 def fit(layout: Layout, differences: Differences) -> Secant:
-    bases, u_squared = [], 0.0
-    for layer in layout.layers:
-        du, size = differences(layer)
-        bases.append(_basis(layer, du))
-        u_squared += size
-    du_squared = sum(float(basis.x.sum()) for basis in bases)
-    return Secant(layout, bases, min(1.0, du_squared / (SETTLED * u_squared)) if u_squared else 0.0)
+    return Secant(layout, [_basis(layer, differences(layer)) for layer in layout.layers])
 
 
 def _basis(layer: Layer, du: Tensor) -> Basis:

@@ -31,12 +31,11 @@ class ServerRows:
     curvature: Curvature
     local: Local
     loss: Loss = F.cross_entropy
-    coasting: bool = False
 
-    def evidence(self, rounds: range) -> float:
-        return math.inf
+    def known(self, rounds: range) -> bool:
+        return True
 
-    def during(self, segment: range, real_rounds: int) -> Callable[[int], Response]:
+    def during(self, segment: range) -> Callable[[int], Response]:
         return lambda number: partial(self._respond, number)
 
     def _respond(self, number: int, v: Tensor) -> Tensor:

@@ -90,7 +90,7 @@ def ask_to_forget(ask: Ask, caller: Who, desk: TheDesk, response: Response) -> R
     """Queue a request. It is on disk, and its target is barred, before the answer is sent."""
     if not _may_see(caller, ask):
         raise HTTPException(403, f'this token may ask only for client "{caller.client}".')
-    if caller.client is not None and (ask.replay is not None or ask.curvature or ask.hold or ask.epsilon):
+    if caller.client is not None and (ask.effort or ask.replay is not None or ask.curvature or ask.hold or ask.epsilon):
         raise HTTPException(403, "these options shape everyone's model, and need the operator's token.")
     request = desk.submit(ask, caller.name)
     if ask.dry_run:

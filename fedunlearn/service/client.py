@@ -63,7 +63,7 @@ class Client(Federation):
         heard = time.monotonic()
         while True:
             try:
-                if (request := self.request(request_id)).finished:
+                if (request := self.request(request_id)).settled:
                     return request
                 heard = time.monotonic()
             except Unreachable as error:

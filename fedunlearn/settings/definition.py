@@ -13,7 +13,7 @@ from fedunlearn.models.settings import Model
 from fedunlearn.purge.settings import Purge
 from fedunlearn.settings.section import Section
 
-CurvatureMode = Literal["secant", "ggn", "diag", "low_rank", "exact"]
+CurvatureMode = Literal["probe", "secant", "ggn", "diag", "low_rank", "exact"]
 
 
 class Local(Section):
@@ -42,7 +42,7 @@ class Log(Section):
 
 
 class LMCleaner(Section):
-    curvature: CurvatureMode = "secant"
+    curvature: CurvatureMode = "probe"
     rows: str = ""
     damping: float = Field(0.0, ge=0)
     horizon: int = Field(0, ge=0)

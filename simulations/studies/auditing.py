@@ -58,6 +58,6 @@ def _ask_sites(folder: RunFolder) -> SiteAudit:
         folder.database.set_fact("measure", True)
         while folder.database.fact("measure") and folder.is_held():
             time.sleep(POLL_SECONDS)
-    now, shown = status.read(folder), ("checked", "replayed", "loss_ratio", "undone", "surprise", "quality", "gap_left")
+    now, shown = status.read(folder), ("checked", "replayed", "loss_ratio", "agreement", "estimated_kl", "guessed")
     checks = {r.id: {name: r.details[name] for name in shown if name in r.details} for r in now.requests}
     return SiteAudit(accuracy=now.accuracy, checks={request: figures for request, figures in checks.items() if figures})

@@ -28,6 +28,8 @@ class Candidate:
     follows_up: Sequence[str] = ()
     """From `after_training`: the ids of the requests that this completes. Each gets a follow-up receipt."""
     client_rounds: int = 0
+    client_work: float = 0.0
+    """The rows that clients trained on, as a share of those that retraining takes."""
     details: Mapping[str, Any] = field(default_factory=dict)
     """For the receipt: figures and hashes, never tensors."""
     qualifications: Sequence[str] = ()
@@ -48,8 +50,6 @@ class Unlearner(ABC, Generic[S]):
     """Whether it has the client confirm a request's record ids itself."""
     afresh: ClassVar[bool] = False
     """Whether it takes nothing on trust that clients can compute again."""
-    starts_over: ClassVar[bool] = False
-    """Whether it has `start_over`."""
 
     @abstractmethod
     def refusal(self, folder: RunFolder, request: Request) -> str | None:
@@ -86,6 +86,10 @@ class Unlearner(ABC, Generic[S]):
     @abstractmethod
     def unlearn(self, strategy: S, grid: Grid, request: Request) -> Candidate:
         """Raises `FedUnlearnError` where it fails, and `Refused` where the request turns out to be void."""
+
+    def starts_over(self, folder: RunFolder, request: Request) -> bool:
+        """Whether it would train from nothing for this request, if the schema changed."""
+        return False
 
     def start_over(self, strategy: S, grid: Grid, request: Request) -> Candidate | None:
         """Answer by training from nothing, under the new schema that `strategy` sees. None where it cannot."""

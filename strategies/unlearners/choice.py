@@ -9,7 +9,7 @@ from strategies.table import strategy_of
 from strategies.unlearners.base import Unlearner
 from strategies.unlearners.table import UNLEARNERS
 
-OPTIONS = ("replay", "curvature", "hold", "epsilon", "delta")
+OPTIONS = ("effort", "replay", "curvature", "hold", "epsilon", "delta")
 
 
 def unlearner(folder: RunFolder, name: str | None) -> Unlearner[Any]:

@@ -1,7 +1,7 @@
 """`purge`: roll each affected student back to before the target, and train it on from there."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -17,7 +17,7 @@ from fedunlearn.purge import transfer
 from fedunlearn.purge.served import STUDENT
 from strategies.calls import first_reason
 from strategies.purge.distilling import distil
-from strategies.purge.draft import Draft
+from strategies.purge.draft import COUNTS, Draft
 from strategies.purge.stored import LABELS, SHARD, Stored
 from strategies.purge.strategy import Distillation
 from strategies.purge.teaching import Teaching, go_on_without
@@ -33,7 +33,7 @@ class Purge(Unlearner[Distillation]):
     name = "purge"
     strategy = Distillation
     promise = "exact"
-    checks_rows = starts_over = True
+    checks_rows = True
 
     def is_default_for(self, target: Target) -> bool:
         return target.label is None
@@ -89,6 +89,9 @@ class Purge(Unlearner[Distillation]):
         for student in students if self.afresh else ():
             draft.roll_back(student, 0)
         return _candidate(draft, students, teachers, failed, _distil_all(draft, grid, students))
+
+    def starts_over(self, folder: RunFolder, request: Request) -> bool:
+        return True
 
     def start_over(self, strategy: Distillation, grid: Grid, request: Request) -> Candidate | None:
         """The stored transfer rows and soft labels are of the old schema, so it needs the file and every teacher."""
@@ -164,7 +167,16 @@ def _candidate(
 ) -> Candidate:
     relabelled = [client for client in teachers if client not in failed]
     details = report(draft, students, relabelled, slices) | ({"absent": sorted(failed)} if failed else {})
-    return Candidate("exact", draft.staged, draft.retired, client_rounds=int(bool(relabelled)), details=details)
+    work = _taught_rows(draft, relabelled) / max(1, _taught_rows(draft, draft.eligible)) if relabelled else 0.0
+    return Candidate(
+        "exact", draft.staged, draft.retired, client_rounds=int(bool(relabelled)), client_work=work, details=details
+    )
+
+
+def _taught_rows(draft: Draft, clients: Iterable[str]) -> int:
+    """All the rows of these teachers, though one that had a checkpoint trained on fewer."""
+    stored = (labels for client in clients if (labels := draft.get(LABELS, client)) and labels.file)
+    return sum(int(draft.folder.store.read(labels)[COUNTS].sum()) for labels in stored)
 
 
 def _call_off(folder: RunFolder, grid: Grid, request: Request, reason: str) -> NoReturn:

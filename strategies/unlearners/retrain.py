@@ -23,7 +23,7 @@ class Retrain(Unlearner[Averaging]):
     options = ("hold",)
     strategy = Averaging
     promise = "exact"
-    afresh = starts_over = True
+    afresh = True
 
     def needs_clients(self, request: Request) -> bool:
         return True
@@ -45,6 +45,9 @@ class Retrain(Unlearner[Averaging]):
         clean = _last_clean(log, request.target, there)
         return _rerun(strategy, grid, there, clean, log.checkpoint(clean), [])
 
+    def starts_over(self, folder: RunFolder, request: Request) -> bool:
+        return True
+
     def start_over(self, strategy: Averaging, grid: Grid, request: Request) -> Candidate:
         (start, frozen), there = strategy.initial(), calls.online(grid, strategy.folder.standing().eligible)
         return _rerun(strategy, grid, there, 0, start, strategy.log.stage_start(start, frozen))
@@ -56,7 +59,7 @@ def _rerun(
     log, conditions, retired = strategy.log, strategy.log.conditions(), list[str]()
     for number in range(clean + 1, log.rounds + 1):
         returning, answered = conditions[number].absent & there, log.cohort(number)
-        done = strategy.run_round(grid, number, point, returning=returning)
+        done = strategy.run_round(grid, number, point, clients={*answered, *returning})
         if lost := {client: reason for client, reason in done.dropped.items() if client in answered}:
             raise FedUnlearnError(
                 f"retraining needs every retained client, and round {number} lost {calls.first_reason(lost)}."
@@ -69,7 +72,10 @@ def _rerun(
         retired += [f"dropped/{number}/{client}" for client in returning.intersection(done.cohort)]
         point = done.end
     client_rounds = spent + log.rounds - clean
-    return Candidate("exact", staged, retired, client_rounds=client_rounds, details={"from_round": clean + 1})
+    work = client_rounds / (log.rounds - clean) if client_rounds else 0.0
+    return Candidate(
+        "exact", staged, retired, client_rounds=client_rounds, client_work=work, details={"from_round": clean + 1}
+    )
 
 
 def _last_clean(log: RoundLog, target: Target, there: Collection[str]) -> int:

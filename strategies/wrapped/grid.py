@@ -90,7 +90,7 @@ class AppGrid(ClientGrid):
             (arrays,), (record,) = reply.content.array_records.values(), reply.content.metric_records.values()
             metrics: dict[str, Any] = dict(record)
             losses = (value for name, value in metrics.items() if "loss" in name.lower())
-            loss = next((value for value in losses if not isinstance(value, list)), 0.0)
+            loss = next((value for value in losses if not isinstance(value, list)), None)
             weights = to_flat(arrays, self._folder.brief.layout)
             body = Trained(weights=weights, rows=metrics[self._strategy.weighted_by_key], loss=loss)
         except Exception as error:  # a site can send anything

@@ -281,7 +281,7 @@ def test_sites_come_and_go_and_an_erasure_needs_none_of_them(cluster, deal, own_
     receipt = cluster.command("forget", cluster.url, "--client", late, "--json")
     assert (receipt["state"], receipt["client_rounds"]) == ("done", 0)
     assert (receipt["details"]["replayed"], receipt["details"]["checked"]) == (0, False)
-    assert "Nothing was replayed or checked" in receipt["details"]["note"]
+    assert "Nothing was run again or checked" in receipt["details"]["note"]
     assert receipt["model_before"] != receipt["model_after"] == cluster.status().model_sha256
 
     for site in SITES:

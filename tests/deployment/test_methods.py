@@ -67,7 +67,7 @@ def test_a_class_and_rows_are_forgotten_within_each_sites_own_privacy_limits(clu
     assert (receipt.details["releases"], receipt.details["missing"]) == (1, [BOB])
     assert "past its budget of 5" in cluster.events(BOB, "declined")[-1]["message"]
     assert len(json.loads((cluster.bundles[ANN] / "state" / "privacy.json").read_text())) == 2
-    receipt = cluster.service(lambda service: service.forget(BOB, samples=["row800", "row801"]))
+    receipt = cluster.service(lambda service: service.forget(BOB, samples=["row800", "row801"], replay=1))
     assert (receipt.method, receipt.details["checked"]) == ("lmcleaner", True)
     assert fedunlearn.Run(cluster.folder / "run").verify().ok
 

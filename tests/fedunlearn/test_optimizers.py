@@ -206,4 +206,4 @@ def test_the_response_from_server_rows_is_torchs_sgd_on_a_quadratic(momentum, mo
     stock = torch.optim.SGD([theirs], lr=local.lr, momentum=momentum, weight_decay=0.1)
     for _ in range(6):
         step(stock, [hessian @ theirs])
-    torch.testing.assert_close(v + ServerRows(log, {"a"}, None, None, None, local).during(range(1), 0)(1)(v), theirs)
+    torch.testing.assert_close(v + ServerRows(log, {"a"}, None, None, None, local).during(range(1))(1)(v), theirs)

@@ -32,7 +32,7 @@ def test_other_vector_instructions_count_as_another_processor(run, cli):
 def test_rows_of_a_client_that_a_correction_has_emptied_are_not_said_to_be_exactly_out(tmp_path):
     project = Hospitals(tmp_path / "project", ids=True)
     run = project.train()
-    run.forget("e", samples=project.names("e", range(40)))
+    run.forget("e", samples=project.names("e", range(40)), replay=1)
     assert run.forget("e").guarantee == "approximate"
 
 

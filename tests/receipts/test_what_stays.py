@@ -53,15 +53,22 @@ def test_a_label_goes_with_the_last_rows_that_had_it_though_they_stay_in_the_fil
     assert files_with(MARKER, run.path) == [] and project.train(run.path, rounds=6).verify().ok
 
 
-@pytest.mark.parametrize("options", [{}, {"replay": 0}, {"replay": 5}])
+@pytest.mark.parametrize("options", [{"replay": 0}, {"replay": 2}])
 def test_a_correction_removes_the_label_s_name_and_owns_up_to_the_rest(tmp_path, options):
     project = with_leaver(tmp_path)
     run = project.train()
     receipt = run.forget("c", **options)
     assert receipt.guarantee == "approximate" and files_with(MARKER, run.path) == []
-    assert [sentence.split()[1] for sentence in receipt.qualifications] == ["scaling", "model"]
+    assert [sentence.split()[1] for sentence in receipt.qualifications[-2:]] == ["scaling", "model"]
     assert files_with(MARKER, export_all(run, project)) == [] and run.audit().seeds
     assert run.forget("c", method="retrain").model_after == project.twin(c=None).train().model_sha256
+
+
+@pytest.mark.parametrize("options", [{}, {"replay": 5}, {"effort": 1}])
+def test_a_correction_that_runs_every_round_again_does_so_under_the_new_schema(tmp_path, options):
+    project = with_leaver(tmp_path)
+    receipt = project.train().forget("c", **options)
+    assert (receipt.guarantee, receipt.model_after) == ("exact", project.twin(c=None).train().model_sha256)
 
 
 def test_a_label_stays_where_another_client_has_since_got_it(tmp_path):

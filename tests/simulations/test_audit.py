@@ -68,7 +68,7 @@ def test_an_audit_works_after_the_clients_file_is_deleted(train, client_files):
 
 
 def test_a_deployed_run_gets_only_what_its_sites_computed(run, as_deployed):
-    receipt = run.forget("1")
+    receipt = run.forget("1", replay=2)
     as_deployed(run)
     found = run.audit()
     assert found.checks[receipt.id]["loss_ratio"] == receipt.details["loss_ratio"] and "only what" in found.note

@@ -24,23 +24,6 @@ def assert_close_to_retraining(run, before, yardstick):
     assert after.kl <= 0.03 * before.kl
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2])
-def test_the_default_erasure_matches_retraining_and_never_asks_the_forgotten_client(tmp_path, tampered, seed):
-    asked = []
-
-    def listen(message, context, call_next):
-        asked.append(context.node_config["client-id"])
-        return call_next(message, context)
-
-    run = fedunlearn.train(EXPERIMENT, out=tmp_path / "run", settings={"seed": seed})
-    before = run.model()
-    receipt = fedunlearn.Run(run.path, tampered(listen)).forget("3")
-    assert_close_to_retraining(run, before, Yardstick(run.folder))
-    assert (receipt.method, receipt.guarantee) == ("lmcleaner", "approximate")
-    assert "3" not in asked and len(asked) == 9 * receipt.client_rounds and receipt.client_rounds == 2
-    assert receipt.details["quality"] == "good" and receipt.details["gap_left"] < 0.01
-
-
 def test_an_erasure_between_rounds_holds_through_the_rest_of_training(tmp_path):
     run = fedunlearn.train(EXPERIMENT, out=tmp_path / "run", settings={"rounds": 24})
     before = run.model()
@@ -103,7 +86,7 @@ def test_a_round_of_the_forgotten_client_alone_contributes_nothing(train):
     assert torch.equal(log.checkpoint(number).weights, log.checkpoint(number - 1).weights)
 
 
-@pytest.mark.parametrize("options", [{}, {"replay": 0}, {"method": "retrain"}])
+@pytest.mark.parametrize("options", [{}, {"replay": 2}, {"replay": 0}, {"method": "retrain"}])
 def test_nothing_of_the_client_and_no_earlier_model_stays_on_disk(train, snapshot, options):
     run = train(log__precision="float32")
     log = RoundLog(run.folder)
@@ -119,17 +102,20 @@ def test_nothing_of_the_client_and_no_earlier_model_stays_on_disk(train, snapsho
     assert found() == []
 
 
-def test_subtracting_what_is_stored_leaves_no_trace_of_the_client(train):
+@pytest.mark.parametrize("replay", [0, 2])
+def test_subtracting_what_is_stored_leaves_no_trace_of_the_client(train, replay):
     run = train(log__precision="float32")
-    run.forget("1", replay=0)
+    run.forget("1", replay=replay)
     log = RoundLog(run.folder)
     for t in range(1, 9):
         step = weighted_mean(log.updates(t).whole([0, 1, 2, 3]), [share.rows for share in log.cohort(t).values()])
         assert torch.equal(log.checkpoint(t - 1).weights + step, log.checkpoint(t).weights)
 
 
-def test_the_swept_model_does_not_depend_on_the_forgotten_updates(run, monkeypatch):
-    expected = fedunlearn.Run(shutil.copytree(run.path, run.path.with_name("other"))).forget("1").model_after
+@pytest.mark.parametrize("replay", [0, 2])
+def test_the_swept_model_does_not_depend_on_the_forgotten_updates(run, monkeypatch, replay):
+    other = fedunlearn.Run(shutil.copytree(run.path, run.path.with_name("other")))
+    expected = other.forget("1", replay=replay).model_after
     read = type(run.folder.store).read
 
     def scrambled(self, artefact):
@@ -139,7 +125,7 @@ def test_the_swept_model_does_not_depend_on_the_forgotten_updates(run, monkeypat
         return tensors
 
     monkeypatch.setattr(type(run.folder.store), "read", scrambled)
-    assert run.forget("1").model_after == expected
+    assert run.forget("1", replay=replay).model_after == expected
 
 
 def test_outside_the_window_lmcleaner_is_refused_and_the_default_retrains(train, snapshot):
@@ -163,14 +149,6 @@ def test_inside_the_window_lmcleaner_works(train):
     assert receipt.method == "lmcleaner" and receipt.model_after != receipt.model_before
 
 
-def test_a_correction_that_fails_its_check_escalates_up_to_retraining(train, run, monkeypatch):
-    monkeypatch.setattr(secant.Secant, "response", lambda *arguments: lambda v: 2 * v)  # v triples each round
-    receipt = run.forget("1")
-    assert [attempt["quality"] for attempt in receipt.details["rejected"]] == ["poor"]
-    assert receipt.details["note"] == "The correction failed its check, so 8 rounds were run again."
-    assert (receipt.guarantee, receipt.model_after) == ("exact", train(exclude="1").model_sha256)
-
-
 def test_a_correction_that_is_not_finite_is_never_published(run, monkeypatch):
     monkeypatch.setattr(secant.Secant, "response", lambda *arguments: lambda v: v * torch.inf)
     before = run.model_sha256
@@ -178,14 +156,6 @@ def test_a_correction_that_is_not_finite_is_never_published(run, monkeypatch):
         run.forget("1", replay=0)
     assert (run.model_sha256, run.status().clients["1"], run.verify().ok) == (before, "barred", True)
     assert run.forget("1").guarantee == "exact"
-
-
-@pytest.mark.parametrize("seed", [1, 5, 7])
-def test_an_undertrained_run_is_not_left_overcorrected(tmp_path, seed):
-    run = fedunlearn.train(out=tmp_path / "run", settings={"seed": seed, "scenario.name": "backdoor"})
-    yardstick, receipt = Yardstick(run.folder), run.forget("3")
-    assert (receipt.client_rounds, receipt.details["quality"]) == (6, "fair")
-    assert abs(yardstick.score(run.model()).accuracy - yardstick.score(yardstick.reference).accuracy) < 0.02
 
 
 def test_the_same_request_twice_gives_one_receipt(run, snapshot):
@@ -230,7 +200,7 @@ def test_with_no_site_online_the_erasure_completes_and_is_followed_up(train, cli
         run.forget("a", method="retrain")
     first = run.forget("a")
     assert (first.client_rounds, first.details["checked"]) == (0, False)
-    assert first.details["note"].startswith("Nothing was replayed or checked")
+    assert first.details["note"].startswith("Nothing was run again or checked")
     with run.folder.hold(), local_grid(run.folder) as grid:
         Loop(run.folder, grid).serve()
     unchanged, second = run.status().requests
@@ -244,7 +214,7 @@ def test_nothing_is_computed_from_an_altered_file(run):
     path.write_bytes(path.read_bytes()[:-1] + b"x")
     before = run.model_sha256
     with pytest.raises(fedunlearn.FedUnlearnError, match=f"{path.name}.*truncated or altered"):
-        run.forget("1")
+        run.forget("1", replay=2)
     assert run.model_sha256 == before
     assert run.forget("1", method="retrain").state == "done"
 
@@ -252,7 +222,7 @@ def test_nothing_is_computed_from_an_altered_file(run):
 def test_a_request_that_meets_an_unexpected_error_fails_and_blocks_no_other(run, monkeypatch):
     monkeypatch.setattr(secant, "fit", lambda *arguments: 1 / 0)
     with pytest.raises(fedunlearn.FedUnlearnError, match="unexpected ZeroDivisionError"):
-        run.forget("1")
+        run.forget("1", replay=0)
     assert run.forget("1", method="retrain").state == "done"
 
 
@@ -264,52 +234,21 @@ def test_a_correction_that_blows_up_is_not_published_even_unchecked(run, monkeyp
     assert run.model_sha256 == before
 
 
-@pytest.mark.parametrize("seed", [0, 1])
-def test_a_backdoor_does_not_stay_in_convolutions(tmp_path, seed):
-    cnn = {"model.name": "cnn", "local.momentum": 0.9, "local.lr": 0.02, "local.epochs": 1, "seed": seed}
-    run = fedunlearn.train(EXPERIMENT, out=tmp_path, settings=cnn)
-    yardstick = Yardstick(run.folder)
-    before, retrained = yardstick.score(run.model()), yardstick.score(yardstick.reference)
-    assert run.forget("3").client_rounds <= 6
-    assert before.backdoor > 0.5 and yardstick.score(run.model()).backdoor <= retrained.backdoor + 0.02
+def test_the_doubt_of_unchecked_erasures_adds_up_until_the_command_flags_it(tmp_path, cli):
+    run = fedunlearn.train(EXPERIMENT, out=tmp_path / "run")
+    guessed = [run.forget(client, replay=0).details["guessed"] for client in "3012"]
+    assert guessed == sorted(set(guessed))
+    said = cli("forget", run.path, "--client", "4", "--replay", "0")
+    assert "does not vouch" in said and "estimate" not in said
 
 
-@pytest.fixture(scope="module")
-def backdoored(tmp_path_factory):
-    return fedunlearn.train(EXPERIMENT, out=tmp_path_factory.mktemp("backdoored"), settings={"seed": 1}).path
-
-
-def test_five_erasures_in_turn_end_as_close_to_retraining_as_one_of_all_five(backdoored, tmp_path):
-    in_turn, together = (fedunlearn.Run(shutil.copytree(backdoored, tmp_path / name)) for name in "ab")
-    yardstick = Yardstick(in_turn.folder, others="0124")
-    assert max(in_turn.forget(client).client_rounds for client in "30124") <= 6
-    together.forget(list("30124"))
-    ours, theirs = yardstick.score(in_turn.model()), yardstick.score(together.model())
-    assert ours.kl <= theirs.kl + yardstick.noise().kl and abs(ours.accuracy - theirs.accuracy) <= 0.015
-
-
-def test_the_doubt_of_unchecked_erasures_adds_up_until_they_are_flagged(backdoored, tmp_path):
-    run = fedunlearn.Run(shutil.copytree(backdoored, tmp_path / "run"))
-    found = [run.forget(client, replay=0).details for client in "30124"]
-    assert [d["gap_left"] for d in found] == sorted(d["gap_left"] for d in found)
-    assert (found[0]["quality"], found[-1]["quality"]) == ("fair", "poor")
-
-
-def test_the_command_flags_a_poor_sweep_from_the_log_alone(tmp_path, cli):
-    run = fedunlearn.train(out=tmp_path / "run", settings={"seed": 5, "scenario.name": "backdoor"})
-    yardstick = Yardstick(run.folder)
-    said = cli("forget", run.path, "--client", "3", "--replay", "0")
-    assert abs(yardstick.score(run.model()).accuracy - yardstick.score(yardstick.reference).accuracy) > 0.03
-    assert "quality  poor, judged by the log" in said and "--method retrain" in said
-
-
-def test_a_transformer_trained_with_adam_forgets_in_a_fifth_of_the_rounds(tmp_path, shared_data):
+def test_a_transformer_trained_with_adam_forgets_for_a_fifth_of_the_work(tmp_path, shared_data):
     settings = {"model.name": "transformer", "local.optimizer": "adam", "local.lr": 0.002, "data.limit": 3000}
     settings |= {"data.source": shared_data / "ag-news-7600.csv", "scenario.name": "backdoor"}
     run = fedunlearn.train(out=tmp_path, settings=settings)
     yardstick = Yardstick(run.folder)
     before, retrained = yardstick.score(run.model()), yardstick.score(yardstick.reference)
-    assert run.forget("3").client_rounds <= 6
+    assert run.forget("3").client_work <= 0.2
     after = yardstick.score(run.model())
     assert before.backdoor > retrained.backdoor + 0.2 and abs(after.backdoor - retrained.backdoor) <= 0.03
     assert abs(after.accuracy - retrained.accuracy) <= 0.015

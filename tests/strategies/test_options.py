@@ -26,7 +26,7 @@ def files(run):
 @pytest.mark.parametrize(
     ("options", "work"),
     [
-        ({}, {"rounds_rewritten": 8, "client_rounds": 2}),
+        ({}, {"rounds_rewritten": 8, "client_work": 1}),
         ({"method": "retrain"}, {"from_round": 1, "client_rounds": 8}),
         ({"method": "fedup"}, {"releases_needed": 4, "epsilon": 4}),
     ],
@@ -71,7 +71,7 @@ def test_noise_that_would_ruin_the_model_gives_way_to_retraining(run, train, tmp
     noise = slight.forget("1", samples=[row], epsilon=500).details["noise"]
     assert noise["error_bound"] > 0 and "conditional_on" in noise
     assert run.forget("1", epsilon=1).model_after == train(exclude="1").model_sha256
-    with pytest.raises(fedunlearn.Refused, match="must be checked by a replay"):
+    with pytest.raises(fedunlearn.Refused, match="must be checked by clients"):
         run.forget("2", epsilon=1, replay=0)
 
 
@@ -95,7 +95,7 @@ def test_the_response_from_rows_is_the_dense_matrix_power(train, client_files):
     step = torch.eye(10) - 0.1 * (torch.autograd.functional.hessian(loss, theta.double()) + 0.2 * torch.eye(10))
     v[:4] = -1
     source = ServerRows(log, {"a", "b"}, rebuild(brief), rows, Curvature("exact", 0.2), brief.settings.local)
-    torch.testing.assert_close(v + source.during(range(1, 2), 0)(1)(v), (step.matrix_power(3) @ v.double()).float())
+    torch.testing.assert_close(v + source.during(range(1, 2))(1)(v), (step.matrix_power(3) @ v.double()).float())
 
 
 def test_each_mode_forgets_with_a_few_rows_on_the_server(tmp_path):

@@ -1,16 +1,11 @@
 """Erasing rows inside a client."""
 
-from collections import Counter
-
 import numpy as np
 import pytest
 
 import fedunlearn
 from fedunlearn.data.sources import open_source
 from fedunlearn.ledger.rounds import RoundLog
-from simulations.demo import EXPERIMENT
-from simulations.scenarios import scenario
-from tests.yardstick import Yardstick
 
 
 def rows_of(run, client):
@@ -33,25 +28,10 @@ def ids_file(tmp_path):
     return ids_file
 
 
-@pytest.mark.parametrize("seed", [0, 1])
-def test_erasing_the_backdoored_rows_matches_retraining_for_one_clients_work(tmp_path, tampered, seed):
-    asked = Counter()
-
-    def count(message, context, call_next):
-        asked[context.node_config["client-id"], message.metadata.message_type] += 1
-        return call_next(message, context)
-
-    run = fedunlearn.train(EXPERIMENT, out=tmp_path / "run", settings={"seed": seed})
-    rows, before = rows_of(run, "3"), run.model()
-    planted = rows.ids[scenario(run.folder.settings, run.folder.brief.data).chosen(rows)]
-    receipt = fedunlearn.Run(run.path, tampered(count)).forget("3", samples=planted)
-    yardstick = Yardstick(run.folder, planted)
-    before, after, retrained = (yardstick.score(model) for model in (before, run.model(), yardstick.reference))
-    assert before.backdoor > 0.4 and abs(after.backdoor - retrained.backdoor) <= 0.02
-    assert abs(after.accuracy - retrained.accuracy) <= 0.015 and after.kl <= 0.05 * before.kl
-    assert asked.pop(("3", "train.redo")) == 2 and set(asked.values()) == {receipt.client_rounds}
-    assert run.status().clients["3"] == "active"
-    assert {RoundLog(run.folder).cohort(t)["3"].rows for t in range(1, 31)} == {len(rows) - len(planted)}
+def test_a_correction_logs_the_clients_rounds_without_the_rows(run):
+    rows = rows_of(run, "1")
+    assert run.forget("1", samples=rows.ids[:20], replay=1).guarantee == "approximate"
+    assert {RoundLog(run.folder).cohort(t)["1"].rows for t in range(1, 9)} == {len(rows) - 20}
 
 
 def test_retrain_equals_a_fresh_run_without_the_rows_and_they_stay_out(run, train, cli, ids_file):

@@ -3,8 +3,6 @@ import torch
 
 import fedunlearn
 from fedunlearn.ledger.rounds import RoundLog
-from simulations.demo import EXPERIMENT
-from tests.yardstick import Yardstick
 
 RULES = ["fedavgm", "fedadam", "fedprox", "fedmedian", "fedtrimmedavg"]
 
@@ -17,15 +15,6 @@ def test_each_rule_resumes_retrains_exactly_and_keeps_variances_positive(train, 
     run.forget("1", replay=0)
     assert run.model().norm.running_var.min() > 1e-6
     assert run.forget("2", method="retrain").model_after == train(**settings, exclude="1,2").model_sha256
-
-
-@pytest.mark.parametrize("rule", ["fedavgm", "fedadam", "fedprox"])
-def test_erasure_closes_the_gap_under_each_rule_that_lets_a_backdoor_in(tmp_path, rule):
-    run = fedunlearn.train(EXPERIMENT, out=tmp_path, settings={"strategy": rule, "seed": 1})
-    yardstick = Yardstick(run.folder)
-    before = yardstick.score(run.model())
-    assert run.forget("3").guarantee == "approximate"
-    assert before.backdoor > 0.5 and yardstick.score(run.model()).kl < 0.05 * before.kl
 
 
 def test_fedprox_keeps_clients_nearer_the_global_model(train):

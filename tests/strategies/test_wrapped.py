@@ -96,10 +96,12 @@ def test_a_later_run_knows_the_clients_and_reruns_rounds_with_their_own_config(t
     for refused in (lambda: run.forget("4", samples=[1]), lambda: run.forget("4", method="fedup"), run.model):
         with pytest.raises(fedunlearn.Refused, match="wrapped app"):
             refused()
-    assert run.forget("4").details["follow_up"] == "owed"  # nobody is online between runs
+    with pytest.raises(fedunlearn.FedUnlearnError, match="is waiting"):  # nobody is online between runs
+        run.forget("4")
     with run.folder.hold():
         run.submit(Ask(clients=["3"], method="retrain"))
     result = start(fedunlearn.wrap(Decaying(), tmp_path), Nodes(app_that_pulls(second), names="vwxyz"))
+    assert [request.state for request in run.status().requests] == ["done", "done"]
     assert sorted(second) == sorted(call for call in first if call[1] < 3)
     reference = start(Decaying(), Nodes(app_that_pulls([]), names="abc"))
     torch.testing.assert_close(*(r.arrays.to_torch_state_dict()["w"] for r in (result, reference)))

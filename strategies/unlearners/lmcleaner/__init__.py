@@ -1,1 +1,1 @@
-"""`lmcleaner`: sweep the log, run the last rounds again for real, and escalate until they bear the result out."""
+"""`lmcleaner`: sweep the log, with a few clients running rounds again to measure how it must change."""

@@ -1,211 +1,161 @@
-"""Attempts at one erasure, each spending more real rounds than the last, until one passes its check."""
+"""One erasure: a sweep, its check, and what its receipt says."""
 
-import itertools
 import logging
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+import math
+import statistics
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from flwr.serverapp import Grid
 
+from fedunlearn import draws
 from fedunlearn.compute import finite
 from fedunlearn.errors import FedUnlearnError
-from fedunlearn.ledger.rounds import Round, RoundLog
-from fedunlearn.ledger.store import Staged
-from fedunlearn.lmcleaner import quality
-from fedunlearn.lmcleaner.propagation import Point
-from fedunlearn.lmcleaner.sweep import Sweep
-from fedunlearn.messages import DIVERGED
-from fedunlearn.rules import server_rule, weighted_mean
+from fedunlearn.ledger.rounds import RoundLog
+from fedunlearn.lmcleaner import quality, schedule
+from fedunlearn.lmcleaner.constants import BLOWN_UP, JUDGES, LAST_ROUNDS, LOSS_RATIO, MOST_GUESSED
+from fedunlearn.lmcleaner.guessing import Guesses, Responses
+from fedunlearn.lmcleaner.probes import typical_error
+from fedunlearn.messages import Diverge, Diverged
+from fedunlearn.rules import server_rule
+from strategies import calls
 from strategies.averaging import Averaging
-from strategies.calls import ClientsOffline, NoClientAnswered, first_reason, online
 from strategies.qualifications import names
 from strategies.unlearners.base import Candidate
 from strategies.unlearners.lmcleaner.masking import CONDITION, Masking
+from strategies.unlearners.lmcleaner.plan import Plan
+from strategies.unlearners.lmcleaner.rerunning import CheckFailed, Reruns
+from strategies.unlearners.lmcleaner.sweep import Ending, Sweep
 
 logger = logging.getLogger("fedunlearn")
 
-BLOWN_UP = 3.0
-"""Leaving data out never makes the weights this many times longer."""
-QUORUM = 2 / 3
-"""The share of a round's rows that must answer for its replay to stand in for it."""
-FEWEST_REAL = 2
-GROWTH = 3
-"""Of the real rounds, from one attempt to the next. Past half of the touched rounds it is cheaper to run them all."""
+DOUBTED = "The log does not vouch for this correction, whose accuracy may be far off. `--method retrain` replaces it."
 STOOD_IN = "No answer came from {} when rounds were run again, so logged updates stood in."
-POOR = "The log suggests a poor result, whose accuracy may be far off. `--method retrain` would replace it."
+OWED = (
+    "The target probed {} of the logged rounds for an earlier erasure, and its response is still in their shift. The "
+    "next erasure that clients work on takes it out, and so does `--method retrain`."
+)
 
 
 @dataclass
 class Erasure:
     strategy: Averaging
     grid: Grid
-    first: int
-    """The first round that the target touched."""
-    sweep: Sweep | None = None
-    """None where the log has already been corrected."""
     masking: Masking | None = None
-    notes: dict[str, Any] = field(default_factory=dict)
-    _client_rounds: int = 0
+    _rows_trained: int = 0
     _rejected: list[dict[str, Any]] = field(default_factory=list)
-    _staged: list[Staged] = field(default_factory=list)
 
     @property
     def log(self) -> RoundLog:
         return self.strategy.log
 
-    def swept(self, note: str, **details: object) -> Candidate:
-        """From the log alone."""
-        size, logged = self.log.layout.weights_size, self.log.checkpoint(self.log.rounds).weights
-        swept = self._start(self.log.rounds + 1, real_rounds=0)
-        if swept.weights[:size].norm() > BLOWN_UP * logged[:size].norm():
-            raise FedUnlearnError("the correction blew up. Let it replay rounds, or use secant curvature.")
-        rewrites = [r.details for r in self.strategy.folder.requests.all() if "from_round" in r.details]
-        record = quality.from_the_log(self._guessed(), earlier=rewrites[-1].get("guessed", 0.0) if rewrites else 0.0)
-        note += f" {POOR}" if record["quality"] == "poor" else ""
-        return self._candidate({"replayed": 0, "checked": False, "note": note} | record | details)
+    def from_the_log(self, plan: Plan, responses: Responses, note: str) -> Candidate:
+        """With no client's help but the owners'. Its details say whether the log `vouches` for it."""
+        sweep, size = self._sweep(plan.ending_with(0), responses), self.log.layout.weights_size
+        end, logged = self._run(sweep)[:size], self.log.checkpoint(self.log.rounds).weights[:size]
+        if end.norm() > BLOWN_UP * logged.norm():
+            raise FedUnlearnError("the correction blew up. Let clients run rounds again, or use secant curvature.")
+        assert sweep.guesses
+        earlier = [r.details for r in self.strategy.folder.requests.all() if "from_round" in r.details]
+        share = quality.guessed_share(sweep.guesses.total, self.log.checkpoint(0).weights[:size], logged)
+        guessed = math.hypot(share, earlier[-1].get("guessed", 0.0) if earlier else 0.0)  # unchecked doubts add up
+        vouches = guessed <= MOST_GUESSED
+        details = {"checked": False, "note": note, "guessed": round(guessed, 4), "vouches": vouches}
+        return self._candidate(sweep, details, [] if vouches else [DOUBTED])
 
-    def replayed(self, replay: int, probe: bool = False) -> Candidate:
-        """With the last `replay` rounds real. With `probe`, the first and the last of them alone are tried first."""
-        if not any(self.grid.get_node_ids()):
-            raise ClientsOffline("no client is online.")
-        if probe and replay > FEWEST_REAL and self._begin(replay) > self.first:
-            if record := self._attempt(self._begin(replay), easy=True):
-                return self._candidate(record)
-            replay = max(FEWEST_REAL, replay - self._client_rounds)
-        for failures, begin in enumerate(self._ladder(replay)):
-            if record := self._attempt(begin, easy=False):
-                note = f"The correction failed its check, so {record['replayed']} rounds were run again."
-                return self._candidate(record | ({"note": note} if failures else {}))
-            logger.info("The correction failed its check.")
-        raise FedUnlearnError("training diverges without the target, even when every round is run again.")
+    def with_clients(self, plan: Plan, responses: Responses | None, escalate: bool) -> Candidate:
+        """With probes, unless `responses` stand in for them. If the check fails, it may `escalate` to retraining."""
+        sweep = self._sweep(plan, responses)
+        try:
+            if not finite(self._run(sweep)):
+                raise CheckFailed("the corrected weights are not finite.")
+            return self._candidate(sweep, self._checked(sweep))
+        except CheckFailed as failure:
+            self.strategy.folder.store.discard(sweep.staged)
+            if plan.is_all_real:
+                raise FedUnlearnError(
+                    "training diverges without the target, even when every round is run again."
+                ) from None
+            if not escalate:
+                raise FedUnlearnError(f"the correction failed its check: {failure} Raise --effort.") from None
+            logger.info("The correction failed its check: %s", failure)
+            self._rejected.append({"replayed": sweep.real_rounds, "cause": str(failure)})
+        return self.with_clients(plan.all_real(), None, escalate=False)
 
-    def _ladder(self, replay: int) -> Iterator[int]:
-        """Each attempt's first real round."""
-        yield (begin := self._begin(replay))
-        while begin > self.first:
-            replay *= GROWTH
-            yield (begin := self._begin(replay if 2 * replay < self.log.rounds - self.first else self.log.rounds))
+    def _sweep(self, plan: Plan, responses: Responses | None) -> Sweep:
+        reruns = Reruns(self.strategy, self.grid, plan.cohorts, plan.owners, alone=plan.last == 0 and bool(responses))
+        return Sweep(self.log, plan, reruns, Guesses(responses, plan.rounds) if responses else None, self.masking)
 
-    def _begin(self, replay: int) -> int:
-        """Where to start so that `replay` rounds have somebody in them, but no further back than helps."""
-        retained = self.strategy.folder.standing().retained
-        floor = max(self.log.last_exact(self.first - 1) + 1, self.log.oldest)
-        peopled = (t for t in range(self.log.rounds, floor, -1) if not retained.isdisjoint(self.log.cohort(t)))
-        return next(itertools.islice(peopled, min(replay - 1, self.log.rounds), None), floor)
+    def _run(self, sweep: Sweep) -> torch.Tensor:
+        try:
+            return sweep.run().weights
+        finally:
+            self._rows_trained += sweep.reruns.rows_trained
 
-    def _sweep(self, rounds: range, point: Point) -> Point:
-        assert self.sweep
-        with ThreadPoolExecutor(1, "round log") as writer:  # a round is written while the next is corrected
-            written = None
-            for number in rounds:
-                done = self.sweep.round(number, point)
-                if written:
-                    written.result()
-                written, point = writer.submit(self._keep, done, exact=False), done.end
-                del done
-            if written:
-                written.result()
-        return point
+    def _checked(self, sweep: Sweep) -> dict[str, Any]:
+        """Only what was measured. Where every round was real, there is nothing to doubt."""
+        ending, details = sweep.ending, dict[str, Any](checked=sweep.exact or sweep.ending is not None)
+        if self._rejected:
+            details["note"] = f"The correction failed its check, so {sweep.real_rounds} rounds were run again."
+        if sweep.probes.agreements:
+            details["agreement"] = round(statistics.fmean(sweep.probes.agreements), 3)
+        if sweep.exact or ending is None:
+            return details
+        logged, shares = self.log.cohort(ending.done.number), ending.replies.shares
+        now = {client: share.loss for client, share in shares.items()}
+        ratio = quality.loss_ratio({c: s.rows for c, s in shares.items()}, now, {c: logged[c].loss for c in shares})
+        if ratio is not None and ratio > LOSS_RATIO and not sweep.plan.is_all_real:
+            raise CheckFailed(f"the clients' loss rose by a factor of {ratio:.2f}.")
+        estimate = self._estimate(sweep, ending)
+        return details | {
+            name: v for name, v in {"loss_ratio": ratio, "estimated_kl": estimate}.items() if v is not None
+        }
 
-    def _keep(self, done: Round, exact: bool) -> Point:
-        self._staged += self.log.stage(done, exact)
-        return done.end
-
-    def _attempt(self, begin: int, easy: bool) -> dict[str, Any] | None:
-        """Sweep up to round `begin` and replay from there. Returns what was seen, unless it failed."""
-        record: dict[str, Any] = {"replayed": 0}
-        point = self._start(begin, real_rounds=FEWEST_REAL if easy else self.log.rounds - begin + 1)
-        if self.masking and begin > self.first:
-            logged, size = self.log.checkpoint(begin - 1).weights, self.log.layout.weights_size
-            point, record["noise"] = self.masking.apply(point, logged, size)
-        coasting = bool(self.sweep and self.sweep.responses.coasting)
-        if easy and (coasting or self._guessed() > quality.EASY_GUESSED):
+    def _estimate(self, sweep: Sweep, ending: Ending) -> float | None:
+        """The KL divergence from retraining, in the circumstances that it is calibrated for."""
+        probes, shifted = sweep.probes, len(sweep.plan.cohorts) - sweep.real_rounds
+        if not sweep.probed_rounds or sweep.noise or probes.momentum or sweep.real_rounds > LAST_ROUNDS:
             return None
-        if self._replay(begin, point, easy, record):
-            return record | {"checked": True} | ({"quality": "fair"} if coasting and "quality" in record else {})
-        self._rejected.append(record)
-        return None
-
-    def _start(self, begin: int, real_rounds: int) -> Point:
-        """The corrected start of round `begin`, with any earlier attempt dropped."""
-        self.strategy.folder.store.discard(self._staged)
-        self._staged = []
-        if not self.sweep or begin <= self.first:
-            return self.log.checkpoint(begin - 1)
-        self.sweep = replace(self.sweep, real_rounds=real_rounds)
-        return self._sweep(range(self.first, begin), self.log.checkpoint(self.first - 1))
-
-    def _replay(self, begin: int, point: Point, easy: bool, record: dict[str, Any]) -> bool:
-        """An easy attempt sweeps all between its first and last rounds, and both of those must be good."""
-        log, corrected, last = self.log, begin > self.first, self._begin(1)
-        exact, absent, number = not corrected and log.is_exact(begin - 1), set[str](), begin
-        while number <= log.rounds:
-            if (done := self._real(number, point, record)) is None:
-                return False
-            absent.update(done.dropped)
-            real, done = done, self._with_logged_updates(done, point)
-            if corrected and real.cohort and (easy or number == last):
-                real = replace(real, end=done.end)
-                found = quality.check(log, point.weights, real, self.sweep.round(number, point) if self.sweep else None)
-                record |= found.record()
-                if found.verdict not in (("good",) if easy else ("good", "fair")):
-                    return False
-            point, number = self._keep(done, exact=exact and not absent), number + 1
-            if easy and number < last:
-                point, number = self._sweep(range(number, last), point), last
-        record |= {"absent": sorted(absent)} if absent else {}
-        return not corrected or "quality" in record  # where every touched round was real, there is nothing to doubt
-
-    def _guessed(self) -> float:
-        assert self.sweep
-        return quality.guessed_share(self.log, self.sweep.guessed)
-
-    def _real(self, number: int, point: Point, record: dict[str, Any]) -> Round | None:
-        """None where the weights are beyond training."""
-        if not finite(point.weights):
+        if (one := self._error_of_a_probe(sweep.plan, ending)) is None:
             return None
-        done = self.strategy.run_round(self.grid, number, point)
-        diverged, logged = any(DIVERGED in reason for reason in done.dropped.values()), self.log.cohort(number)
-        answered, missing = (sum(logged[c].rows for c in clients) for clients in (done.cohort, done.dropped))
-        if not diverged and answered < QUORUM * (answered + missing):
-            away = sum(logged[c].rows for c in set(done.dropped).difference(online(self.grid, done.dropped)))
-            kind = ClientsOffline if away > (1 - QUORUM) * (answered + missing) else NoClientAnswered
-            raise kind(f"too few clients answered: {first_reason(done.dropped)}.")
-        if not diverged and (
-            owner := {c: why for c, why in done.dropped.items() if self.sweep and c in self.sweep.gone}
-        ):
-            raise NoClientAnswered(f"its logged updates hold those rows, so this needs {first_reason(owner)}.")
-        self._client_rounds += bool(answered + missing)
-        record["replayed"] += bool(answered + missing)
-        return None if diverged else done
+        agreement = statistics.fmean(probes.agreements)
+        return quality.estimated_kl(one, sweep.updates_redone / shifted, sweep.real_rounds, agreement)
 
-    def _with_logged_updates(self, real: Round, start: Point) -> Round:
-        """A client that is away keeps its place: its logged update stands in, moved as far as the others' moved."""
-        if not real.dropped:
-            return real
-        log, logged = self.log, self.log.cohort(real.number)
-        place, stored = {client: position for position, client in enumerate(logged)}, log.updates(real.number)
-        rows = [share.rows for share in real.cohort.values()]
-        shift = weighted_mean(real.updates - stored.whole([place[client] for client in real.cohort]), rows)
-        updates = dict(zip(real.cohort, real.updates, strict=True))
-        updates |= zip(real.dropped, stored.whole([place[client] for client in real.dropped]) + shift, strict=True)
-        cohort = {client: real.cohort.get(client, logged[client]) for client in sorted(updates)}
-        stacked = torch.stack([updates[client] for client in cohort])
-        end = server_rule(log.settings, log.layout, [share.rows for share in cohort.values()])(start, stacked)
-        return replace(real, cohort=cohort, updates=stacked, end=end)
+    def _error_of_a_probe(self, plan: Plan, ending: Ending) -> float | None:
+        """How far one probe's typical error moves the outputs, as a KL divergence on retained rows."""
+        log, done, replies = self.log, ending.done, ending.replies
+        place = {client: position for position, client in enumerate(log.cohort(done.number))}
+        clients = sorted(replies.updates.keys() - plan.gone, key=lambda client: (-replies.shares[client].rows, client))
+        if len(clients) < 3 or self.strategy.folder.manifest.wrapped:  # with two, each would learn the other's
+            return None
+        responses = log.updates(done.number).whole([place[client] for client in clients]).neg_()
+        for response, client in zip(responses, clients, strict=True):
+            response += replies.updates[client]
+        rule, tasks = server_rule(log.settings, log.layout, [share.rows for share in done.cohort.values()]), {}
+        for client in clients[:JUDGES]:
+            signs = draws.generator(log.settings.seed, "estimate", client).choice([-1.0, 1.0], len(clients))
+            error = typical_error(responses, [replies.shares[c].rows for c in clients], torch.from_numpy(signs))
+            tasks[client] = Diverge(weights=done.end.weights, other=rule(ending.start, done.updates + error).weights)
+        scores = calls.ask(self.strategy.folder, self.grid, tasks, Diverged).usable.values()
+        return statistics.fmean(score.kl for score in scores) if scores else None
 
-    def _candidate(self, outcome: dict[str, Any]) -> Candidate:
-        details = self.notes | {"from_round": self.first} | outcome | {"rejected": self._rejected}
-        exact = all(item.artefact.notes["exact"] for item in self._staged if item.artefact.kind == "checkpoint")
-        limits = [STOOD_IN.format(names(outcome["absent"]))] if "absent" in outcome else []
-        limits += [f"Epsilon is conditional on {CONDITION}."] if "noise" in details else []
+    def _candidate(self, sweep: Sweep, found: dict[str, Any], limits: list[str] | None = None) -> Candidate:
+        plan, limits = sweep.plan, list(limits or ())
+        details = {"from_round": plan.rounds.start, "replayed": sweep.real_rounds, "probed": sweep.probed_rounds}
+        optional = {"escalated_at": sweep.escalated_at, "absent": sorted(sweep.reruns.away), "noise": sweep.noise}
+        limits += [STOOD_IN.format(names(sweep.reruns.away))] if sweep.reruns.away else []
+        limits += [f"Epsilon is conditional on {CONDITION}."] if sweep.noise else []
+        limits += [OWED.format(sweep.owed_rounds)] if sweep.owed_rounds else []
+        work = self._rows_trained / max(1, schedule.work(plan.retraining))
         return Candidate(
-            "exact" if exact else "approximate",
-            self._staged,
-            client_rounds=self._client_rounds,
-            details=details,
+            "exact" if sweep.exact else "approximate",
+            sweep.staged,
+            client_rounds=math.ceil(round(work * len(plan.retraining), 6)),
+            client_work=work,
+            details=details
+            | {name: value for name, value in optional.items() if value}
+            | found
+            | {"rejected": self._rejected},
             qualifications=limits,
         )

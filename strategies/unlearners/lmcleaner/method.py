@@ -2,36 +2,38 @@
 
 import math
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 from flwr.serverapp import Grid
 
+from fedunlearn import compute
 from fedunlearn.data import encoding, files
 from fedunlearn.errors import FedUnlearnError
 from fedunlearn.ledger.folder import RunFolder
 from fedunlearn.ledger.request import Guarantee, Request
 from fedunlearn.ledger.rounds import RoundLog
+from fedunlearn.lmcleaner import schedule
 from fedunlearn.lmcleaner.curvature import Curvature
+from fedunlearn.lmcleaner.guessing import Responses
 from fedunlearn.lmcleaner.pairs import LoggedPairs
 from fedunlearn.lmcleaner.server_rows import ServerRows
-from fedunlearn.lmcleaner.sweep import Responses, Sweep
 from fedunlearn.losses import loss_function
 from fedunlearn.models.building import rebuild
 from fedunlearn.settings.definition import CurvatureMode
 from strategies.averaging import Averaging
 from strategies.calls import ClientsOffline
 from strategies.unlearners.base import Candidate, Unlearner
-from strategies.unlearners.lmcleaner.erasure import FEWEST_REAL, QUORUM, Erasure
+from strategies.unlearners.lmcleaner.erasure import Erasure
 from strategies.unlearners.lmcleaner.masking import Masking
-from strategies.unlearners.lmcleaner.redoing import redo
-
-REAL_SHARE = 1 / 5
-"""Of a run's rounds, how many are run again by default, unless the result is poor."""
+from strategies.unlearners.lmcleaner.plan import Plan
+from strategies.unlearners.lmcleaner.rerunning import is_quorum, rows_by_client
+from strategies.unlearners.retrain import Retrain
 
 
 class LMCleaner(Unlearner[Averaging]):
     name = "lmcleaner"
-    options = ("replay", "curvature", "hold", "epsilon", "delta")
+    options = ("effort", "replay", "curvature", "hold", "epsilon", "delta")
     strategy = Averaging
     promise = "approximate"
 
@@ -39,142 +41,136 @@ class LMCleaner(Unlearner[Averaging]):
         log, settings, mode = RoundLog(folder), folder.settings, _mode(folder, request)
         if not request.target.clients:
             return "it forgets clients, or rows of a client."
-        if mode != "secant" and not settings.lmcleaner.rows:
+        if mode not in ("probe", "secant") and not settings.lmcleaner.rows:
             return f"{mode} curvature needs rows on the server, and it has none. Name a file in lmcleaner.rows."
-        if mode != "secant" and (settings.local.optimizer != "sgd" or settings.local.train):
-            return f"{mode} curvature models only the built-in local training by SGD. Use secant."
+        if mode not in ("probe", "secant") and (settings.local.optimizer != "sgd" or settings.local.train):
+            return f"{mode} curvature models only the built-in local training by SGD. Use probe."
         if request.delta and not request.epsilon:
             return "delta needs an epsilon."
-        if request.epsilon and request.replay == 0:
-            return "noise can ruin a model, so it must be checked by a replay. Leave out --replay 0."
-        touched = log.rounds_of(request.target.clients)
-        if touched and settings.log.precision == "none":
+        if request.replay == 0 and (request.epsilon or request.curvature == "probe"):
+            return (
+                f"{'noise must be checked' if request.epsilon else 'probes are run'} by clients. Leave out --replay 0."
+            )
+        if not (touched := log.rounds_of(request.target.clients)):
+            return None
+        if settings.log.precision == "none":
             return 'log.precision is "none", so no updates were logged. Use --method retrain.'
-        if touched and touched[0] < log.oldest:
+        if touched[0] < log.oldest:
             return (
                 f"it took part from round {touched[0]}, and log.window keeps only rounds {log.oldest} to "
                 f"{log.rounds}. Use --method retrain."
             )
-        if touched and request.replay == 0 and mode == "secant":
-            pairs = LoggedPairs(log, _trusted(folder, request))
-            if not _can_sweep(pairs, range(touched[0], log.rounds + 1)):
-                return "no retained client has two logged rounds to learn curvature from. Leave out --replay 0."
+        if mode == "secant" and not _pairs(folder, request).known(range(touched[0], log.rounds + 1)):
+            return "no retained client has two logged rounds to learn curvature from. Let clients probe instead."
+        if request.effort and (plan := Plan.of(folder, request)).least_work() > plan.budget.most:
+            least = math.ceil(100 * plan.least_work() / schedule.work(plan.retraining)) / 100
+            return f"the rounds that must be run again take more than that effort. Raise it to {least:g} or more."
         return None
 
     def needs_model(self, folder: RunFolder, request: Request) -> bool:
         return request.replay != 0 or bool(request.target.samples) or _mode(folder, request) != "secant"
 
     def asks(self, folder: RunFolder, request: Request) -> Mapping[str, range]:
-        log, target = RoundLog(folder), request.target
-        redone = dict.fromkeys(target.clients or (), range(1, log.rounds + 1)) if target.samples else {}
-        return log.spans(_replayed(log, request)) | redone
+        if not _has_work(folder, request):
+            return {}
+        plan = Plan.of(folder, request)
+        spans = RoundLog(folder).spans(plan.rounds)
+        return {client: rounds for client, rounds in spans.items() if request.replay != 0 or client in plan.owners}
 
     def can_spare(self, folder: RunFolder, request: Request, clients: Collection[str]) -> bool:
-        log, target = RoundLog(folder), request.target
-        retained = folder.standing().retained.difference(target.whole_clients)
-        for cohort in map(log.cohort, _replayed(log, request)):
-            rows = {client: share.rows for client, share in cohort.items() if client in retained}
-            if sum(count for client, count in rows.items() if client not in clients) < QUORUM * sum(rows.values()):
-                return False
-        return set(clients).isdisjoint(target.clients or ())
+        plan = Plan.of(folder, request)
+        return plan.owners.isdisjoint(clients) and is_quorum(rows_by_client(plan.cohorts), clients)
 
     def plan(self, folder: RunFolder, request: Request) -> dict[str, Any]:
-        log = RoundLog(folder)
-        touched = log.rounds_of(request.target.clients or ())
-        rounds = log.rounds - touched[0] + 1 if touched else 0
-        allowed = min(rounds, _allowance(log, request))
-        plan = {"rounds_touched": len(touched), "rounds_rewritten": rounds, "client_rounds": allowed}
-        if request.replay is None and FEWEST_REAL < allowed < rounds:
-            plan |= {"client_rounds": FEWEST_REAL, "client_rounds_if_hard": allowed}
-        redone = {"rounds_redone_by_the_client": len(touched)} if request.target.samples else {}
-        return plan | redone | {"curvature": _mode(folder, request)}
+        found = {"rounds_touched": len(RoundLog(folder).rounds_of(request.target.clients or ()))}
+        if not _has_work(folder, request):
+            return found | {"rounds_rewritten": 0, "client_work": 0}
+        plan, mode = Plan.of(folder, request), _mode(folder, request)
+        probes = sum(map(schedule.probe_cost, list(plan.cohorts.values())[: -plan.last or None])) if plan.last else 0
+        fixed = plan.least_work() + probes * (mode == "probe")
+        calm, most = (
+            round((fixed if math.isinf(rows) else rows) / max(1, schedule.work(plan.retraining)), 3)
+            for rows in (plan.budget.calm if mode == "probe" else plan.budget.most, plan.budget.most)
+        )
+        work = {"client_work": most} | ({"client_work_if_calm": calm} if calm < most else {})
+        return found | {"rounds_rewritten": len(plan.rounds)} | work | {"curvature": mode}
 
     def unlearn(self, strategy: Averaging, grid: Grid, request: Request) -> Candidate:
         folder, log = strategy.folder, strategy.log
-        if request.action == "follow-up":  # the log is already corrected; the real rounds are what is owed
-            if log.is_exact(log.rounds):
-                return Candidate("exact", details={"note": "The run has been retrained since."})
-            return Erasure(strategy, grid, max(request.details["from_round"], log.oldest)).replayed(
-                _allowance(log, request)
+        if not _has_work(folder, request):  # an earlier correction may have drawn on the target, and so is not exact
+            guarantee: Guarantee = "exact" if log.is_exact(log.rounds) else "approximate"
+            note = (
+                "No logged round has the target in it."
+                if request.action == "forget"
+                else "The run has been retrained since."
             )
-        clients = request.target.clients or ()
-        touched = log.rounds_of(clients)
-        if not touched:
-            return _already_out(strategy, grid, request)
-        rounds, responses = range(touched[0], log.rounds + 1), _responses(folder, log, request)
-        replay = _allowance(log, request)
-        if replay and responses.evidence(rounds) < 1:
-            replay = max(replay, len(rounds))
-        probe = request.replay is None and not request.epsilon and replay < len(rounds)
-        swept = [number for number in touched if number <= log.rounds - (1 if probe else replay)]
-        horizon = folder.settings.lmcleaner.horizon
-        sweep = Sweep(
-            log,
-            rounds,
-            responses,
-            gone=set(clients),
-            replacements=redo(strategy, grid, clients[0], swept) if request.target.samples else {},
-            last_response=touched[-1] + horizon if horizon else math.inf,
-        )
-        notes: dict[str, Any] = {"curvature": _mode(folder, request)}
-        notes |= {"rounds_redone_by_the_client": len(swept)} if request.target.samples else {}
-        erasure = Erasure(strategy, grid, rounds.start, sweep, Masking.of(folder, request), notes)
-        if not replay:
-            return erasure.swept("Nothing was replayed or checked, as asked.")
+            return Candidate(guarantee, details={"note": note})
+        plan, mode = Plan.of(folder, request), _mode(folder, request)
+        erasure = Erasure(strategy, grid, Masking.of(folder, request))
+        responses = None if mode == "probe" or plan.repair or plan.is_all_real else _responses(folder, request, mode)
+        if request.replay == 0 and responses:
+            candidate = erasure.from_the_log(plan, responses, "Nothing was run again or checked, as asked.")
+        else:
+            try:
+                candidate = erasure.with_clients(plan, responses, escalate=request.effort is None)
+            except ClientsOffline as error:
+                mode, candidate = "secant", _with_nobody(erasure, request, error)
+        if request.epsilon and candidate.guarantee != "exact" and "noise" not in candidate.details:
+            raise FedUnlearnError("the correction that noise would have to cover is gone. Use --method retrain.")
+        return replace(candidate, details={"curvature": mode} | _why_all(folder, request) | dict(candidate.details))
+
+    def starts_over(self, folder: RunFolder, request: Request) -> bool:
+        return request.replay != 0 and _has_work(folder, request) and Plan.of(folder, request).is_all_real
+
+    def start_over(self, strategy: Averaging, grid: Grid, request: Request) -> Candidate | None:
+        """Where it would run every round again anyway, it may as well do so under the new schema."""
         try:
-            return erasure.replayed(replay, probe)
-        except ClientsOffline as error:
-            if request.epsilon or request.target.samples or not _can_sweep(responses, rounds):
-                raise FedUnlearnError(f"this erasure cannot be made from the log alone, and {error}") from None
-            return erasure.swept(f"Nothing was replayed or checked: {error}", follow_up="owed")
+            candidate = Retrain().start_over(strategy, grid, request)
+        except FedUnlearnError:  # a client is away, and its logged updates can stand in under the old schema alone
+            return None
+        return candidate and replace(candidate, details=_why_all(strategy.folder, request) | dict(candidate.details))
 
 
-def _already_out(strategy: Averaging, grid: Grid, request: Request) -> Candidate:
-    """No logged round has the target. An earlier correction may have drawn on it, though, and so is not exact."""
-    log = strategy.log
-    clean = log.last_exact(log.rounds)
-    if clean == log.rounds or not (request.replay or request.epsilon):
-        guarantee: Guarantee = "exact" if clean == log.rounds else "approximate"
-        return Candidate(guarantee, details={"note": "No logged round has the target in it."})
-    # The correction that noise would have to cover is gone, so only running all of its rounds again can stand for it.
-    erasure = Erasure(strategy, grid, max(clean + 1, log.oldest))
-    candidate = erasure.replayed(log.rounds if request.epsilon else request.replay or 0)
-    if request.epsilon and candidate.guarantee != "exact":
-        raise FedUnlearnError(
-            "the target was corrected for earlier, and noise cannot be added now. Use --method retrain."
-        )
-    return candidate
+def _why_all(folder: RunFolder, request: Request) -> dict[str, Any]:
+    by_choice = request.replay is None and not request.asks_for_work and Plan.of(folder, request).is_all_real
+    return {"note": "A correction would have saved little here, so every round was run again."} if by_choice else {}
 
 
-def _replayed(log: RoundLog, request: Request) -> range:
-    """The rounds that are run again if the first attempts pass."""
-    touched = log.rounds_of(request.target.clients or ())
-    return range(max(touched[0], log.rounds + 1 - _allowance(log, request)), log.rounds + 1) if touched else range(0)
+def _with_nobody(erasure: Erasure, request: Request, error: ClientsOffline) -> Candidate:
+    """From the log alone where the log vouches for the result, to be repaired later. Otherwise the request waits."""
+    pairs = _pairs(erasure.strategy.folder, request)
+    plan = Plan.of(erasure.strategy.folder, request.but(replay=0))
+    if not (request.waits_for or request.epsilon or plan.owners or plan.repair) and pairs.known(plan.rounds):
+        candidate = erasure.from_the_log(plan, pairs, f"Nothing was run again or checked: {error}")
+        if candidate.details["vouches"]:
+            return replace(candidate, details={**candidate.details, "follow_up": "owed"})
+    raise ClientsOffline(f"{error} The log alone does not vouch for a correction.")
 
 
-def _allowance(log: RoundLog, request: Request) -> int:
-    return max(FEWEST_REAL, int(REAL_SHARE * log.rounds)) if request.replay is None else request.replay
+def _has_work(folder: RunFolder, request: Request) -> bool:
+    log = RoundLog(folder)
+    if request.action == "forget" and log.rounds_of(request.target.clients or ()):
+        return True
+    wanted = request.action == "follow-up" or request.asks_for_work
+    return wanted and not log.is_exact(log.rounds) and log.oldest <= log.rounds
 
 
 def _mode(folder: RunFolder, request: Request) -> CurvatureMode:
-    return request.curvature or folder.settings.lmcleaner.curvature
+    mode = request.curvature or folder.settings.lmcleaner.curvature
+    return "secant" if mode == "probe" and request.replay == 0 else mode
 
 
-def _trusted(folder: RunFolder, request: Request) -> frozenset[str]:
-    return folder.standing().eligible.difference(request.target.clients or ())
+def _pairs(folder: RunFolder, request: Request) -> LoggedPairs:
+    log = RoundLog(folder, compute.device(folder.settings))
+    return LoggedPairs(log, folder.standing().eligible.difference(request.target.clients or ()))
 
 
-def _responses(folder: RunFolder, log: RoundLog, request: Request) -> Responses:
-    settings, mode = folder.settings, _mode(folder, request)
-    if mode == "secant":
-        return LoggedPairs(log, _trusted(folder, request))
+def _responses(folder: RunFolder, request: Request, mode: CurvatureMode) -> Responses:
+    if mode == "probe" or mode == "secant":
+        return _pairs(folder, request)
+    settings, log = folder.settings, RoundLog(folder, compute.device(folder.settings))
     rows = encoding.encode(files.read_inputs(settings.lmcleaner.rows, settings, folder.brief.data), folder.brief.data)
     model, curvature = rebuild(folder.brief).to(log.device), Curvature(mode, settings.lmcleaner.damping)
     return ServerRows(
         log, folder.standing().retained, model, rows, curvature, settings.local, loss_function(folder.brief)
     )
-
-
-def _can_sweep(responses: Responses, rounds: range) -> bool:
-    """One round needs no curvature."""
-    return len(rounds) == 1 or responses.evidence(rounds) > 0

@@ -116,4 +116,10 @@ class Rival(Unlearner[Averaging]):
         weights = settle(self.forget(lab).detach().clone(), lab.log.layout)
         staged = lab.log.stage_result(Point(weights, lab.log.checkpoint(lab.log.rounds).state))
         details: dict[str, Any] = {"settings": vars(self), "note": "A method for comparison: nothing was erased."}
-        return Candidate("none", [staged], client_rounds=math.ceil(lab.client_rounds), details=details)
+        return Candidate(
+            "none",
+            [staged],
+            client_rounds=math.ceil(lab.client_rounds),
+            client_work=lab.client_rounds / lab.log.rounds,
+            details=details,
+        )

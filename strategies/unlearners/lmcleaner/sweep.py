@@ -1,0 +1,170 @@
+"""The sweep: the round log rewritten as it would have been without the target, one round at a time."""
+
+from collections.abc import Set
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedunlearn.ledger.rounds import Round, RoundLog, Share, Shifted
+from fedunlearn.ledger.store import Staged
+from fedunlearn.lmcleaner.guessing import Guesses
+from fedunlearn.lmcleaner.probes import Probes
+from fedunlearn.lmcleaner.propagation import Point
+from fedunlearn.lmcleaner.quality import has_settled
+from fedunlearn.lmcleaner.schedule import Schedule
+from fedunlearn.rules import has_momentum, server_rule, weighted_mean
+from strategies.unlearners.lmcleaner.masking import Masking
+from strategies.unlearners.lmcleaner.plan import Plan
+from strategies.unlearners.lmcleaner.rerunning import Replies, Reruns
+
+
+@dataclass(frozen=True)
+class Ending:
+    """The last round that clients ran again."""
+
+    start: Point
+    done: Round
+    replies: Replies
+
+
+@dataclass
+class Sweep:
+    """The target's logged updates are never read. With `guesses`, those take the place of probes."""
+
+    log: RoundLog
+    plan: Plan
+    reruns: Reruns
+    guesses: Guesses | None = None
+    masking: Masking | None = None
+    staged: list[Staged] = field(default_factory=list)
+    real_rounds: int = 0
+    probed_rounds: int = 0
+    updates_redone: int = 0
+    """In the rounds that are not real."""
+    escalated_at: int | None = None
+    """The round from which it took all the work that the default allows."""
+    owed_rounds: int = 0
+    """Rounds whose shift still holds the target's data."""
+    noise: dict[str, Any] | None = None
+    ending: Ending | None = None
+
+    def __post_init__(self) -> None:
+        plan, self.probes = self.plan, Probes(self.log.layout.weights_size, has_momentum(self.log.settings))
+        self._stale = {number for number in plan.rounds if _holds(self.log.shifted(number), plan.gone)}
+        self._forced = set(plan.rounds) if plan.repair else self._stale
+        forced = self._forced if self.guesses is None else set()
+        self._schedule = Schedule(plan.cohorts, plan.budget, plan.owners, forced, plan.last)
+        self.exact = self.log.is_exact(plan.rounds.start - 1)
+        if plan.budget.calm < plan.budget.most and self.guesses is None and not self._damps_errors():
+            self.probes.calm, self.escalated_at = False, plan.rounds.start
+
+    def _damps_errors(self) -> bool:
+        """Whether later rounds wear down the error of one that has no probe."""
+        first, last, size = self.plan.rounds.start - 1, self.plan.rounds[-1], self.probes.size
+        marks = (self.log.checkpoint(number).weights[:size] for number in (first, (first + last) // 2, last))
+        return not self.probes.momentum and has_settled(*marks)
+
+    def run(self) -> Point:
+        point, written = self.log.checkpoint(self.plan.rounds.start - 1), Future[None]()
+        written.set_result(None)
+        with ThreadPoolExecutor(1, "round log") as writer:  # a round is written while the next is corrected
+            for number in self.plan.rounds:
+                done = self._round(number, point)
+                written.result()
+                written, point = writer.submit(self._keep, done, self.exact), done.end
+                del done
+            written.result()
+        return point
+
+    def _keep(self, done: Round, exact: bool) -> None:
+        self.staged += self.log.stage(done, exact)
+
+    def _round(self, number: int, start: Point) -> Round:
+        rows, replies, calm = self.plan.cohorts.get(number, {}), Replies(), self.probes.calm
+        self._schedule.spent = self.reruns.rows_trained
+        real = bool(rows) and self._schedule.is_real(number, calm)
+        if real and self.masking and not self.exact and not self.noise:
+            logged = self.log.checkpoint(number - 1).weights
+            start, self.noise = self.masking.apply(start, logged, self.log.layout.weights_size)
+        v = start.weights - self.log.checkpoint(number - 1).weights
+        if real:
+            self.reruns.ask(number, start, [client for client in rows if client not in self.reruns.away], replies)
+            probers = [client for client in replies.updates if client not in self.plan.owners]
+        else:
+            probers = self._probe(number, start, v, replies) if rows else []
+        if rows and rows.keys() <= replies.updates.keys() | replies.emptied:
+            done = self._combined(number, start, replies)
+            self.real_rounds += 1
+        else:
+            done = self._shifted(number, start, v, replies, probers, real)
+            self.updates_redone += len(replies.updates)
+        if probers or (real and replies.updates):
+            self.ending = Ending(start, done, replies) if number == max(self.plan.cohorts) else None
+        if calm and not self.probes.calm and self.plan.budget.calm < self.plan.budget.most:
+            self.escalated_at = number
+        return done
+
+    def _probe(self, number: int, start: Point, v: Tensor, replies: Replies) -> list[str]:
+        """Ask those whose turn it is, and others in place of any that fail. Owners run the round too."""
+        rows, schedule, calm = self.plan.cohorts[number], self._schedule, self.probes.calm
+        apart = self.log.shifted(number).apart if number in self._stale and self.guesses is None else frozenset()
+        own = [client for client in rows if client in self.plan.owners | apart and client not in self.reruns.away]
+        free = rows.keys() - self.plan.owners - apart - self.reruns.away.keys()
+        needed = number in self._forced or (number <= self.plan.horizon and bool(v.any()))
+        count = schedule.probes(number, calm, self.probed_rounds) if needed and self.guesses is None else 0
+        asked, probers = schedule.choose(number, count, free, calm) if count else [], list[str]()
+        while asked or own:
+            self.reruns.ask(number, start, [*own, *asked], replies)
+            probers += [client for client in asked if client in replies.updates]
+            failed, own, free = sum(client not in replies.updates for client in asked), [], free.difference(asked)
+            schedule.spent = self.reruns.rows_trained
+            asked = schedule.next_in_turn(number, failed, free, calm) if failed else []
+        return probers
+
+    def _combined(self, number: int, start: Point, replies: Replies) -> Round:
+        """A round that everyone has run again."""
+        cohort = dict(sorted(replies.shares.items()))
+        updates = torch.stack([replies.updates[client] for client in cohort]) if cohort else start.weights[None][:0]
+        return Round(number, cohort, updates, self._step(start, cohort, updates), conditions=replies.conditions)
+
+    def _shifted(self, number: int, start: Point, v: Tensor, replies: Replies, probers: list[str], real: bool) -> Round:
+        """Probers get the same shift as the rest. A later probe can then cancel it, when one of them is forgotten."""
+        logged, before = self.log.cohort(number), self.log.shifted(number)
+        own = [client for client in replies.updates if client not in probers]
+        kept = [c for c in logged if c not in self.plan.gone and c not in replies.emptied and c not in own]
+        place = {client: position for position, client in enumerate(logged)}
+        updates, rows = self.log.updates(number).whole([place[c] for c in kept]), [logged[c].rows for c in kept]
+        whole, sources = bool(probers) and (real or number in self._forced), frozenset(probers)
+        if probers:
+            weights = [float(logged[c].rows) for c in probers] if real else self._schedule.weights(number, probers)
+            again, old = torch.stack([replies.updates[c] for c in probers]), updates[[kept.index(c) for c in probers]]
+            shift = self.probes.measure(again, old, weighted_mean(updates, rows), weights, whole)
+            if number not in self._forced:  # that shift cancels data that must not come back in a prediction
+                self.probes.remember(v, shift, sources | before.probers)
+            updates += shift
+            self.probed_rounds += 1
+        elif kept and number <= self.plan.horizon:
+            shift, sources = (self.guesses.shift(number, v), sources) if self.guesses else self.probes.predict(v)
+            updates += shift
+        cohort = {client: logged[client] for client in kept} | {client: replies.shares[client] for client in own}
+        updates = torch.cat([updates, *(replies.updates[client][None] for client in own)]) if own else updates
+        apart = before.apart.intersection(kept)
+        if not kept or (whole and not apart):
+            before = Shifted()
+        owed = _holds(before, self.plan.gone)
+        shifted = Shifted((before.probers - self.plan.gone) | sources, apart.union(own), owed)
+        self.exact, self.owed_rounds = self.exact and not kept, self.owed_rounds + owed
+        end = self._step(start, cohort, updates)
+        return Round(number, cohort, updates, end, conditions=replies.conditions, shifted=shifted)
+
+    def _step(self, start: Point, cohort: dict[str, Share], updates: Tensor) -> Point:
+        return server_rule(self.log.settings, self.log.layout, [share.rows for share in cohort.values()])(
+            start, updates
+        )
+
+
+def _holds(shifted: Shifted, gone: Set[str]) -> bool:
+    return shifted.owed or not shifted.probers.isdisjoint(gone)
