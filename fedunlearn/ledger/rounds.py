@@ -1,7 +1,7 @@
 """The round log: `checkpoint/t` is the model after round `t`, and `updates/t` is what led to it."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -96,6 +96,12 @@ class RoundLog:
     def rounds_of(self, clients: Iterable[str]) -> list[int]:
         names = {name for client in clients for name in self._store.made_from(client_source(client))}
         return sorted(int(name.removeprefix("updates/")) for name in names if name.startswith("updates/"))
+
+    def rounds_holding(self, clients: Collection[str]) -> list[int]:
+        """Those too whose shift holds their probes. A client that leaves during a sweep may be in only those."""
+        corrected = range(max(self.last_exact(self.rounds) + 1, self.oldest), self.rounds + 1)
+        probed = (number for number in corrected if not self.shifted(number).probers.isdisjoint(clients))
+        return sorted({*self.rounds_of(clients), *probed})
 
     def spans(self, rounds: range) -> dict[str, range]:
         """For each client in these rounds, from the first that it answered in to the last."""

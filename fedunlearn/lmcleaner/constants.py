@@ -47,7 +47,7 @@ SEGMENT = 10
 """Rounds that share one fit. Curvature changes as training goes on, and each fit reads many updates."""
 MOST_PAIRS, ENOUGH_PAIRS = 32, 8
 """Pairs of updates for one fit. Fewer than the second do not span the directions that matter."""
-MOST_GUESSED = 0.25
+MOST_GUESSED = 0.2
 """The log vouches for a correction if curvature supplied no more than this share of all of training's move."""
 BLOWN_UP = 3.0
 """Leaving data out never makes the weights this many times longer."""

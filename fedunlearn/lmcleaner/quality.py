@@ -26,7 +26,7 @@ def estimated_kl(of_a_probe: float, probes_a_round: float, real_rounds: int, agr
     More probes average it out, real rounds damp it, and the chaos that low agreement shows makes it grow.
     """
     damping = probes_a_round * max(1, real_rounds) * max(LEAST_SHARE, agreement) ** 2
-    return float(f"{ESTIMATE_SCALE * of_a_probe / damping:.2g}")
+    return ESTIMATE_SCALE * of_a_probe / damping
 
 
 def has_settled(start: Tensor, middle: Tensor, end: Tensor) -> bool:

@@ -41,7 +41,8 @@ def default_budget(cohorts: Cohorts, owners: Set[str], retraining: int) -> Budge
     elif size < c.FEW_CLIENTS:
         most = calm = min(whole, owed + sum(map(probe_cost, cohorts.values())) + c.LAST_ROUNDS * whole / len(cohorts))
     else:
-        calm = min(whole, owed + min(c.CALM_EFFORT, c.CLIENTS_A_ROUND / size) * whole)
+        others = min(c.CALM_EFFORT, c.CLIENTS_A_ROUND / size) * whole
+        calm = min(whole, owed + max(others / 2, min(others, c.EFFORT * whole - owed)))
         most = max(calm, min(c.EFFORT, c.CLIENTS_A_ROUND / size) * whole)
     return Budget(math.inf, math.inf) if most >= c.NEARLY_RETRAINING * retraining else Budget(most, calm)
 

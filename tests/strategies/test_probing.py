@@ -141,6 +141,11 @@ def test_an_effort_that_cannot_pay_for_the_request_is_refused_with_the_least_tha
         copy().forget("3", replay=6, effort=0.1)
 
 
+def test_an_effort_that_pays_for_no_client_publishes_nothing(copy):
+    with pytest.raises(fedunlearn.FedUnlearnError, match=r"no client ran any round again\. Raise --effort"):
+        copy().forget("3", effort=1e-4)
+
+
 def test_among_few_sites_it_retrains_where_that_is_nearly_as_cheap_and_else_probes_every_round(train):
     receipt = train(data__clients=3, rounds=30).forget("1")
     assert (receipt.guarantee, receipt.model_after) == (
@@ -204,8 +209,9 @@ class TestAProberLeavesLater:
 def test_five_erasures_in_turn_end_within_the_noise_of_one_of_all_five(copy):
     in_turn, together = copy(), copy()
     yardstick = Yardstick(in_turn.folder, others="0124")
-    for client in "30124":
-        in_turn.forget(client)
+    estimates = [in_turn.forget(client).details["estimated_kl"] for client in "3012"]
+    assert estimates == sorted(estimates)
+    in_turn.forget("4")
     together.forget(list("30124"))
     ours, theirs = yardstick.score(in_turn.model()), yardstick.score(together.model())
     assert ours.kl <= theirs.kl + yardstick.noise().kl and abs(ours.accuracy - theirs.accuracy) <= 0.015

@@ -33,8 +33,8 @@ logger = logging.getLogger("fedunlearn")
 DOUBTED = "The log does not vouch for this correction, whose accuracy may be far off. `--method retrain` replaces it."
 STOOD_IN = "No answer came from {} when rounds were run again, so logged updates stood in."
 OWED = (
-    "The target probed {} of the logged rounds for an earlier erasure, and its response is still in their shift. The "
-    "next erasure that clients work on takes it out, and so does `--method retrain`."
+    "An erased client probed {} of the logged rounds for an earlier erasure, and its response is still in their shift. "
+    "The next erasure with probes takes it out, and so does `--method retrain`."
 )
 
 
@@ -57,9 +57,8 @@ class Erasure:
         if end.norm() > BLOWN_UP * logged.norm():
             raise FedUnlearnError("the correction blew up. Let clients run rounds again, or use secant curvature.")
         assert sweep.guesses
-        earlier = [r.details for r in self.strategy.folder.requests.all() if "from_round" in r.details]
         share = quality.guessed_share(sweep.guesses.total, self.log.checkpoint(0).weights[:size], logged)
-        guessed = math.hypot(share, earlier[-1].get("guessed", 0.0) if earlier else 0.0)  # unchecked doubts add up
+        guessed = math.hypot(share, self._earlier().get("guessed", 0.0))  # unchecked doubts add up
         vouches = guessed <= MOST_GUESSED
         details = {"checked": False, "note": note, "guessed": round(guessed, 4), "vouches": vouches}
         return self._candidate(sweep, details, [] if vouches else [DOUBTED])
@@ -100,6 +99,8 @@ class Erasure:
             details["note"] = f"The correction failed its check, so {sweep.real_rounds} rounds were run again."
         if sweep.probes.agreements:
             details["agreement"] = round(statistics.fmean(sweep.probes.agreements), 3)
+        if not (sweep.exact or sweep.probed_rounds or sweep.real_rounds):
+            raise CheckFailed("no client ran any round again.")
         if sweep.exact or ending is None:
             return details
         logged, shares = self.log.cohort(ending.done.number), ending.replies.shares
@@ -117,10 +118,17 @@ class Erasure:
         probes, shifted = sweep.probes, len(sweep.plan.cohorts) - sweep.real_rounds
         if not sweep.probed_rounds or sweep.noise or probes.momentum or sweep.real_rounds > LAST_ROUNDS:
             return None
-        if (one := self._error_of_a_probe(sweep.plan, ending)) is None:
+        earlier = {} if sweep.plan.repair else self._earlier()
+        if (earlier and "estimated_kl" not in earlier) or (one := self._error_of_a_probe(sweep.plan, ending)) is None:
             return None
         agreement = statistics.fmean(probes.agreements)
-        return quality.estimated_kl(one, sweep.updates_redone / shifted, sweep.real_rounds, agreement)
+        own = quality.estimated_kl(one, sweep.updates_redone / shifted, sweep.real_rounds, agreement)
+        return float(f"{own + earlier.get('estimated_kl', 0.0):.2g}")
+
+    def _earlier(self) -> dict[str, Any]:
+        """The details of the latest correction that the log still rests on. This one's error adds to its."""
+        details = [r.details for r in self.strategy.folder.requests.all() if "from_round" in r.details]
+        return details[-1] if details and not self.log.is_exact(self.log.rounds) else {}
 
     def _error_of_a_probe(self, plan: Plan, ending: Ending) -> float | None:
         """How far one probe's typical error moves the outputs, as a KL divergence on retained rows."""

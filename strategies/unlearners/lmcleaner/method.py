@@ -149,7 +149,7 @@ def _with_nobody(erasure: Erasure, request: Request, error: ClientsOffline) -> C
 
 def _has_work(folder: RunFolder, request: Request) -> bool:
     log = RoundLog(folder)
-    if request.action == "forget" and log.rounds_of(request.target.clients or ()):
+    if request.action == "forget" and log.rounds_holding(request.target.clients or ()):
         return True
     wanted = request.action == "follow-up" or request.asks_for_work
     return wanted and not log.is_exact(log.rounds) and log.oldest <= log.rounds

@@ -37,7 +37,7 @@ class Plan:
     def of(cls, folder: RunFolder, request: Request) -> "Plan":
         log, target = RoundLog(folder), request.target
         gone = frozenset(target.clients or ()) if request.action == "forget" else frozenset()
-        owners, touched = gone if target.samples else frozenset(), log.rounds_of(gone)
+        owners, touched = gone if target.samples else frozenset(), log.rounds_holding(gone)
         first = touched[0] if touched else max(log.last_exact(log.rounds) + 1, log.oldest)
         retained = folder.standing().retained.difference(target.whole_clients)
         cohorts = {}
