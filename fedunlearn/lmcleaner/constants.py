@@ -36,8 +36,8 @@ LOSS_RATIO, LOSS_FLOOR = 1.25, 0.1
 """The clients' loss may rise by this factor, with the floor added to both. A true retrain can raise it by a tenth."""
 JUDGES, JUDGED_ROWS = 6, 256
 """Clients that score the estimate, and the rows of each. Forward passes on these cost less than one probe."""
-ESTIMATE_SCALE = 0.6
-"""Fitted on seeds 0 to 7 of the small cases in `benchmarks/forgetting.py`."""
+ERROR_KEPT = 0.021
+"""The share of a probe's error that lasts to the end. Fitted on seeds 0 to 7 of the small cases in `benchmarks`."""
 
 # Curvature from the log alone.
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from fedunlearn.lmcleaner.constants import ESTIMATE_SCALE, LEAST_SHARE, LOSS_FLOOR, SETTLED
+from fedunlearn.lmcleaner.constants import ERROR_KEPT, LEAST_SHARE, LOSS_FLOOR, SETTLED
 
 
 def loss_ratio(
@@ -20,13 +20,13 @@ def loss_ratio(
     return round(1 + sum(count * (new - old) for count, new, old in pairs) / before, 4) if pairs else None
 
 
-def estimated_kl(of_a_probe: float, probes_a_round: float, real_rounds: int, agreement: float) -> float:
-    """The sweep keeps correcting its earlier errors, so about one probe's worth is left in the end.
+def estimated_kl(of_a_probe: float, rounds: int, probes: int, real_rounds: int, agreement: float) -> float:
+    """Each of the `rounds` that were shifted leaves a little of a probe's error, and these add up.
 
-    More probes average it out, real rounds damp it, and the chaos that low agreement shows makes it grow.
+    More probes a round average them out, real rounds damp them, and the chaos that low agreement shows makes them grow.
     """
-    damping = probes_a_round * max(1, real_rounds) * max(LEAST_SHARE, agreement) ** 2
-    return ESTIMATE_SCALE * of_a_probe / damping
+    damping = probes / rounds * max(1, real_rounds) * max(LEAST_SHARE, agreement) ** 2
+    return ERROR_KEPT * rounds * of_a_probe / damping
 
 
 def has_settled(start: Tensor, middle: Tensor, end: Tensor) -> bool:

@@ -20,7 +20,7 @@ if __name__ == "__main__":
         with tempfile.TemporaryDirectory() as scratch:
             settings = SETTINGS | {"strategy": strategy} | (PURGE if strategy == "purge" else {})
             run = fedunlearn.train(out=scratch, settings=settings, home="/")
-            run.forget("0")
+            run.forget("0", replay=None if strategy == "purge" else 1)
             if strategy == "fedavg":
                 run.forget(label=7)
             archive = Path(__file__).with_name(f"format-{FORMAT}") / strategy

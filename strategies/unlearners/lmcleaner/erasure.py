@@ -122,7 +122,7 @@ class Erasure:
         if (earlier and "estimated_kl" not in earlier) or (one := self._error_of_a_probe(sweep.plan, ending)) is None:
             return None
         agreement = statistics.fmean(probes.agreements)
-        own = quality.estimated_kl(one, sweep.updates_redone / shifted, sweep.real_rounds, agreement)
+        own = quality.estimated_kl(one, shifted, sweep.updates_redone, sweep.real_rounds, agreement)
         return float(f"{own + earlier.get('estimated_kl', 0.0):.2g}")
 
     def _earlier(self) -> dict[str, Any]:
