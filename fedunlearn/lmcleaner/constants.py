@@ -36,6 +36,8 @@ LOSS_RATIO, LOSS_FLOOR = 1.25, 0.1
 """The clients' loss may rise by this factor, with the floor added to both. A true retrain can raise it by a tenth."""
 JUDGES, JUDGED_ROWS = 6, 256
 """Clients that score the estimate, and the rows of each. Forward passes on these cost less than one probe."""
+CALIBRATED_ROUNDS = 6
+"""The most real rounds that the estimate was tested with. A late escalation can leave work for that many."""
 ERROR_KEPT = 0.021
 """The share of a probe's error that lasts to the end. Fitted on seeds 0 to 7 of the small cases in `benchmarks`."""
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from fedunlearn.lmcleaner.constants import ERROR_KEPT, LEAST_SHARE, LOSS_FLOOR, SETTLED
+from fedunlearn.lmcleaner.constants import ERROR_KEPT, LAST_ROUNDS, LEAST_SHARE, LOSS_FLOOR, SETTLED
 
 
 def loss_ratio(
@@ -23,9 +23,9 @@ def loss_ratio(
 def estimated_kl(of_a_probe: float, rounds: int, probes: int, real_rounds: int, agreement: float) -> float:
     """Each of the `rounds` that were shifted leaves a little of a probe's error, and these add up.
 
-    More probes a round average them out, real rounds damp them, and the chaos that low agreement shows makes them grow.
+    More probes a round average them out, the first real rounds damp them, and chaos (low agreement) makes them grow.
     """
-    damping = probes / rounds * max(1, real_rounds) * max(LEAST_SHARE, agreement) ** 2
+    damping = probes / rounds * min(LAST_ROUNDS, max(1, real_rounds)) * max(LEAST_SHARE, agreement) ** 2
     return ERROR_KEPT * rounds * of_a_probe / damping
 
 

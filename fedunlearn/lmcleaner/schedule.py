@@ -104,12 +104,12 @@ class Schedule:
 
     def next_in_turn(self, number: int, count: int, among: Collection[str], calm: bool) -> list[str]:
         """The same, in place of clients that did not answer. One that the budget cannot pay for keeps its turn."""
-        rows, chosen = self._others(number), []
-        spare = self._spare(number, calm and number not in self._forced)
-        for client in sorted((client for client in rows if client in among), key=lambda client: -self._turns[client])[
-            :count
-        ]:
-            if rows[client] <= spare:
+        rows, chosen = self._others(number), list[str]()
+        forced = number in self._forced  # then anyone that it can pay for will do
+        spare = self._spare(number, calm and not forced)
+        in_turn = sorted((client for client in rows if client in among), key=lambda client: -self._turns[client])
+        for client in in_turn if forced else in_turn[:count]:
+            if rows[client] <= spare and len(chosen) < count:
                 chosen.append(client)
                 spare, self._turns[client] = spare - rows[client], self._turns[client] - 1
         return chosen

@@ -14,7 +14,7 @@ from fedunlearn.compute import finite
 from fedunlearn.errors import FedUnlearnError
 from fedunlearn.ledger.rounds import RoundLog
 from fedunlearn.lmcleaner import quality, schedule
-from fedunlearn.lmcleaner.constants import BLOWN_UP, JUDGES, LAST_ROUNDS, LOSS_RATIO, MOST_GUESSED
+from fedunlearn.lmcleaner.constants import BLOWN_UP, CALIBRATED_ROUNDS, JUDGES, LOSS_RATIO, MOST_GUESSED
 from fedunlearn.lmcleaner.guessing import Guesses, Responses
 from fedunlearn.lmcleaner.probes import typical_error
 from fedunlearn.messages import Diverge, Diverged
@@ -116,7 +116,7 @@ class Erasure:
     def _estimate(self, sweep: Sweep, ending: Ending) -> float | None:
         """The KL divergence from retraining, in the circumstances that it is calibrated for."""
         probes, shifted = sweep.probes, len(sweep.plan.cohorts) - sweep.real_rounds
-        if not sweep.probed_rounds or sweep.noise or probes.momentum or sweep.real_rounds > LAST_ROUNDS:
+        if not sweep.probed_rounds or sweep.noise or probes.momentum or sweep.real_rounds > CALIBRATED_ROUNDS:
             return None
         earlier = {} if sweep.plan.repair else self._earlier()
         if (earlier and "estimated_kl" not in earlier) or (one := self._error_of_a_probe(sweep.plan, ending)) is None:

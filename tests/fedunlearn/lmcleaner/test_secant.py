@@ -17,8 +17,8 @@ def draw(*shape, seed=0):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
 
 
-def fitted(du, u_squared=0.0, layout=LAYOUT):
-    return secant.fit(layout, lambda layer: (du, u_squared or float(du.square().sum()) / len(du)))
+def fitted(du, layout=LAYOUT):
+    return secant.fit(layout, lambda layer: du)
 
 
 def test_the_response_equals_the_dense_kronecker_matrix_and_contracts():
@@ -40,11 +40,6 @@ def test_the_response_equals_the_dense_kronecker_matrix_and_contracts():
 def test_the_response_does_not_depend_on_the_size_of_the_updates(scale):
     du, v = draw(16, 3, 5), draw(17, seed=1)
     torch.testing.assert_close(fitted(scale * du).response(5)(v), fitted(du).response(5)(v), atol=1e-3, rtol=0)
-
-
-def test_training_that_coasts_contracts_less():
-    du = draw(16, 3, 5)
-    assert fitted(du, u_squared=1e5).stiffness(2) == 0.25 * fitted(du).stiffness(2)
 
 
 def test_updates_that_never_change_mean_no_curvature():
