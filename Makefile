@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint flwr
+.PHONY: demo test lint flwr settings
 
 demo: .venv/installed
 	@$(BIN)/fedunlearn demo
@@ -18,7 +18,10 @@ lint: .venv/installed
 
 # `flwr run .` in this environment, with Flower's and Ray's calls home turned off. Pass more in ARGS.
 flwr: .venv/installed
-	@$(BIN)/python -m simulations.quiet_flwr run . --stream $(ARGS)
+	@$(BIN)/python -m fedunlearn.simulations.quiet_flwr run . --stream $(ARGS)
+
+settings: .venv/installed
+	$(BIN)/python -m fedunlearn.simulations.flower_config
 
 # torch goes first and alone, so that no other package picks its version.
 .venv/installed: requirements.txt pyproject.toml

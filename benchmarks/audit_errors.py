@@ -6,10 +6,10 @@ from collections import Counter
 import cases
 
 import fedunlearn
-from fedunlearn.ledger.request import Target
-from simulations.studies.material import Material
-from simulations.studies.panel import Panel
-from simulations.studies.references import Retrainer
+from fedunlearn.simulations.audit.reference_models import ReferenceModels
+from fedunlearn.simulations.audit.retraining import Retrainer
+from fedunlearn.simulations.audit.splits import EvalSplits
+from fedunlearn.storage.request import Target
 
 
 def main():
@@ -24,12 +24,12 @@ def main():
                     [Target(clients=[settings["scenario.client"]])],
                 )
                 retrainer, before = Retrainer(run.folder), run.model()
-                panel = Panel(retrainer, Material(run.folder, targets), before)
+                references = ReferenceModels(retrainer, EvalSplits(run.folder, targets), before)
                 run.forget(targets[0].clients)
                 for name, model in zip(
                     verdicts, (retrainer.train(targets, order_seed=99), run.model(), before), strict=True
                 ):
-                    verdicts[name][panel.judge(name, model).verdict] += 1
+                    verdicts[name][references.judge(name, model).verdict] += 1
         for name, counts in verdicts.items():
             print(f"{case}, {name}: {dict(counts)}")
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fedunlearn.cli.options import key_and_value
 from fedunlearn.settings.loading import load
-from simulations.demo import EXPERIMENT
+from fedunlearn.simulations.demo import EXPERIMENT
 
 CNN = {"model.name": "cnn", "local.momentum": 0.9, "local.lr": 0.01}
 TRANSFORMER = {"model.name": "transformer"}

@@ -24,8 +24,8 @@ CASES = {
 
 
 def accuracy(run: fedunlearn.Run) -> float:
-    brief = run.folder.brief
-    test = open_source(brief.settings).test(brief.data)
+    config = run.folder.config
+    test = open_source(config.settings).test(config.data)
     return float(np.mean(run.predict(test.x.numpy()).argmax(1) == test.y.numpy()))
 
 

@@ -12,10 +12,10 @@ import cases
 import numpy as np
 
 import fedunlearn
-from fedunlearn.audit.metrics import accuracy
+from fedunlearn.core.inference import accuracy
 from fedunlearn.data.sources import open_source
-from simulations.scenarios import scenario
-from simulations.studies.references import Retrainer
+from fedunlearn.simulations.audit.retraining import Retrainer
+from fedunlearn.simulations.scenarios import scenario
 
 EPSILONS = (1.0, 4.0, 8.0)
 SCENARIOS = ("class", "label-flip", "own-class", "rows")
@@ -23,17 +23,17 @@ SCENARIOS = ("class", "label-flip", "own-class", "rows")
 
 def measure(settings, scratch):
     run = fedunlearn.train(out=scratch / "run", settings=settings | {"log.precision": "none"})
-    brief = run.folder.brief
-    source, story = open_source(brief.settings), scenario(brief.settings, brief.data)
-    test, target = source.test(brief.data), story.target(source)
-    rest = test.without((), [story.label]) if "class" in brief.settings.scenario.name else test
+    config = run.folder.config
+    source, story = open_source(config.settings), scenario(config.settings, config.data)
+    test, target = source.test(config.data), story.target(source)
+    rest = test.without((), [story.label]) if "class" in config.settings.scenario.name else test
     models = {"before": run.model()}
     for epsilon in EPSILONS:
         copy = fedunlearn.Run(shutil.copytree(run.path, scratch / str(epsilon)))
-        changed = brief.settings.model_copy(
-            update={"fedup": brief.settings.fedup.model_copy(update={"epsilon": epsilon})}
+        changed = config.settings.model_copy(
+            update={"fedup": config.settings.fedup.model_copy(update={"epsilon": epsilon})}
         )
-        copy.folder.amend(brief=brief.model_copy(update={"settings": changed}))  # it has no bearing on training
+        copy.folder.amend(config=config.model_copy(update={"settings": changed}))  # it has no bearing on training
         copy.forget(target.clients, samples=target.samples, label=target.label, method="fedup")
         models[f"ε = {epsilon:g}"] = copy.model()
     models["retraining"] = Retrainer(run.folder).train([target])

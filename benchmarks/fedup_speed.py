@@ -8,7 +8,7 @@ from pathlib import Path
 from torch import nn
 
 import fedunlearn
-from strategies.grid import NobodyOnline
+from fedunlearn.strategies.backend import NobodyOnline
 
 
 def model():

@@ -18,13 +18,12 @@ import torch
 from dealing import DEALT
 
 import fedunlearn
-from fedunlearn.audit.attacks import membership
-from fedunlearn.audit.metrics import margins
+from fedunlearn.core.inference import logits
+from fedunlearn.core.trajectory import TrainState
 from fedunlearn.data.sources import open_source
-from fedunlearn.lmcleaner.propagation import Point
-from fedunlearn.models.inference import logits
-from simulations.scenarios import BackdooredRows
-from strategies.unlearners.table import UNLEARNERS
+from fedunlearn.evaluation.attacks import margins, membership
+from fedunlearn.simulations.scenarios import BackdooredRows
+from fedunlearn.strategies.unlearners.table import UNLEARNERS
 from tests.yardstick import Yardstick
 
 WAYS = {"default": {}, "sampled": {"method": "sampled"}, "log": {"replay": 0}, "retrain": {"method": "retrain"}}
@@ -36,9 +35,9 @@ class Sampled(fedunlearn.Rival):
     work: float = 0.0
 
     def forget(self, lab):
-        point, owed, gone = Point(lab.log.checkpoint(0).weights), defaultdict(float), lab.target.whole_clients
+        point, owed, gone = TrainState(lab.log.checkpoint(0).weights), defaultdict(float), lab.target.whole_clients
         for number in range(1, lab.log.rounds + 1):
-            rows = {client: share.rows for client, share in lab.log.cohort(number).items() if client not in gone}
+            rows = {client: stats.rows for client, stats in lab.log.cohort(number).items() if client not in gone}
             count = len(rows) if number == lab.log.rounds else max(1, int(self.work * len(rows)))
             for client, own in rows.items():
                 owed[client] += count * own / sum(rows.values())
@@ -65,9 +64,11 @@ def measure(case, seed, arguments, folder):
     """Yields the figures of each way to erase."""
     settings = cases.settings_for(case, arguments, seed=seed, scenario__name="backdoor")
     run = fedunlearn.train(out=folder / "run", settings=DEALT.get(case, lambda same, _: same)(settings, folder))
-    brief, clients = run.folder.brief, [settings["scenario.client"], *arguments.then]
+    config, clients = run.folder.config, [settings["scenario.client"], *arguments.then]
     rows = (
-        BackdooredRows(brief.settings, brief.data).target(open_source(brief.settings)).samples if arguments.rows else ()
+        BackdooredRows(config.settings, config.data).target(open_source(config.settings)).samples
+        if arguments.rows
+        else ()
     )
     yardstick = Yardstick(run.folder, rows, arguments.then, kept=folder / f"references-{len(rows)}-{len(clients)}")
     score = scorer(yardstick, folder)

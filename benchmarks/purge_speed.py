@@ -14,15 +14,15 @@ from statistics import mean
 from purge_setup import parser, trained
 
 from fedunlearn.data.sources import open_source
-from fedunlearn.ledger.ask import Ask
-from fedunlearn.purge.plan import speedup
+from fedunlearn.methods.purge.plan import speedup
+from fedunlearn.storage.forget_request import ForgetRequest
 
 TEACHERS = 32
 
 
 def server_seconds(run, source, client, method):
-    rows = source.holding(str(client), run.folder.brief.data).train.ids[:100].tolist()
-    request = run.submit(Ask(clients=[client], samples=rows, method=method))
+    rows = source.client_data(str(client), run.folder.config.data).train.ids[:100].tolist()
+    request = run.submit(ForgetRequest(clients=[client], samples=rows, method=method))
     started = time.thread_time()
     receipt = run.wait(request.id)
     assert receipt.state == "done" and receipt.model_after != receipt.model_before, receipt

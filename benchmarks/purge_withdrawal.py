@@ -12,8 +12,8 @@ from unittest import mock
 from purge_setup import parser, trained
 
 import fedunlearn
-from fedunlearn.ledger.ask import Ask
-from strategies import publishing
+from fedunlearn.storage.forget_request import ForgetRequest
+from fedunlearn.strategies import publishing
 
 BRIEFLY = {"data.limit": 2000, "purge.teacher-epochs": 1, "purge.student-epochs": 1}
 
@@ -28,7 +28,7 @@ def milliseconds(path, client):
         assert student not in fedunlearn.Run(path).model().students  # as any other reader finds it
         return real(*arguments)
 
-    request = run.submit(Ask(clients=[client]))
+    request = run.submit(ForgetRequest(clients=[client]))
     with mock.patch.object(publishing, "publish", after_the_commit):
         started = time.perf_counter()
         run.wait(request.id)

@@ -10,8 +10,8 @@ import time
 from collections import Counter
 
 import fedunlearn
-from fedunlearn.ledger.ask import Ask
-from fedunlearn.processes import child, free_port, wait_for_port
+from fedunlearn.storage.forget_request import ForgetRequest
+from fedunlearn.system.processes import child, free_port, wait_for_port
 
 TOKEN = "benchmark"
 
@@ -46,7 +46,7 @@ def main():
                 client = fedunlearn.Client(f"http://127.0.0.1:{port}", TOKEN)
                 client.wait(accepted[-1])  # whatever the last kill interrupted
                 old = {artefact.file for artefact in run.folder.store.all() if artefact.key != "0"}
-                accepted.append(client.submit(Ask(clients=[str(number)], replay=0)).id)
+                accepted.append(client.submit(ForgetRequest(clients=[str(number)], replay=0)).id)
                 files[accepted[-1]] = old
                 time.sleep(draw.uniform(0, span))
                 server.send_signal(signal.SIGKILL)

@@ -7,7 +7,7 @@ from pathlib import Path
 import cases
 
 import fedunlearn
-from fedunlearn.audit import tables
+from fedunlearn.evaluation import tables
 
 SIZES = {
     "mnist": ("MNIST, an MLP", {"data__limit": 5000, "rounds": 18, "local__lr": 0.1}),

@@ -13,7 +13,7 @@ import cases
 import numpy as np
 
 import fedunlearn
-from strategies.unlearners.table import UNLEARNERS
+from fedunlearn.strategies.unlearners.table import UNLEARNERS
 from tests.yardstick import Yardstick
 
 GRID = {

@@ -14,7 +14,7 @@ import time
 import httpx
 import numpy as np
 
-from fedunlearn.processes import child, free_port, wait_for_port
+from fedunlearn.system.processes import child, free_port, wait_for_port
 
 CALLERS, CALLS = 20, 150
 TOKEN = "benchmark"

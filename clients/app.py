@@ -1,42 +1,42 @@
-"""The ClientApp. The same handlers run on every engine and at real sites."""
+"""The ClientApp: a thin adapter from Flower's messages to the handlers."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
-from pathlib import Path
+from typing import Any
 
-from flwr.app import Context, Message
+from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
-from clients.handlers import HANDLERS, Handler
-from clients.site import Site
-from fedunlearn import compute, wire
-from fedunlearn.data.holding import Holding
-from fedunlearn.data.omitted import Omitted
-from fedunlearn.ledger.manifest import Brief
-from fedunlearn.messages import Task
+from fedunlearn.clients.identity import identify
+from fedunlearn.core.failures import Failure
+from fedunlearn.core.messages import Assignment, Body, ClientTask
+from fedunlearn.core.omitted import Omitted
+from fedunlearn.flower import wire
+from fedunlearn.settings.run_config import RunConfig
 
-Load = Callable[[Brief, Context, Omitted], Holding]
-"""Finds the rows of the client that a context belongs to."""
-
-_brief = lru_cache(maxsize=4)(Brief.model_validate_json)
+Answer = Callable[[type[ClientTask[Any]], Message, Context], Body]
 
 
-def build(load: Load, handlers: Mapping[type[Task], Handler] = HANDLERS) -> ClientApp:
-    """A ClientApp for nodes whose config names their `client-id` and a `state` folder."""
-    app = ClientApp()
-    for task, handler in handlers.items():
+def build(answer: Answer, tasks: Iterable[type[ClientTask[Any]]]) -> ClientApp:
+    """Make a ClientApp that takes these tasks. A `Failure` that `answer` raises becomes an error reply."""
+
+    def reply(task: type[ClientTask[Any]], message: Message, context: Context) -> Message:
+        try:
+            return wire.reply(answer(task, message, context), message)
+        except Failure as failure:
+            return wire.reply(failure, message)
+
+    app = identify(ClientApp())
+    for task in tasks:
         category, _, action = task.message_type.partition(".")
-        getattr(app, category)(action or "default")(partial(_answer, load, task, handler))
+        getattr(app, category)(action or "default")(partial(reply, task))
     return app
 
 
-def _answer(load: Load, task: type[Task], handler: Handler, message: Message, context: Context) -> Message:
-    brief, node = _brief(wire.text(message.content, "brief")), context.node_config
-    with compute.reproducible(brief.settings):
-        omitted = Omitted.model_validate_json(wire.text(message.content, "omitted"))
-        holding = load(brief, context, omitted)
-        holding.check()
-        holding.save()
-        site = Site(str(node["client-id"]), brief, holding, omitted, Path(str(node["state"])), node)
-        body = handler(site, wire.decode(message.content, task))
-    return Message(wire.encode(body), reply_to=message)
+def read(task: type[ClientTask[Any]], content: RecordDict, client: str) -> tuple[RunConfig, Assignment]:
+    """Read what `wire.instructions` wrote."""
+    omitted = Omitted.model_validate_json(wire.text(content, "omitted"))
+    return _config(wire.text(content, "config")), Assignment(client, wire.decode(content, task), omitted)
+
+
+_config = lru_cache(maxsize=4)(RunConfig.model_validate_json)

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from fedunlearn import privacy
 from fedunlearn.errors import Refused
-from fedunlearn.ledger import disk
+from fedunlearn.methods import privacy
+from fedunlearn.storage import disk
 
 FILE = "privacy.json"
 
@@ -26,18 +26,18 @@ class Spend:
 
 
 @dataclass(frozen=True)
-class Budget:
+class PrivacyBudget:
     folder: Path
     cap: float
-    most_epsilon: float
+    max_epsilon: float
     """For one release."""
     delta: float
 
     def spend(self, epsilon: float, delta: float) -> Spend:
         """Record a release before it is made, so that no crash can give it away for free."""
-        if epsilon > self.most_epsilon or delta > self.delta:
+        if epsilon > self.max_epsilon or delta > self.delta:
             raise Refused(
-                f"it allows a release at most epsilon {self.most_epsilon:g} and delta {self.delta:g}, "
+                f"it allows a release at most epsilon {self.max_epsilon:g} and delta {self.delta:g}, "
                 f"and was asked for {epsilon:g} and {delta:g}"
             )
         self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)

@@ -1,23 +1,24 @@
-"""Which function does which task."""
+"""Which function does which task. The same ones run on every backend and at real sites."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from clients import centroids, teacher, training
-from clients.site import Site
-from fedunlearn.fedup.messages import Centroids
-from fedunlearn.messages import Body, CheckRows, Diverge, Evaluate, Redescribe, Task, Train
-from fedunlearn.purge.messages import Score, Teach
+from fedunlearn.clients import training
+from fedunlearn.clients.site import Site
+from fedunlearn.core.messages import Body, CheckRows, ClientTask, Evaluate, Redescribe, Train
+from fedunlearn.methods import table
 
-Handler = Callable[[Site, Any], Body]
-
-HANDLERS: dict[type[Task], Handler] = {
+Handlers = Mapping[type[ClientTask[Any]], Callable[[Site, Any], Body]]
+HANDLERS: Handlers = {
     Train: training.train,
-    Diverge: training.diverge,
     CheckRows: training.check_rows,
     Redescribe: training.describe,
-    Centroids: centroids.release,
     Evaluate: training.evaluate,
-    Teach: teacher.teach,
-    Score: teacher.score,
+    **{task: handler for name in table.HANDLERS for task, handler in table.part(name).items()},
 }
+
+
+def handle(site: Site, task: ClientTask[Any], handlers: Handlers = HANDLERS) -> Body:
+    site.data.check()
+    site.data.save()
+    return handlers[type(task)](site, task)

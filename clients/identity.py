@@ -3,9 +3,9 @@
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
-from fedunlearn import wire
+from fedunlearn.core.messages import Identify, Identity
 from fedunlearn.errors import Refused
-from fedunlearn.messages import Identify, Identity
+from fedunlearn.flower import wire
 
 
 def identify(app: ClientApp) -> ClientApp:
@@ -16,6 +16,6 @@ def identify(app: ClientApp) -> ClientApp:
         name = context.node_config.get("client-id", context.node_config.get("partition-id"))
         if name is None:
             raise Refused("""this node has no name. Start it with --node-config 'client-id="NAME"'.""")
-        return Message(wire.encode(Identity(client=str(name))), reply_to=message)
+        return wire.reply(Identity(client=str(name)), message)
 
     return app

@@ -1,6 +1,5 @@
 """A client as its handlers see it: its rows, its own disk, and a model to work with."""
 
-import threading
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,72 +8,86 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fedunlearn import compute
-from fedunlearn.data.holding import Holding
-from fedunlearn.data.omitted import Omitted
-from fedunlearn.data.rows import Rows
-from fedunlearn.errors import Refused
-from fedunlearn.ledger.manifest import Brief
-from fedunlearn.messages import UNKNOWN_ROWS
-from fedunlearn.models import state
+from fedunlearn.core import inference
+from fedunlearn.core.failures import Cause, Failure
+from fedunlearn.core.messages import Evaluated
+from fedunlearn.core.omitted import Omitted
+from fedunlearn.core.rows import Rows
+from fedunlearn.core.state_dicts import FlatModel
+from fedunlearn.data.client_data import ClientData
 from fedunlearn.models.building import rebuild_as_started
 from fedunlearn.settings.definition import Settings
+from fedunlearn.settings.run_config import RunConfig
+from fedunlearn.system import compute
 
-_worker = threading.local()  # a client that hangs keeps its thread's model, and the next thread builds another
+
+class ModelCache:
+    """One copy of a run's model, which a worker's clients take turns with."""
+
+    _config: RunConfig | None = None
+
+    def get(self, config: RunConfig) -> FlatModel:
+        if config is not self._config and config != self._config:
+            self._model = FlatModel(rebuild_as_started(config).to(compute.device(config.settings)), config.layout)
+        self._config = config
+        return self._model
 
 
 @dataclass(frozen=True)
 class Site:
     id: str
-    brief: Brief
-    holding: Holding
+    config: RunConfig
+    data: ClientData
     """All that it holds, omitted rows too."""
     omitted: Omitted
     folder: Path
     """For what must outlive a restart. It may not exist yet."""
-    node: Mapping[str, bool | float | str]
+    models: ModelCache
+    node: Mapping[str, bool | float | str] = field(default_factory=dict)
     """The site's own configuration, which the server cannot set."""
     started: float = field(default_factory=time.monotonic)
 
     @property
     def settings(self) -> Settings:
-        return self.brief.settings
+        return self.config.settings
 
     def kept(self, rows: Rows) -> Rows:
         return rows.without(self.omitted.rows, self.omitted.classes)
 
     def rows(self, number: int, again: bool = False) -> Rows:
         """What it trains on in round `number`."""
-        rows = self.kept(self.holding.train)
+        rows = self.kept(self.data.train)
         if again:
-            self.holding.check(range(number, number + 1))
-            return self.holding.as_of(rows, number)
-        self.holding.save(number)
+            self.data.check(range(number, number + 1))
+            return self.data.as_of(rows, number)
+        self.data.save(number)
         return rows
 
     def conditions(self, rows: Rows, number: int, again: bool) -> dict[str, Any]:
         """The fields of a `Work` reply, for round `number` on `rows`."""
         return {
             "machine": compute.machine(self.settings),
-            "changed": self.holding.changed(rows, number) if again else 0,
+            "changed": self.data.changed(rows, number) if again else 0,
         }
 
     def check_rows(self, ids: Sequence[str]) -> None:
         """Refuse a request whose ids might mean other rows, or none."""
-        if ids and (problem := self.holding.problem(ids)):
-            raise Refused(f"{UNKNOWN_ROWS}: {problem}")
+        if ids and (problem := self.data.problem(ids)):
+            raise Failure(f"the request is void: {problem}", Cause.UNKNOWN_ROWS)
 
     def model(self, weights: Tensor) -> nn.Module:
         return self.loaded(weights).model
 
-    def loaded(self, weights: Tensor) -> state.Loaded:
+    def loaded(self, weights: Tensor) -> FlatModel:
         """The worker's one copy of the run's model, holding `weights`."""
-        if getattr(_worker, "brief", None) is not self.brief:
-            built = rebuild_as_started(self.brief).to(compute.device(self.settings))
-            _worker.loaded, _worker.brief = state.Loaded(built, self.brief.layout), self.brief
-        loaded: state.Loaded = _worker.loaded
+        loaded = self.models.get(self.config)
         loaded.load(weights)
         return loaded
+
+    def evaluate(self, model: nn.Module) -> Evaluated:
+        """Score a model on the rows that the client holds out."""
+        rows = self.kept(self.data.held_out)
+        return Evaluated(rows=len(rows), sums=inference.score(self.config.task, model, rows))
 
     def check_time(self) -> None:
         if time.monotonic() - self.started > self.settings.timeout:

@@ -2,36 +2,22 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
-from clients.site import Site
-from fedunlearn import compute, draws, plugins
-from fedunlearn.audit.metrics import kl
-from fedunlearn.data.holding import FileHolding
-from fedunlearn.data.rows import Rows, sample
+from fedunlearn.clients.site import Site
+from fedunlearn.core import seeding, state_dicts
+from fedunlearn.core.failures import Cause, Failure
+from fedunlearn.core.messages import Body, CheckRows, Described, Evaluate, Evaluated, Redescribe, Train, Trained
+from fedunlearn.core.optimizers import optimizer
+from fedunlearn.core.rows import Rows
+from fedunlearn.core.tensors import seeded
+from fedunlearn.data.client_data import FileData
 from fedunlearn.errors import FedUnlearnError
-from fedunlearn.lmcleaner.constants import JUDGED_ROWS
-from fedunlearn.losses import Loss, loss_function
-from fedunlearn.messages import (
-    DIVERGED,
-    NO_ROWS,
-    Body,
-    CheckRows,
-    Described,
-    Diverge,
-    Diverged,
-    Evaluate,
-    Evaluated,
-    Redescribe,
-    Train,
-    Trained,
-)
-from fedunlearn.models import inference, state
-from fedunlearn.optimizers import optimizer
+from fedunlearn.system import compute, plugins
 
 
 @dataclass(frozen=True)
@@ -51,7 +37,7 @@ class Batches:
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         site, device = self.site, compute.device(self.site.settings)
-        order = draws.order(
+        order = seeding.order(
             self.rows.keys, site.settings.batch_seed, "shuffle", self.round, site.id, next(self._epochs)
         )
         for batch in torch.from_numpy(order).tensor_split(len(self)):
@@ -62,26 +48,28 @@ class Batches:
 def train(site: Site, task: Train) -> Trained:
     rows, local = site.rows(task.round, task.again), site.settings.local
     if not rows:
-        raise FedUnlearnError(NO_ROWS)
+        raise Failure("it has no rows to train on", Cause.NO_ROWS)
     loaded, batches = site.loaded(task.weights), Batches(site, rows, task.round)
-    own = plugins.load_once(local.train, site.brief.home) if local.train else None
+    own = plugins.load(local.train, site.config.home) if local.train else None
     model = loaded.model.train() if own or not loaded.model.training else loaded.model
-    criterion = loss_function(site.brief)
-    with compute.seeded(draws.seed_for(site.settings.batch_seed, "dropout", task.round, site.id)):
+    criterion = site.config.loss()
+    with seeded(seeding.seed_for(site.settings.batch_seed, "dropout", task.round, site.id)):
         loss = own(model, batches, local) if own else descend(loaded, batches, criterion, task.epochs or local.epochs)
     if loss is None:
         raise FedUnlearnError(f'"{local.train}" must return its mean training loss')
     if not math.isfinite(loss):
-        raise FedUnlearnError(DIVERGED)
+        raise Failure("its loss diverged; try a lower local.lr", Cause.DIVERGED)
     return Trained(
-        weights=state.flatten(model.state_dict(), site.brief.layout) if own else loaded.flatten(),
+        weights=state_dicts.to_vector(model.state_dict(), site.config.layout) if own else loaded.vector(),
         rows=len(rows),
         loss=float(loss),
         **site.conditions(rows, task.round, task.again),
     )
 
 
-def descend(loaded: state.Loaded, batches: Batches, criterion: Loss, epochs: float) -> float:
+def descend(
+    loaded: state_dicts.FlatModel, batches: Batches, criterion: Callable[[Tensor, Tensor], Tensor], epochs: float
+) -> float:
     """Returns the mean loss. FedProx also pulls each step back towards the global model."""
     settings, model, parameters = batches.site.settings, loaded.model, loaded.parameters
     anchors = [p.detach().clone() for p in parameters] if settings.strategy == "fedprox" else []
@@ -100,26 +88,19 @@ def descend(loaded: state.Loaded, batches: Batches, criterion: Loss, epochs: flo
     return float(total) / seen
 
 
-def diverge(site: Site, task: Diverge) -> Diverged:
-    rows = sample(site.kept(site.holding.train), JUDGED_ROWS)
-    ours, theirs = (inference.logits(site.model(weights), rows.x) for weights in (task.weights, task.other))
-    return Diverged(rows=len(rows), kl=kl(theirs, ours))
-
-
 def check_rows(site: Site, task: CheckRows) -> Body:
     site.check_rows(task.ids)
     return Body()
 
 
 def describe(site: Site, task: Redescribe) -> Described:
-    if not isinstance(site.holding, FileHolding):
+    if not isinstance(site.data, FileData):
         raise FedUnlearnError("its rows were dealt to it, so they are described with everyone's")
-    return Described(data=site.holding.describe())
+    return Described(data=site.data.describe())
 
 
 def evaluate(site: Site, task: Evaluate) -> Evaluated:
-    rows = site.kept(site.holding.held_out)
-    return Evaluated(rows=len(rows), correct=inference.correct(site.model(task.weights), rows))
+    return site.evaluate(site.model(task.weights))
 
 
 def forward(model: nn.Module, x: Tensor) -> Tensor:

@@ -1,31 +1,37 @@
 """Train federated models and make them forget. Names are imported on first use, so commands start quickly."""
 
-import importlib
+import pkgutil
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedunlearn.errors import FedUnlearnError, NotFound, Refused
 
 if TYPE_CHECKING:
-    from clients.identity import identify
-    from fedunlearn.ledger.request import Request as Receipt
-    from fedunlearn.ledger.status import Status
-    from fedunlearn.lmcleaner.steps import LMCleaner
+    from fedunlearn.clients.identity import identify
+    from fedunlearn.online import LMCleaner
     from fedunlearn.service.client import Client
-    from simulations.run import Run
-    from simulations.studies.comparing import compare
-    from simulations.training import train
-    from strategies.unlearners.rivals.base import Lab, Rival
-    from strategies.wrapped.wrapper import wrap
+    from fedunlearn.simulations.run import Run
+    from fedunlearn.simulations.studies.comparing import compare
+    from fedunlearn.simulations.training import train
+    from fedunlearn.storage.request import Request as Receipt
+    from fedunlearn.storage.status import Status
+    from fedunlearn.strategies.unlearners.rivals.base import Lab, Rival
+    from fedunlearn.strategies.wrapped.wrapper import wrap
+
+# In a checkout, `strategies`, `clients` and `simulations` lie beside this folder, which has links to them. A Flower
+# bundle keeps no links.
+if not Path(__file__).with_name("strategies").is_dir():
+    __path__.append(str(Path(__file__).parents[1]))
 
 _EXPORTS = {
-    "Client": "fedunlearn.service.client:Client",
-    "LMCleaner": "fedunlearn.lmcleaner.steps:LMCleaner",
-    "Receipt": "fedunlearn.ledger.request:Request",
+    "Client": "service.client:Client",
+    "LMCleaner": "online:LMCleaner",
+    "Receipt": "storage.request:Request",
     "Lab": "strategies.unlearners.rivals.base:Lab",
     "Rival": "strategies.unlearners.rivals.base:Rival",
     "compare": "simulations.studies.comparing:compare",
     "Run": "simulations.run:Run",
-    "Status": "fedunlearn.ledger.status:Status",
+    "Status": "storage.status:Status",
     "identify": "clients.identity:identify",
     "wrap": "strategies.wrapped.wrapper:wrap",
     "project_client": "simulations.flower_app:client_app",
@@ -54,5 +60,4 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _EXPORTS:
         raise AttributeError(f"module 'fedunlearn' has no attribute '{name}'")
-    module, _, attribute = _EXPORTS[name].partition(":")
-    return getattr(importlib.import_module(module), attribute)
+    return pkgutil.resolve_name(f"{__name__}.{_EXPORTS[name]}")

@@ -1,7 +1,8 @@
 """The errors that users see. Each message names the cause and, where there is one, the cure."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 
 class FedUnlearnError(Exception):
@@ -14,10 +15,6 @@ class Damaged(FedUnlearnError):
 
 class Refused(FedUnlearnError):
     """Bad input, or a request that cannot be done on this run. Nothing was changed."""
-
-
-class BadData(Refused):
-    """A client's data cannot be used. The message may quote it, so it is shown but never stored."""
 
 
 class NotFound(Refused):
@@ -36,3 +33,13 @@ def suggest(word: str, known: Iterable[str]) -> str:
     """
     nearest = difflib.get_close_matches(word, list(known), n=1)
     return f' Did you mean "{nearest[0]}"?' if nearest else ""
+
+
+def first_problem(problems: Sequence[Mapping[str, Any]]) -> str:
+    """Put the first of pydantic's validation errors into words.
+
+    >>> first_problem([{"loc": ("sites", 0), "msg": "Value error, too long"}])
+    'sites.0: too long'
+    """
+    where = ".".join(map(str, problems[0]["loc"])).encode(errors="backslashreplace").decode()
+    return f"{where}{': ' * bool(where)}{problems[0]['msg'].removeprefix('Value error, ')}"

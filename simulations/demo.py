@@ -6,16 +6,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fedunlearn.audit import tables, wording
-from fedunlearn.audit.report.page import write_report
-from fedunlearn.audit.results import Cost, Study, Trial
-from fedunlearn.ledger.folder import REPORT, refuse_other_files
-from fedunlearn.ledger.request import Target
-from simulations.engines.table import Engine
-from simulations.studies.material import Material
-from simulations.studies.panel import Panel
-from simulations.studies.references import Retrainer
-from simulations.training import train
+from fedunlearn.evaluation import tables, wording
+from fedunlearn.evaluation.report.page import write_report
+from fedunlearn.evaluation.results import Cost, Study, Trial
+from fedunlearn.simulations.audit.reference_models import ReferenceModels
+from fedunlearn.simulations.audit.retraining import Retrainer
+from fedunlearn.simulations.audit.splits import EvalSplits
+from fedunlearn.simulations.backends.table import Engine
+from fedunlearn.simulations.training import train
+from fedunlearn.storage.folder import REPORT, refuse_other_files
+from fedunlearn.storage.request import Target
 
 EXPERIMENT = Path(__file__).parent / "experiments" / "digits-backdoor.toml"
 
@@ -38,22 +38,22 @@ def demo(
     run = train(experiment, out=out, settings=settings, engine=engine)
     status, target = run.status(), Target(clients=[run.folder.settings.scenario.client])
     training = time.perf_counter() - started
-    panel = Panel(Retrainer(run.folder), Material(run.folder, [target]), run.model(), quick=True)
+    references = ReferenceModels(Retrainer(run.folder), EvalSplits(run.folder, [target]), run.model(), quick=True)
     started = time.perf_counter()
     retrained = Retrainer(run.folder, engine).train([target])  # timed alone, on the same engine as the erasure
     retraining = time.perf_counter() - started
-    old_curve, receipt = panel.curve(run.folder), run.forget(target.clients)
+    old_curve, receipt = references.curve(run.folder), run.forget(target.clients)
     erasure = Cost(seconds=receipt.seconds, client_rounds=receipt.client_rounds)
-    after = panel.judge(
-        str(receipt.method), run.model(), cost=erasure, receipts=[receipt], curve=panel.curve(run.folder)
+    after = references.judge(
+        str(receipt.method), run.model(), cost=erasure, receipts=[receipt], curve=references.curve(run.folder)
     )
-    study = Study(target=str(target), scenario="backdoor", seeds=[panel.seed([after], old_curve)])
+    study = Study(target=str(target), scenario="backdoor", seeds=[references.seed([after], old_curve)])
     write_report(study, run.path / REPORT)
-    assert panel.before
+    assert references.before
     rows = [
-        _row("before", panel.before, training, None),
+        _row("before", references.before, training, None),
         _row(f"after {receipt.method}", after, receipt.seconds or 0, receipt.client_work),
-        _row("retraining", panel.judge("retrain", retrained), retraining, 1),
+        _row("retraining", references.judge("retrain", retrained), retraining, 1),
     ]
     return "\n".join([
         f"Of {len(status.clients)} clients, {target} planted a backdoor, and was then forgotten.",

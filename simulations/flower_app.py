@@ -1,30 +1,24 @@
 """What `flwr run .` starts: the same training and erasure, on Flower's own simulation."""
 
 from contextlib import nullcontext
-from functools import cache
 from pathlib import Path
 
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 
-from fedunlearn.console import log_to_stderr
 from fedunlearn.errors import Refused
-from simulations.demo import demo, unused
-from simulations.engines.nodes import PACK, Nodes
-from simulations.engines.packed import PackedGrid
-from simulations.engines.packs import pack, unpack
-from simulations.engines.table import Engine
-from simulations.engines.worker import Worker
-from simulations.run import Run
-from simulations.training import train
+from fedunlearn.simulations.backends.nodes import BATCH, NodeBackend, run_batch
+from fedunlearn.simulations.backends.table import Engine
+from fedunlearn.simulations.demo import demo, unused
+from fedunlearn.simulations.run import Run
+from fedunlearn.simulations.training import train
+from fedunlearn.system.console import log_to_stderr
 
 EXPERIMENT = "experiment.toml"
 
 server_app = ServerApp()
 client_app = ClientApp()
-
-_worker = cache(Worker)
 
 
 @server_app.main()
@@ -65,13 +59,13 @@ def project_home(bundle: Path, stated: Path) -> Path:
 
 
 def _engine(grid: Grid) -> Engine:
-    return lambda folder: nullcontext(PackedGrid(folder, Nodes(grid)))
+    return lambda folder: nullcontext(NodeBackend(folder, grid))
 
 
 def _report(run: Run) -> None:
     print(f"Trained model {run.model_sha256}. The run is in {run.path}")
 
 
-@client_app.query(PACK)
-def run_pack(message: Message, context: Context) -> Message:
-    return Message(pack(_worker().run(unpack(message.content))), reply_to=message)
+@client_app.query(BATCH)
+def answer(message: Message, context: Context) -> Message:
+    return run_batch(message)

@@ -1,16 +1,17 @@
 """A leaving client's part in a rival method."""
 
-from clients.site import Site
-from clients.training import Batches
-from fedunlearn import compute, draws, plugins
-from fedunlearn.messages import Experiment, Outcome
-from fedunlearn.models import state
+from fedunlearn.clients.site import Site
+from fedunlearn.clients.training import Batches
+from fedunlearn.core import seeding, state_dicts
+from fedunlearn.core.messages import RunFunction, Weights
+from fedunlearn.core.tensors import seeded
+from fedunlearn.system import compute, plugins
 
 
-def experiment(site: Site, task: Experiment) -> Outcome:
-    model, work = site.model(task.weights).train(), plugins.load_once(task.function, site.brief.home)
-    batches = Batches(site, site.kept(site.holding.train), round=0)
-    with compute.seeded(draws.seed_for(site.settings.seed, "experiment", site.id)):
-        work(model, batches, task.given.to(compute.device(site.settings)), **task.options)
+def run_function(site: Site, task: RunFunction) -> Weights:
+    model, work = site.model(task.weights).train(), plugins.load(task.function, site.config.home)
+    batches = Batches(site, site.kept(site.data.train), round=0)
+    with seeded(seeding.seed_for(site.settings.seed, "experiment", site.id)):
+        work(model, batches, task.given.to(compute.device(site.settings), copy=True), **task.options)
     model.eval().zero_grad()
-    return Outcome(weights=state.flatten(model.state_dict(), site.brief.layout))
+    return Weights(weights=state_dicts.to_vector(model.state_dict(), site.config.layout))

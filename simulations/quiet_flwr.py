@@ -1,4 +1,4 @@
-"""`python -m simulations.quiet_flwr ARGS`: the `flwr` command, on a SuperLink that lasts only as long as it does.
+"""`python -m fedunlearn.simulations.quiet_flwr ARGS`: the `flwr` command, on a SuperLink that ends with it.
 
 A bare `flwr run` leaves a SuperLink in the background that keeps the first run's folder and environment, installs
 the dependencies anew for each run, calls home, and exits with 0 when the run fails. This does none of that.
@@ -14,8 +14,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from fedunlearn import quiet
-from fedunlearn.processes import child, free_port, wait_for_port
+from fedunlearn.system import quiet
+from fedunlearn.system.processes import child, free_port, wait_for_port
 
 
 @contextmanager

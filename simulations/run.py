@@ -10,30 +10,31 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from torch import nn
 
+from fedunlearn.core.inference import logits
 from fedunlearn.data import encoding
 from fedunlearn.data.files import read_inputs
 from fedunlearn.errors import Refused
-from fedunlearn.federation import POLL_SECONDS, Federation, Sequel
-from fedunlearn.ledger import outputs, receipts, status
-from fedunlearn.ledger.ask import Ask
-from fedunlearn.ledger.folder import Busy, RunFolder
-from fedunlearn.ledger.request import Request
-from fedunlearn.ledger.status import Status
-from fedunlearn.ledger.verification import Verdict, verify_run
-from fedunlearn.models.inference import logits
+from fedunlearn.service.federation import POLL_SECONDS, Federation, RelatedAction
 from fedunlearn.service.listener import listening
 from fedunlearn.serving import output
 from fedunlearn.serving.served import current
-from simulations.engines.table import Engine, find
-from simulations.preflight import Preflight
-from strategies.admission import Admission
-from strategies.grid import ClientGrid, NobodyOnline
-from strategies.loop import Loop
-from strategies.table import strategy_of
-from strategies.unlearners.choice import unlearner
+from fedunlearn.serving.verification import Verification, verify_run
+from fedunlearn.simulations.backends.table import Engine, find
+from fedunlearn.simulations.preflight import Preflight
+from fedunlearn.storage import outputs, receipts, status
+from fedunlearn.storage.folder import Busy, RunFolder
+from fedunlearn.storage.forget_request import ForgetRequest
+from fedunlearn.storage.request import Request
+from fedunlearn.storage.status import Status
+from fedunlearn.strategies.admission import Admission
+from fedunlearn.strategies.backend import Backend, NobodyOnline
+from fedunlearn.strategies.loop import Loop
+from fedunlearn.strategies.table import strategy_of
+from fedunlearn.strategies.unlearners.choice import unlearner
+from fedunlearn.system.plugins import library_call
 
 if TYPE_CHECKING:
-    from fedunlearn.audit.results import SiteAudit, Study
+    from fedunlearn.evaluation.results import SiteAudit, Study
 
 
 class Run(Federation):
@@ -52,25 +53,28 @@ class Run(Federation):
     def status(self) -> Status:
         return status.read(self.folder)
 
-    def submit(self, ask: Ask) -> Request:
-        return self.admission.submit(ask, _user())
+    @library_call()
+    def submit(self, wanted: ForgetRequest) -> Request:
+        return self.admission.submit(wanted, _user())
 
-    def submit_sequel(self, action: Sequel, request_id: str) -> Request:
+    def submit_related(self, action: RelatedAction, request_id: str) -> Request:
         self._require_key()
-        return self.admission.submit_sequel(action, request_id, _user())
+        return self.admission.submit_related(action, request_id, _user())
 
+    @library_call()
     def wait(self, request_id: str) -> Request:
         """With no live process on the run, the work is done here."""
         while not (request := self.folder.requests.get(request_id)).finished:
             try:
-                with self.folder.hold(), self._connect() as grid:
-                    Loop(self.folder, grid).serve()
+                with self.folder.locked(), self._connect() as backend:
+                    Loop(self.folder, backend).serve()
             except Busy:
                 time.sleep(POLL_SECONDS)
-            if (request := self.folder.requests.get(request_id)).settled:
+            if (request := self.folder.requests.get(request_id)).answered:
                 break
         return request
 
+    @library_call()
     def serve(self, address: str = "127.0.0.1:8470", certificate: str | Path = "", key: str | Path = "") -> None:
         """Take requests over HTTP until interrupted, without training."""
         receipts.signing_key(self.path)
@@ -78,66 +82,73 @@ class Run(Federation):
         settings = self.folder.settings.model_copy(update={"serve": address, **tls})
         if not self.folder.manifest.deployed:
             self._simulated.look_at_code()
-        with listening(settings) as listener, self.folder.hold(), self._connect() as grid:
-            Loop(self.folder, grid).run(None, listener, self.admission, train=False)
+        with listening(settings) as listener, self.folder.locked(), self._connect() as backend:
+            Loop(self.folder, backend).run(None, listener, self.admission, train=False)
 
-    def verify(self, public_key: str | Path | None = None, head: str | None = None, recompute: bool = False) -> Verdict:
+    @library_call()
+    def verify(
+        self, public_key: str | Path | None = None, head: str | None = None, recompute: bool = False
+    ) -> Verification:
         """Check the receipts and stored files. With `recompute`, also redo what the server can redo alone."""
         key = receipts.public_key(Path(public_key or self.path / receipts.PUBLIC_KEY))
         verdict = verify_run(self.folder, key, head)
-        if verdict.ok and recompute and (problems := strategy_of(self.folder)(self.folder).recompute()):
+        if verdict.ok and recompute and (problems := strategy_of(self.folder.settings)(self.folder).recompute()):
             return verdict.model_copy(update={"ok": False, "problems": problems})
         return verdict
 
+    @library_call()
     def audit(self, report: str | Path | None = None) -> "Study | SiteAudit":
         """Measure the served model against retrains, and write an HTML `report` if one is named.
 
         A deployed run has no rows here to retrain on, so it gets only what its sites can compute.
         """
-        from simulations.studies import auditing  # its libraries take a second to import
+        from fedunlearn.simulations.audit import auditing  # its libraries take a second to import
 
         if report:
             self._check_output(Path(report), ".html")
         return auditing.audit(self.folder, self._engine, Path(report) if report else None)
 
+    @library_call()
     def model(self) -> nn.Module:
         """The served model, in evaluation mode. It maps a batch to logits."""
         return current(self.folder).module()
 
+    @library_call()
     def predict(self, data: str | Path | ArrayLike, out: str | Path | None = None) -> NDArray[np.float32]:
         """Probabilities, rows × sorted classes, for a data file or an array; also saved to `out` if given."""
-        brief = self.folder.brief
+        config = self.folder.config
         if out:
             self._check_output(Path(out), ".npy", ".csv")
-        table = read_inputs(data, brief.settings, brief.data)
-        probabilities = logits(self.model(), encoding.features(table, brief.data)).softmax(1).numpy()
+        table = read_inputs(data, config.settings, config.data)
+        probabilities = config.task.predictions(logits(self.model(), encoding.features(table, config.data))).numpy()
         if out:
-            output.write_predictions(Path(out), probabilities, brief.data, None if table.numbered else table.ids)
+            output.write_predictions(Path(out), probabilities, config.data, None if table.numbered else table.ids)
         return probabilities
 
+    @library_call()
     def export(self, path: str | Path) -> None:
         """Write `.safetensors` weights, or a `.pt2` program that `torch.export.load` opens without FedUnlearn."""
         self._check_output(Path(path), ".safetensors", ".pt2")
-        output.export(Path(path), current(self.folder), self.folder.brief.data)
+        output.export(Path(path), current(self.folder), self.folder.config.data)
 
     def _check_output(self, path: Path, *suffixes: str) -> None:
         output.check_target(path, *suffixes)
         outputs.announce(self.folder, path)
 
-    def _connect(self) -> AbstractContextManager[ClientGrid]:
+    def _connect(self) -> AbstractContextManager[Backend]:
         return nullcontext(NobodyOnline()) if self.folder.manifest.deployed else self._engine(self.folder)
 
     def _preflight(self, request: Request) -> None:
         self._require_key()
-        if "covered_by" in request.details:
+        if request.outcome == "covered":
             return
         if not self.folder.manifest.deployed:
             self._simulated(request)
-        elif unlearner(self.folder, request.method).needs_clients(request) and not self.folder.is_held():
+        elif unlearner(self.folder, request.method).needs_clients(request) and not self.folder.is_locked():
             raise Refused(f"{request.method} needs the sites for this, and the server is not running. Start it first.")
 
     def _require_key(self) -> None:
-        if not self.folder.is_held():  # or else the holder signs
+        if not self.folder.is_locked():  # or else the holder signs
             receipts.signing_key(self.path)
             self.folder.require_sealed()
 

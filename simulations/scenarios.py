@@ -8,13 +8,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedunlearn import draws
-from fedunlearn.data.rows import Rows, joined
-from fedunlearn.data.schema import Schema, channels_last
+from fedunlearn.core import seeding
+from fedunlearn.core.rows import Rows, joined
+from fedunlearn.core.schema import Schema, channels_last
 from fedunlearn.data.source import Source
 from fedunlearn.errors import Refused
-from fedunlearn.ledger.request import Target
 from fedunlearn.settings.definition import Settings
+from fedunlearn.storage.request import Target
 
 Dealt = Callable[[str], Rows]
 """A client's rows as the partition dealt them."""
@@ -49,7 +49,9 @@ class Scenario:
 
     def chosen(self, rows: Rows) -> NDArray[np.intp]:
         """The positions of the rows that the client tampers with."""
-        return draws.order(rows.keys, self.settings.seed, "backdoor")[: round(self.settings.scenario.share * len(rows))]
+        return seeding.order(rows.keys, self.settings.seed, "backdoor")[
+            : round(self.settings.scenario.share * len(rows))
+        ]
 
 
 class Backdoor(Scenario):
@@ -70,7 +72,7 @@ class BackdooredRows(Backdoor):
 
     def target(self, source: Source) -> Target:
         client = self.settings.scenario.client
-        rows = source.holding(client, self.schema).train
+        rows = source.client_data(client, self.schema).train
         return Target(clients=[client], samples=rows.ids[self.chosen(rows)].tolist())
 
 

@@ -1,31 +1,31 @@
 """Starting, resuming or extending a simulated run."""
 
-import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fedunlearn.data.schema import Schema, listing
+from fedunlearn.core.schema import Schema, listing
 from fedunlearn.data.source import Source, Survey
 from fedunlearn.data.sources import open_source
 from fedunlearn.errors import Refused
-from fedunlearn.ledger import receipts, status
-from fedunlearn.ledger.folder import RunFolder, is_run, refuse_other_files, site_folder
-from fedunlearn.ledger.manifest import Manifest
-from fedunlearn.ledger.standing import Standing
 from fedunlearn.models.building import check_fit, rebuild
 from fedunlearn.service.listener import listening
 from fedunlearn.settings import loading
-from simulations.engines.table import Engine, find
-from simulations.holdings import holding
-from simulations.preflight import Preflight
-from simulations.run import Run
-from strategies import starting
-from strategies.loop import Loop, TestRows
+from fedunlearn.simulations.backends.table import Engine, find
+from fedunlearn.simulations.data_cache import client_data
+from fedunlearn.simulations.preflight import Preflight
+from fedunlearn.simulations.run import Run
+from fedunlearn.storage import receipts, status
+from fedunlearn.storage.exclusions import Exclusions
+from fedunlearn.storage.folder import RunFolder, is_run, refuse_other_files, site_folder
+from fedunlearn.storage.manifest import Manifest
+from fedunlearn.strategies import starting
+from fedunlearn.strategies.loop import Loop, TestRows
+from fedunlearn.system.console import logger
+from fedunlearn.system.plugins import library_call
 
-logger = logging.getLogger("fedunlearn")
 
-
+@library_call()
 def train(
     experiment: str | Path | None = None,
     *,
@@ -55,10 +55,10 @@ def train(
         test = _check_to_go_on(folder, wanted) if folder else _create(out, wanted)
         run = Run(out, engine)
         receipts.signing_key(run.path)
-        with run.folder.hold():
+        with run.folder.locked():
             starting.resume(run.folder, wanted)
-            with connect(run.folder) as grid:
-                Loop(run.folder, grid).run(test, listener, run.admission)
+            with connect(run.folder) as backend:
+                Loop(run.folder, backend).run(test, listener, run.admission)
     return run
 
 
@@ -67,9 +67,9 @@ def _create(out: Path, experiment: loading.Experiment) -> TestRows:
     source = open_source(experiment.settings, experiment.home)
     manifest, survey = plan(experiment, source)
     folder = RunFolder.create(out, manifest, survey.descriptions)
-    for client, register in survey.registers.items():
-        register.moved_to(site_folder(folder.path, client)).save()
-    return _test_rows(experiment, source, manifest.brief.data)
+    for client, row_index in survey.row_indexes.items():
+        row_index.moved_to(site_folder(folder.path, client)).save()
+    return _test_rows(experiment, source, manifest.config.data)
 
 
 def _check_to_go_on(folder: RunFolder, experiment: loading.Experiment) -> TestRows:
@@ -77,7 +77,7 @@ def _check_to_go_on(folder: RunFolder, experiment: loading.Experiment) -> TestRo
     preflight = Preflight(folder.supposing(settings=starting.resolved(folder, experiment), home=experiment.home))
     moved = experiment.settings.data.source != folder.settings.data.source
     preflight.before_training(range(1, status.read(folder).rounds + 1) if moved else range(0))
-    return _test_rows(experiment, open_source(experiment.settings, experiment.home), folder.brief.data)
+    return _test_rows(experiment, open_source(experiment.settings, experiment.home), folder.config.data)
 
 
 def _test_rows(experiment: loading.Experiment, source: Source, first: Schema) -> TestRows:
@@ -91,17 +91,20 @@ def plan(experiment: loading.Experiment, source: Source) -> tuple[Manifest, Surv
     settings = experiment.settings
     survey = source.survey(starting.excluded_rows(settings))
     manifest = starting.plan(experiment, survey)
-    standing, schema = Standing(manifest, ()), manifest.brief.data
-    omitted, with_data = standing.omissions(survey.clients), next(c for c in survey.clients if c in standing.eligible)
-    rows = source.holding(with_data, schema, None, omitted[with_data]).train
-    check_fit(settings.model.name, rebuild(manifest.brief), rows.x[:64], schema)
+    exclusions, schema = Exclusions(manifest, ()), manifest.config.data
+    omitted, with_data = (
+        exclusions.omissions(survey.clients),
+        next(c for c in survey.clients if c in exclusions.eligible),
+    )
+    rows = source.client_data(with_data, schema, None, omitted[with_data]).train
+    check_fit(settings.model.name, rebuild(manifest.config), rows.x[:64], schema)
     if settings.scenario.name != "none":
         starting.require_client(client := settings.scenario.client, survey.clients, "scenario.client")
-        if client in standing.retained:
-            holding(source, manifest.brief, client, None, omitted[client])
+        if client in exclusions.retained:
+            client_data(source, manifest.config, client, None, omitted[client])
     for client, ids in manifest.excluded_rows.items():
-        if client in standing.retained and (
-            problem := source.holding(client, schema, None, omitted[client]).problem(ids)
+        if client in exclusions.retained and (
+            problem := source.client_data(client, schema, None, omitted[client]).problem(ids)
         ):
             raise Refused(f'exclude-samples names rows of client "{client}", but {problem}')
     if survey.empty:

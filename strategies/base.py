@@ -1,69 +1,61 @@
-"""What the loop needs of a strategy, beyond Flower's own interface."""
+"""What the loop needs of a strategy."""
 
 from abc import abstractmethod
+from collections.abc import Mapping
 
-from flwr.serverapp import Grid
-from flwr.serverapp.strategy import Strategy
-
+from fedunlearn.core.messages import ClientTask, Evaluated
 from fedunlearn.errors import Refused
-from fedunlearn.ledger.conditions import Conditions
-from fedunlearn.ledger.folder import RunFolder
-from fedunlearn.ledger.manifest import Brief, Manifest
+from fedunlearn.methods import table
 from fedunlearn.models.building import rebuild
+from fedunlearn.settings.run_config import RunConfig
+from fedunlearn.storage.conditions import Conditions
+from fedunlearn.storage.manifest import Manifest
+from fedunlearn.strategies import calls
+from fedunlearn.strategies.calls import Answers, Call
+from fedunlearn.strategies.flower_strategy import FlowerStrategy
 
 
-class RunStrategy(Strategy):
+class RunStrategy(FlowerStrategy):
     """A strategy whose whole state is its run folder, so that it can stop and go on at any step."""
-
-    def __init__(self, folder: RunFolder) -> None:
-        self.folder = folder
 
     @classmethod
     def check(cls, manifest: Manifest) -> None:
         """Refuse a run that this strategy could not train, before its folder is made."""
 
     @classmethod
-    def check_code(cls, brief: Brief) -> None:
+    def check_code(cls, config: RunConfig) -> None:
         """Refuse where the user's model or functions cannot be had here as the run knows them."""
-        rebuild(brief)
+        rebuild(config)
 
     @abstractmethod
     def conditions(self) -> Conditions:
-        """Those under which the served model was computed."""
-
-    @abstractmethod
-    def prepare(self) -> None:
-        """Publish whatever a new run starts from, unless that has been done."""
+        """Find the conditions under which the served model was computed."""
 
     @abstractmethod
     def progress(self) -> tuple[int, int]:
-        """Steps done, and steps planned."""
-
-    @abstractmethod
-    def advance(self, grid: Grid) -> None:
-        """Do one step of training, and publish it by the next `settle`. Waiting requests are served between steps."""
-
-    def settle(self) -> None:
-        """Return once every step is published. Whatever reads or changes the stored state calls this first."""
-
-    def close(self) -> None:
-        """Settle, and end any thread of its own. It can still advance afterwards."""
-        self.settle()
+        """Count the steps done, and the steps planned."""
 
     def reread(self) -> None:
         """Take up the schema and the layout as they now are. A request can change them."""
 
-    @abstractmethod
-    def held_out_accuracy(self, grid: Grid) -> float | None:
-        """The served model's accuracy on the rows that clients hold out, if they hold out any."""
-
     def room_needed(self) -> int:
-        """The bytes of disk that the steps still to come, and then an erasure, will take."""
+        """Estimate the bytes of disk that the steps still to come, and then an erasure, will take."""
         return 0
 
-    def conclude(self, grid: Grid) -> None:
-        """What follows the last step. It is called again whenever a finished run is resumed."""
+    def conclude(self) -> None:
+        """Do what follows the last step. It is called again whenever a finished run is resumed."""
 
     def recompute(self) -> list[str]:
         """Redo what the server can redo alone, and say where the bytes differ from those stored."""
-        raise Refused("only a purge run can be recomputed without its clients. Compare with `--method retrain`.")
+        own = " or ".join(table.STRATEGIES)
+        raise Refused(f"only a {own} run can be recomputed without its clients. Compare with `--method retrain`.")
+
+    def _pooled(self, tasks: Mapping[str, ClientTask[Evaluated]]) -> Call[dict[str, float]]:
+        def pool(answers: Answers[Evaluated]) -> dict[str, float]:
+            rows, sums = 0, dict[str, float]()
+            for reply in answers.usable.values():  # a row adds at most 1 to a figure, whatever a site claims
+                rows += reply.rows
+                sums |= {name: sums.get(name, 0) + min(value, reply.rows) for name, value in reply.sums.items()}
+            return self.folder.config.task.metrics(rows, sums) if rows else {}
+
+        return calls.call(self.folder, tasks).then(pool)

@@ -3,31 +3,30 @@
 from dataclasses import replace
 from typing import Any
 
-from flwr.serverapp import Grid
+from fedunlearn.core.schema import Schema
+from fedunlearn.storage import seal
+from fedunlearn.storage.request import Request
+from fedunlearn.strategies import qualifications, schemas
+from fedunlearn.strategies.backend import Backend
+from fedunlearn.strategies.base import RunStrategy
+from fedunlearn.strategies.unlearners.base import Candidate, Unlearner
 
-from fedunlearn.data.schema import Schema
-from fedunlearn.ledger import seal
-from fedunlearn.ledger.request import Request
-from strategies import qualifications, schemas
-from strategies.base import RunStrategy
-from strategies.unlearners.base import Candidate, Unlearner
 
-
-def erase(method: Unlearner[Any], strategy: RunStrategy, grid: Grid, request: Request) -> Candidate:
+def erase(method: Unlearner[Any], strategy: RunStrategy, backend: Backend, request: Request) -> Candidate:
     folder = strategy.folder
-    old, agreement = folder.brief.data, schemas.agree_again(folder, grid, request.target, method.afresh)
+    old, agreement = folder.config.data, schemas.agree_again(folder, backend, request.target, method.afresh)
     new, view, candidate = agreement.schema, folder, None
     if new and new != old and method.starts_over(folder, request):
         view = schemas.rebuilt(folder, new)
-        new = view.brief.data
+        new = view.config.data
         if schemas.unnamed(old, new.classes) != new:  # more differs than names
-            candidate = method.start_over(type(strategy)(view), grid, request)
+            candidate = method.start_over(type(strategy)(view), backend, request)
     if candidate is None:
         view = folder.supposing(data=schemas.unnamed(old, new.classes)) if new else folder
-        candidate = method.unlearn(strategy, grid, request)
-        if left := _left_in(view.brief.data, new):
+        candidate = method.unlearn(strategy, backend, request)
+        if left := _left_in(view.config.data, new):
             candidate = replace(candidate, guarantee="approximate", qualifications=[*candidate.qualifications, *left])
-    schema = [seal.stage_schema(folder.store, view.brief)] if view.brief.data != old else []
+    schema = [seal.stage_schema(folder.store, view.config)] if view.config.data != old else []
     return replace(candidate, staged=[*candidate.staged, *agreement.descriptions, *schema])
 
 

@@ -1,6 +1,5 @@
-"""The loop that the holder of a run's lock runs, on any grid: serve waiting requests, train a step, or wait."""
+"""The loop that the holder of a run's lock runs, on any backend: serve waiting requests, train a step, or wait."""
 
-import logging
 import shutil
 import signal
 import threading
@@ -11,23 +10,22 @@ from contextlib import contextmanager, nullcontext, suppress
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from fedunlearn import compute, limits
-from fedunlearn.audit.metrics import accuracy
-from fedunlearn.data.rows import Rows
-from fedunlearn.data.schema import Schema
-from fedunlearn.federation import POLL_SECONDS
-from fedunlearn.ledger.folder import RunFolder
+from fedunlearn.core.inference import accuracy
+from fedunlearn.core.rows import Rows
+from fedunlearn.core.schema import Schema
+from fedunlearn.service.federation import POLL_SECONDS
 from fedunlearn.service.listener import Listener
 from fedunlearn.serving.served import served
-from strategies import pipeline
-from strategies.admission import Admission
-from strategies.base import RunStrategy
-from strategies.calls import NoClientAnswered
-from strategies.grid import ClientGrid
-from strategies.publishing import record_accuracy
-from strategies.table import strategy_of
-
-logger = logging.getLogger("fedunlearn")
+from fedunlearn.storage.folder import RunFolder
+from fedunlearn.strategies import pipeline
+from fedunlearn.strategies.admission import Admission
+from fedunlearn.strategies.backend import Backend
+from fedunlearn.strategies.base import RunStrategy
+from fedunlearn.strategies.calls import NoClientAnswered
+from fedunlearn.strategies.publishing import record_accuracy
+from fedunlearn.strategies.table import strategy_of
+from fedunlearn.system import compute, resources
+from fedunlearn.system.console import event, logger
 
 TestRows = Callable[[Schema], Rows | None]
 """The server's test rows under a schema, if it has any."""
@@ -36,9 +34,9 @@ RETRY_SECONDS = 10.0
 
 
 class Loop:
-    def __init__(self, folder: RunFolder, grid: ClientGrid, after_step: Callable[[], None] | None = None) -> None:
-        self.folder, self.grid, self._after_step = folder, grid, after_step
-        self.strategy = strategy_of(folder)(folder)
+    def __init__(self, folder: RunFolder, backend: Backend, after_step: Callable[[], None] | None = None) -> None:
+        self.folder, self.backend, self._after_step = folder, backend, after_step
+        self.strategy = strategy_of(folder.settings)(folder)
         with compute.reproducible(folder.settings):
             self.strategy.prepare()
         self._next_follow_up = self._next_step = 0.0
@@ -52,7 +50,7 @@ class Loop:
                 self.train(test)
             if listener:
                 with suppress(KeyboardInterrupt), _terminate_as_interrupt():
-                    logger.info("Waiting for requests.", extra={"fields": {"event": "waiting"}})
+                    logger.info("Waiting for requests.", extra=event("waiting"))
                     while True:
                         self.serve()
                         time.sleep(POLL_SECONDS)
@@ -60,24 +58,24 @@ class Loop:
     def serve(self) -> None:
         """Answer what is waiting, and make up for erasures that had nobody to check them."""
         if work := self._due():
-            self.strategy.settle()
+            self.strategy.flush()
             with compute.reproducible(self.folder.settings):
-                work(self.strategy, self.grid)
+                work(self.strategy, self.backend)
 
-    def _due(self) -> Callable[[RunStrategy, ClientGrid], None] | None:
+    def _due(self) -> Callable[[RunStrategy, Backend], None] | None:
         waiting = self.folder.requests.waiting()
         if any(not request.waits_for for request in waiting):
             return pipeline.serve_waiting
-        if self.folder.manifest.deployed and self.folder.database.fact("measure"):  # an audit is waiting
+        if self.folder.manifest.deployed and self.folder.requests.accuracy_wanted:
             return _measure
-        if (waiting or self.folder.standing().unchecked) and time.monotonic() > self._next_follow_up:
+        if (waiting or self.folder.exclusions().unchecked) and time.monotonic() > self._next_follow_up:
             return self._follow_up
         return None
 
-    def _follow_up(self, strategy: RunStrategy, grid: ClientGrid) -> None:
-        if any(grid.get_node_ids()):
-            pipeline.serve_waiting(strategy, grid, again=True)
-            pipeline.follow_up(strategy, grid)
+    def _follow_up(self, strategy: RunStrategy, backend: Backend) -> None:
+        if backend.online():
+            pipeline.serve_waiting(strategy, backend, again=True)
+            pipeline.follow_up(strategy, backend)
         self._next_follow_up = time.monotonic() + RETRY_SECONDS
 
     def train(self, test: TestRows | None) -> None:
@@ -87,15 +85,17 @@ class Loop:
             logger.warning(
                 "The log of this run and an erasure from it need about %s of disk, and %s is free. Make room, or start "
                 "again with a log.window. If the disk fills, the run stops and can be resumed.",
-                *map(limits.size, (needed, free)),
+                *map(resources.size, (needed, free)),
             )
         with compute.reproducible(self.folder.settings), _progress_bar() as show:
             self.advance_to_end(show)
-            self.strategy.conclude(self.grid)
-            pipeline.after_training(self.strategy, self.grid)
-            rows = test(self.folder.brief.data) if test else None
-            score = accuracy(served(self.folder).module(), rows) if rows else self.strategy.held_out_accuracy(self.grid)
-            record_accuracy(self.folder, score)
+            self.strategy.conclude()
+            pipeline.after_training(self.strategy, self.backend)
+            rows = test(self.folder.config.data) if test else None
+            if rows:
+                record_accuracy(self.folder, accuracy(served(self.folder).module(), rows))
+            else:
+                _measure(self.strategy, self.backend)
         self.serve()
 
     def advance_to_end(self, show: Callable[[int, int], None] = lambda done, planned: None) -> None:
@@ -108,16 +108,16 @@ class Loop:
                     return
                 self._step()
         finally:
-            self.strategy.close()
+            self.strategy.flush()
 
     def _step(self) -> None:
-        if time.monotonic() < self._next_step or not self.grid.ready():
+        if time.monotonic() < self._next_step or not self.backend.ready():
             time.sleep(POLL_SECONDS)
             return
         try:
-            self.strategy.advance(self.grid)
+            self.strategy.training(self.backend).on(self.backend)
             if self._after_step:
-                self.strategy.settle()
+                self.strategy.flush()
                 self._after_step()
         except NoClientAnswered as error:
             if not self.folder.manifest.deployed or self.folder.manifest.wrapped:
@@ -126,9 +126,9 @@ class Loop:
             self._next_step = time.monotonic() + RETRY_SECONDS
 
 
-def _measure(strategy: RunStrategy, grid: ClientGrid) -> None:
-    record_accuracy(strategy.folder, strategy.held_out_accuracy(grid))
-    strategy.folder.database.set_fact("measure", False)
+def _measure(strategy: RunStrategy, backend: Backend) -> None:
+    record_accuracy(strategy.folder, strategy.evaluation().on(backend).get("accuracy"))
+    strategy.folder.requests.accuracy_wanted = False
 
 
 @contextmanager
@@ -149,12 +149,14 @@ def _progress_bar() -> Iterator[Callable[[int, int], None]]:
     """A bar on a terminal; elsewhere, a line of the log for each fifth."""
     console = Console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+    with Progress(
+        *columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
+    ) as bar:
         task = bar.add_task("Training")
 
         def show(done: int, planned: int) -> None:
             if bar.disable and planned and done * 5 // planned > bar.tasks[0].completed * 5 // planned:
-                logger.info("Trained %d of %d.", done, planned, extra={"fields": {"event": "trained", "done": done}})
-            bar.update(task, completed=done, total=planned)
+                logger.info("Trained %d of %d.", done, planned, extra=event("trained", done=done))
+            bar.update(task, completed=done, total=planned, refresh=True)
 
         yield show

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 
-from fedunlearn.compute import finite
+from fedunlearn.core import state_dicts
+from fedunlearn.core.tensors import finite
 from fedunlearn.errors import FedUnlearnError
-from fedunlearn.ledger.folder import RunFolder
-from fedunlearn.ledger.store import Staged
-from fedunlearn.models import state
 from fedunlearn.serving.served import served
+from fedunlearn.storage.folder import RunFolder
+from fedunlearn.storage.store import Staged
 
 
 def publish(folder: RunFolder, staged: Sequence[Staged], erased: Iterable[str] = ()) -> str:
@@ -21,7 +21,7 @@ def publish(folder: RunFolder, staged: Sequence[Staged], erased: Iterable[str] =
         model = served(folder)
         if broken := [name for name, tensor in model.tensors.items() if not finite(tensor)]:
             raise FedUnlearnError(f"the new model is not finite in {broken[0]}, so it was not published.")
-        digest, before = state.sha256(model.tensors), folder.database.fact("served") or {}
+        digest, before = state_dicts.sha256(model.tensors), folder.database.fact("served") or {}
         still_true = before if before.get("sha256") == digest else {}
         folder.database.set_fact(
             "served", still_true | {"sha256": digest, "rounds": model.rounds, "details": model.details}

@@ -2,9 +2,9 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
-from fedunlearn.ledger.conditions import Conditions
-from fedunlearn.ledger.folder import RunFolder
-from fedunlearn.ledger.request import Guarantee, Request
+from fedunlearn.storage.conditions import Conditions
+from fedunlearn.storage.folder import RunFolder
+from fedunlearn.storage.request import Guarantee, Request
 
 SCHEMA_UNKNOWN = (
     "The schema could not be agreed again, so the class list and the scaling of inputs may still owe something to the "
@@ -30,7 +30,7 @@ WRAPPED = "The app's own clients did the work. This is exact only if they keep n
 
 def of_erasure(folder: RunFolder, batch: Sequence[Request], guarantee: Guarantee, found: Conditions) -> Iterator[str]:
     """`found` are the conditions of the model that is now served, with the machines of the one before."""
-    standing, target = folder.standing(), batch[0].target
+    exclusions, target = folder.exclusions(), batch[0].target
     if guarantee == "exact" and folder.manifest.wrapped:
         yield WRAPPED
     if guarantee == "exact" and not found.recorded:
@@ -40,16 +40,16 @@ def of_erasure(folder: RunFolder, batch: Sequence[Request], guarantee: Guarantee
             "Nothing of the target went in, but this run has been computed on more than one kind of processor or "
             f"version of torch ({'; '.join(sorted(found.machines))}). Training on any one of them may give other bytes."
         )
-    if absent := found.absent & standing.retained:
+    if absent := found.absent & exclusions.retained:
         yield f"Some of training went on without {names(absent)}, who had been picked for it but did not answer."
     for client, rows in sorted(found.changed.items()):
         yield f'Client "{client}" worked with its file as it is now, in which {rows} of its rows are edited or missing.'
     ours = {request.id for request in batch}
-    if owed := [r.id for r in standing.so_far.erasures if r.state != "done" and r.id not in ours]:
+    if owed := [r.id for r in exclusions.so_far.erasures if r.state != "done" and r.id not in ours]:
         yield f"What request {', '.join(owed)} names was barred from this work too, but is not yet erased."
-    if target.samples and not folder.brief.data.source_sha256:
+    if target.samples and not folder.config.data.source_sha256:
         yield ROW_HASHES
-    if target.label and folder.brief.data.positions([target.label]):
+    if target.label and folder.config.data.positions([target.label]):
         yield f'The class "{target.label}" keeps its name and its output in the model, which nothing has trained.'
 
 

@@ -2,9 +2,9 @@
 
 from functools import lru_cache
 
-from fedunlearn import draws
+from fedunlearn.core import seeding
 
-_keys = lru_cache(maxsize=2)(draws.keys_for)
+_keys = lru_cache(maxsize=2)(seeding.keys_for)
 
 
 def pick(roster: tuple[str, ...], fraction: float, seed: int, number: int) -> list[str]:
@@ -13,7 +13,7 @@ def pick(roster: tuple[str, ...], fraction: float, seed: int, number: int) -> li
     >>> pick(("a", "b", "c", "d"), 0.5, seed=0, number=1) == pick(("d", "c", "b", "a"), 0.5, seed=0, number=1)
     True
     """
-    order = draws.order(_keys(roster), seed, "pick", number)
+    order = seeding.order(_keys(roster), seed, "pick", number)
     return sorted(roster[position] for position in order[: cohort_size(len(roster), fraction)])
 
 

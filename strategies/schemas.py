@@ -1,28 +1,25 @@
 """Agreeing on the schema again without what has been erased, so that a leaver's labels and scaling go with it."""
 
-import logging
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from flwr.serverapp import Grid
-
-from fedunlearn import compute
+from fedunlearn.core import state_dicts
+from fedunlearn.core.messages import Described, Redescribe
+from fedunlearn.core.schema import Label, Schema
 from fedunlearn.data import encoding, labels, text
-from fedunlearn.data.schema import Label, Schema
 from fedunlearn.data.source import test_file
 from fedunlearn.data.sources import is_separate, open_source
-from fedunlearn.ledger import seal
-from fedunlearn.ledger.folder import RunFolder, site_folder
-from fedunlearn.ledger.request import Target
-from fedunlearn.ledger.store import Staged
-from fedunlearn.messages import Described, Redescribe
-from fedunlearn.models import state
-from strategies import calls, starting
+from fedunlearn.storage import seal
+from fedunlearn.storage.folder import RunFolder, site_folder
+from fedunlearn.storage.request import Target
+from fedunlearn.storage.store import Staged
+from fedunlearn.strategies import calls, starting
+from fedunlearn.strategies.backend import Backend
+from fedunlearn.system import compute
+from fedunlearn.system.console import logger
 
-logger = logging.getLogger("fedunlearn")
-
-MOST_CLASSES, LONGEST_NAME = 10_000, 1000
+MAX_CLASSES, MAX_NAME_LENGTH = 10_000, 1000
 """In a site's description. Its classes widen the model, and so every update that is logged."""
 
 
@@ -34,15 +31,15 @@ class Agreement:
     """Those that clients gave anew."""
 
 
-def agree_again(folder: RunFolder, grid: Grid, target: Target, afresh: bool) -> Agreement:
+def agree_again(folder: RunFolder, backend: Backend, target: Target, afresh: bool) -> Agreement:
     """Stored descriptions serve for the clients that the target leaves as they were, unless `afresh`."""
-    manifest, settings, schema = folder.manifest, folder.settings, folder.brief.data
+    manifest, settings, schema = folder.manifest, folder.settings, folder.config.data
     if manifest.wrapped or settings.data.reference or (manifest.deployed and encoding.stated(settings)):
         return Agreement(schema)
     stored = {record.key: Schema(**record.notes) for record in folder.store.all(seal.DESCRIPTION)}
     try:
         if stored or manifest.deployed or is_separate(settings):
-            return _among_clients(folder, grid, target, stored, afresh)
+            return _among_clients(folder, backend, target, stored, afresh)
         return Agreement(_of_the_whole(folder))
     except (OSError, MemoryError):
         raise
@@ -54,8 +51,8 @@ def agree_again(folder: RunFolder, grid: Grid, target: Target, afresh: bool) -> 
 def rebuilt(folder: RunFolder, schema: Schema) -> RunFolder:
     """The run as it would read with its model built for `schema`."""
     with compute.reproducible(folder.settings):
-        schema, model = starting.fitting_model(starting.stored_experiment(folder), schema, folder.brief.data.classes)
-        return folder.supposing(data=schema, layout=state.find_layout(model, encoding.example(schema)))
+        schema, model = starting.fitting_model(starting.stored_experiment(folder), schema, folder.config.data.classes)
+        return folder.supposing(data=schema, layout=state_dicts.find_layout(model, encoding.example(schema)))
 
 
 def unnamed(schema: Schema, kept: Collection[Label]) -> Schema:
@@ -66,26 +63,28 @@ def unnamed(schema: Schema, kept: Collection[Label]) -> Schema:
 def check_description(described: Described) -> None:
     """Raises ValueError on one that no site should give."""
     schema = described.data
-    if len(schema.classes) > MOST_CLASSES:
-        raise ValueError(f"it has over {MOST_CLASSES:,} classes. If that is right, set data.classes and data.shape")
+    if len(schema.classes) > MAX_CLASSES:
+        raise ValueError(f"it has over {MAX_CLASSES:,} classes. If that is right, set data.classes and data.shape")
     if any(size < 0 for size in schema.shape):
         raise ValueError("its rows have a negative size")
-    if schema.tokens and any(size > text.LONGEST for size in schema.shape):
-        raise ValueError(f"its text is longer than the {text.LONGEST} tokens that a site may ask for")
-    if any(len(name) > LONGEST_NAME for name in (*map(str, schema.classes), *(c.name for c in schema.columns))):
-        raise ValueError(f"it has a label or a column name of over {LONGEST_NAME:,} characters")
+    if schema.tokens and any(size > text.MAX_TOKENS for size in schema.shape):
+        raise ValueError(f"its text is longer than the {text.MAX_TOKENS} tokens that a site may ask for")
+    if any(len(name) > MAX_NAME_LENGTH for name in (*map(str, schema.classes), *(c.name for c in schema.columns))):
+        raise ValueError(f"it has a label or a column name of over {MAX_NAME_LENGTH:,} characters")
     described.model_dump_json()  # raises ValueError on text that is not Unicode, which no ledger could hold
 
 
-def _among_clients(folder: RunFolder, grid: Grid, target: Target, stored: dict[str, Schema], afresh: bool) -> Agreement:
-    manifest, schema = folder.manifest, folder.brief.data
+def _among_clients(
+    folder: RunFolder, backend: Backend, target: Target, stored: dict[str, Schema], afresh: bool
+) -> Agreement:
+    manifest, schema = folder.manifest, folder.config.data
     clients = _staying(folder)
     outdated = set(clients if target.label else target.clients or ()).intersection(clients)
     undescribed = set(clients).difference(stored)
     # A client that was away at the start had no say, but format 1 did not store who had.
     needed = (outdated - undescribed) | (undescribed - set(manifest.empty) if manifest.test_classes is None else set())
     asked = set(clients) if afresh else outdated | undescribed
-    fresh = _ask(folder, grid, asked)
+    fresh = _ask(folder, backend, asked)
     if not needed <= fresh.keys():
         return Agreement(None)
 
@@ -94,47 +93,49 @@ def _among_clients(folder: RunFolder, grid: Grid, target: Target, stored: dict[s
         return _agreed(folder, [(client, latest[client]) for client in clients if client in latest])
 
     if unnamed(schema, (agreed := agree()).classes) != schema:  # a label is about to go, which another may have by now
-        fresh |= _ask(folder, grid, set(clients) - asked)
+        fresh |= _ask(folder, backend, set(clients) - asked)
         agreed = agree()
     return Agreement(agreed, [seal.stage_description(folder.store, *pair) for pair in fresh.items()])
 
 
 def _of_the_whole(folder: RunFolder) -> Schema:
-    brief, servers = folder.brief, folder.manifest.test_classes or ()
+    config, servers = folder.config, folder.manifest.test_classes or ()
     if (
-        not brief.data.columns
-        and not brief.data.resized
-        and len(brief.data.positions(servers)) == len(brief.data.classes)
+        not config.data.columns
+        and not config.data.resized
+        and len(config.data.positions(servers)) == len(config.data.classes)
     ):
-        return brief.data  # the server's own rows say it all
-    omitted = folder.standing().omissions(_staying(folder), Redescribe().repeats)
-    source = open_source(brief.settings, brief.home)
-    described = source.describe_whole(brief.data, omitted, partial(site_folder, folder.path))
+        return config.data  # the server's own rows say it all
+    omitted = folder.exclusions().omissions(_staying(folder), Redescribe().repeats)
+    source = open_source(config.settings, config.home)
+    described = source.describe_whole(config.data, omitted, partial(site_folder, folder.path))
     assert described
     return _agreed(folder, [("the data", described)])
 
 
-def _ask(folder: RunFolder, grid: Grid, clients: Collection[str]) -> dict[str, Schema]:
+def _ask(folder: RunFolder, backend: Backend, clients: Collection[str]) -> dict[str, Schema]:
     tasks = dict.fromkeys(clients, Redescribe())
-    answers = calls.ask(folder, grid, tasks, Described, check_description).usable if tasks else {}
+    answers = calls.ask(folder, backend, tasks, check_description).usable
     return {client: reply.data for client, reply in answers.items()}
 
 
 def _agreed(folder: RunFolder, parts: Sequence[tuple[str, Schema]]) -> Schema:
     """An erasure takes classes away, and never adds one."""
-    brief, test_classes = folder.brief, folder.manifest.test_classes
+    config, test_classes = folder.config, folder.manifest.test_classes
     if test_classes is None:
-        test_classes = encoding.classes_of([test_file(brief.settings, brief.home)], brief.settings)
-    known = set(map(str, brief.data.classes))
+        test_classes = encoding.classes_of([test_file(config.settings, config.home)], config.settings)
+    known = set(map(str, config.data.classes))
     parts = [
         (name, own.model_copy(update={"classes": tuple(label for label in own.classes if str(label) in known)}))
         for name, own in parts
     ]
-    agreed = encoding.agree(parts, brief.settings, test_classes, brief.data.classes, report=False)
-    return agreed.model_copy(update=brief.data.model_dump(include={"source_sha256", "encoder_version"}))
+    agreed = encoding.agree(parts, config.settings, test_classes, config.data.classes, report=False)
+    return agreed.model_copy(update=config.data.model_dump(include={"source_sha256", "encoder_version"}))
 
 
 def _staying(folder: RunFolder) -> list[str]:
     """In the roster's order, which breaks ties. A client with no rows to train on may have held some out."""
-    standing, empty = folder.standing(), set(folder.manifest.empty)
-    return [c for c, is_now in standing.states.items() if c in standing.retained or (c in empty and is_now == "active")]
+    exclusions, empty = folder.exclusions(), set(folder.manifest.empty)
+    return [
+        c for c, is_now in exclusions.states.items() if c in exclusions.retained or (c in empty and is_now == "active")
+    ]

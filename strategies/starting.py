@@ -4,79 +4,78 @@ import secrets
 from collections.abc import Sequence
 from pathlib import Path
 
-from torch import Tensor, nn
+from torch import nn
 
-from fedunlearn import compute
+from fedunlearn.core import state_dicts
+from fedunlearn.core.schema import Label, Schema
 from fedunlearn.data import labels
 from fedunlearn.data.encoding import example
-from fedunlearn.data.schema import Label, Schema
 from fedunlearn.data.source import Survey
 from fedunlearn.errors import NotFound, Refused, suggest
-from fedunlearn.fedup.split import find_split
-from fedunlearn.ledger.folder import RunFolder
-from fedunlearn.ledger.manifest import Brief, Manifest
-from fedunlearn.models import state
 from fedunlearn.models.building import build
-from fedunlearn.settings.definition import Settings, comma_list, sample_files
+from fedunlearn.settings.definition import Settings
 from fedunlearn.settings.loading import Experiment, refuse_changes
 from fedunlearn.settings.record_ids import read_ids
-from strategies.table import strategy_named
+from fedunlearn.settings.run_config import RunConfig
+from fedunlearn.storage.folder import RunFolder
+from fedunlearn.storage.manifest import Manifest
+from fedunlearn.strategies.table import strategy_of
+from fedunlearn.strategies.unlearners.table import UNLEARNERS
+from fedunlearn.system import compute
 
 
 def plan(experiment: Experiment, survey: Survey, deployed: bool = False) -> Manifest:
     """Everything that is fixed at the start. It refuses what does not fit, before anything is written."""
     settings = experiment.settings
     compute.device(settings)
-    excluded, rows = comma_list(settings.exclude), excluded_rows(settings)
-    for key, clients in {"exclude": excluded, "exclude-samples": list(rows)}.items():
+    excluded, rows = settings.exclude, excluded_rows(settings)
+    for key, clients in {"exclude": excluded, "exclude-samples": tuple(rows)}.items():
         for client in clients:
             require_client(client, survey.clients, key)
-    slots = survey.all_classes or survey.schema.classes
-    for label in comma_list(settings.exclude_classes):
-        survey.schema.model_copy(update={"classes": slots}).class_index(label)
+    all_classes = survey.all_classes or survey.schema.classes
+    for label in settings.exclude_classes:
+        survey.schema.model_copy(update={"classes": all_classes}).class_index(label)
     transfer_rows = read_ids(Path(settings.exclude_transfer_rows)) if settings.exclude_transfer_rows else []
-    if transfer_rows and settings.strategy != "purge":
-        raise Refused('exclude-transfer-rows needs strategy = "purge": no other has transfer rows.')
     if not set(survey.clients).difference(excluded, survey.empty):
         raise Refused("no client with data is left to train.")
     with compute.reproducible(settings):
-        schema, model = fitting_model(experiment, survey.schema, slots)
-        layout = state.find_layout(model, example(schema))
-        unsplittable = _split_problem(model, example(schema), settings)
+        schema, model = fitting_model(experiment, survey.schema, all_classes)
+        layout = state_dicts.find_layout(model, example(schema))
+        found = {key: value for method in UNLEARNERS for key, value in method.inspect(model, schema, settings).items()}
     # The server cannot know what hardware real sites have.
     device = compute.chosen_device(settings, 0 if deployed else sum(p.numel() for p in model.parameters()))
     settings = settings.model_copy(update={"device": device})
-    brief = Brief(run=secrets.token_hex(8), settings=settings, home=experiment.home, data=schema, layout=layout)
+    config = RunConfig(run=secrets.token_hex(8), settings=settings, home=experiment.home, data=schema, layout=layout)
     manifest = Manifest(
-        brief=brief,
+        config=config,
         clients=survey.clients,
         empty=survey.empty,
         excluded_rows=rows,
         excluded_transfer_rows=transfer_rows,
         test_classes=survey.test_classes,
-        unsplittable=unsplittable,
         deployed=deployed,
+        **found,
     )
-    strategy_named(settings.strategy).check(manifest)
+    strategy_of(settings).check(manifest)
     return manifest
 
 
-def fitting_model(experiment: Experiment, schema: Schema, slots: Sequence[Label]) -> tuple[Schema, nn.Module]:
-    """The model for a schema. One whose outputs are fixed at `slots` keeps them, under a schema that says so."""
+def fitting_model(experiment: Experiment, schema: Schema, all_classes: Sequence[Label]) -> tuple[Schema, nn.Module]:
+    """The model for a schema. One whose outputs are fixed at `all_classes` keeps them, under a schema that says so."""
     settings = experiment.settings
     try:
         return schema, build(settings.model, schema, experiment.home, settings.seed)
     except Refused:
-        if len(slots) == len(schema.classes):
+        if len(all_classes) == len(schema.classes):
             raise
-    schema = schema.model_copy(update={"classes": labels.unnamed(slots, schema.classes)})
+    schema = schema.model_copy(update={"classes": labels.unnamed(all_classes, schema.classes)})
     return schema, build(settings.model, schema, experiment.home, settings.seed)
 
 
 def excluded_rows(settings: Settings) -> dict[str, tuple[str, ...]]:
     """What the files of `exclude-samples` name."""
     rows: dict[str, tuple[str, ...]] = {}
-    for client, file in sample_files(settings.exclude_samples):
+    for client, file in settings.sample_files:
         rows[client] = (*rows.get(client, ()), *read_ids(Path(file)))
     return rows
 
@@ -89,7 +88,7 @@ def require_client(client: str, roster: list[str], key: str) -> None:
 
 
 def stored_experiment(folder: RunFolder) -> Experiment:
-    return Experiment(folder.settings, Path(folder.brief.home))
+    return Experiment(folder.settings, Path(folder.config.home))
 
 
 def resolved(folder: RunFolder, experiment: Experiment) -> Settings:
@@ -104,7 +103,10 @@ def resolved(folder: RunFolder, experiment: Experiment) -> Settings:
     if settings.exclude_samples != stored.exclude_samples and excluded_rows(settings) != manifest.excluded_rows:
         raise Refused("exclude-samples names other rows than this run was started with. Use a new folder.")
     transfer = settings.exclude_transfer_rows
-    if transfer != stored.exclude_transfer_rows and tuple(read_ids(Path(transfer))) != manifest.excluded_transfer_rows:
+    if (
+        transfer != stored.exclude_transfer_rows
+        and tuple(read_ids(Path(transfer or ""))) != manifest.excluded_transfer_rows
+    ):
         raise Refused("exclude-transfer-rows names other rows than this run was started with. Use a new folder.")
     return settings
 
@@ -113,15 +115,4 @@ def resume(folder: RunFolder, experiment: Experiment) -> None:
     """Take on the settings that may change. The caller holds the lock."""
     settings = resolved(folder, experiment)
     if Experiment(settings, experiment.home) != stored_experiment(folder):
-        folder.amend(brief=folder.manifest.with_brief(settings=settings, home=experiment.home).brief)
-
-
-def _split_problem(model: nn.Module, x: Tensor, settings: Settings) -> str | None:
-    """Found now, so that accepting a request never has to build the model."""
-    try:
-        find_split(model, x, settings.fedup.split)
-    except Refused as problem:
-        if settings.fedup.split or settings.fedup.upload == "after-training":
-            raise
-        return str(problem)
-    return None
+        folder.amend(config=folder.config.model_copy(update={"settings": settings, "home": experiment.home}))

@@ -1,17 +1,14 @@
-"""The strategies by the name that the setting `strategy` gives them."""
+"""Which strategy a run's settings name."""
 
-from fedunlearn.ledger.folder import RunFolder
-from strategies.averaging import Averaging
-from strategies.base import RunStrategy
-from strategies.purge.strategy import Distillation
+from typing import cast
 
-# Any other name is a server rule, and those all average over rounds.
-STRATEGIES: dict[str, type[RunStrategy]] = {"purge": Distillation}
-
-
-def strategy_named(name: str) -> type[RunStrategy]:
-    return STRATEGIES.get(name, Averaging)
+from fedunlearn.methods import table
+from fedunlearn.settings.definition import Settings
+from fedunlearn.strategies.averaging import Averaging
+from fedunlearn.strategies.base import RunStrategy
 
 
-def strategy_of(folder: RunFolder) -> type[RunStrategy]:
-    return strategy_named(folder.settings.strategy)
+def strategy_of(settings: Settings) -> type[RunStrategy]:
+    return (
+        Averaging if settings.averages else cast(type[RunStrategy], table.part(table.STRATEGIES[settings.strategy][0]))
+    )

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -14,12 +14,10 @@ import pytest
 from hypothesis import Phase, settings
 
 import fedunlearn
-from clients import app
-from fedunlearn import compute, quiet
-from fedunlearn.ledger import seal
-from simulations.engines import local
-from simulations.engines.local import local_grid
-from simulations.holdings import Holdings
+from fedunlearn.simulations.backends import local
+from fedunlearn.storage import seal
+from fedunlearn.system import compute, quiet
+from tests.nodes import Tampered
 
 os.environ.update(quiet.SWITCHES)
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
@@ -117,12 +115,7 @@ def client_files(tmp_path):
 @pytest.fixture
 def tampered():
     """Makes an in-process engine whose ClientApp passes each call through `mod(message, context, call_next)`."""
-
-    def tampered(mod):
-        real = app.build(Holdings())
-        return lambda folder: local_grid(folder, lambda message, context: mod(message, context, real))
-
-    return tampered
+    return lambda mod: lambda folder: nullcontext(Tampered(folder, mod))
 
 
 @pytest.fixture
@@ -131,7 +124,7 @@ def as_deployed():
 
     def as_deployed(run):
         folder = run.folder
-        with folder.hold(), folder.changing():
+        with folder.locked(), folder.changing():
             folder.amend(deployed=True)
             folder.store.replace(seal.stage_start(folder.store, folder.manifest))
 
@@ -139,9 +132,9 @@ def as_deployed():
 
 
 @pytest.fixture
-def forking(monkeypatch):
+def pooling(monkeypatch):
     """The local engine takes any work as large enough for two more processes."""
-    monkeypatch.setattr(local, "WORTH_FORKING", -1)
+    monkeypatch.setattr(local, "WORTH_A_POOL", -1)
     monkeypatch.setattr(compute, "cores", lambda: 2)
 
 

@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 
 import fedunlearn
-from fedunlearn.ledger.rounds import RoundLog
+from fedunlearn.storage.rounds import RoundLog
 
 MODEL = """
 from torch import nn

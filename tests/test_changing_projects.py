@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
 import fedunlearn
-from fedunlearn.ledger.ask import Ask
+from fedunlearn.storage.forget_request import ForgetRequest
 from tests.hospitals import PURGE, Hospitals, files_with, patients, renamed_wards, respelt_ids, shuffled
 
 CLIENTS, LEAVERS, MARKED = "abcdef", "abc", range(2, 6)
@@ -53,8 +53,8 @@ def machine(options, scratch):
 
         def erased(self):
             """The clients, and the others whose marked rows, that are erased for good."""
-            standing = self.run.folder.standing()
-            targets = [r.target for r in standing.erasures if r.state == "done" and standing.is_final(r)]
+            exclusions = self.run.folder.exclusions()
+            targets = [r.target for r in exclusions.erasures if r.state == "done" and exclusions.is_final(r)]
             clients = {client for target in targets for client in target.whole_clients}
             return clients, {target.clients[0] for target in targets if target.samples} - clients
 
@@ -67,7 +67,9 @@ def machine(options, scratch):
             for client, only_rows, way in requests:
                 with suppress(fedunlearn.Refused):
                     accepted.append(
-                        run.submit(Ask(clients=[client], samples=self.marked(client) if only_rows else None, **way))
+                        run.submit(
+                            ForgetRequest(clients=[client], samples=self.marked(client) if only_rows else None, **way)
+                        )
                     )
                     assert accepted[-1].target.clients == (client,) and bool(accepted[-1].target.samples) == only_rows
             for request in accepted:
@@ -75,15 +77,15 @@ def machine(options, scratch):
 
         @rule(label=st.sampled_from(["no", "yes"]))
         def suppress_and_restore_a_class(self, label):
-            run, held = self.run, self.run.folder.standing().held
+            run, held = self.run, self.run.folder.exclusions().held
             if run.folder.settings.strategy != "purge":
                 run.restore(run.forget(label=label).id)
-            assert run.folder.standing().held == held
+            assert run.folder.exclusions().held == held
 
-        @precondition(lambda self: self.run.folder.standing().held)
+        @precondition(lambda self: self.run.folder.exclusions().held)
         @rule(action=st.sampled_from(["restore", "commit"]))
         def end_the_hold(self, action):
-            getattr(self.run, action)(self.run.folder.standing().held.id)
+            getattr(self.run, action)(self.run.folder.exclusions().held.id)
 
         @rule(client=st.sampled_from(CLIENTS), edit=st.sampled_from([renamed_wards, respelt_ids, shuffled]))
         def edit_a_file(self, client, edit):
@@ -115,7 +117,7 @@ def machine(options, scratch):
         def it_verifies_and_holds_no_marker_of_the_erased(self):
             run = self.run
             assert run.verify().ok
-            if not run.folder.standing().held:
+            if not run.folder.exclusions().held:
                 for client in set.union(*self.erased()):
                     assert files_with(f"of-{client}", run.path) == [] or any(
                         "could not be agreed" in q for r in run.status().requests for q in r.qualifications or ()
@@ -123,7 +125,7 @@ def machine(options, scratch):
 
         def teardown(self):
             """With the files as they are, `retrain` is right or refused. With them back, it is right."""
-            if held := self.run.folder.standing().held:
+            if held := self.run.folder.exclusions().held:
                 self.run.restore(held.id)
             with suppress(fedunlearn.Refused):
                 self.retrain("e", strictly=False)
@@ -132,7 +134,7 @@ def machine(options, scratch):
 
         def retrain(self, client, strictly):
             run = fedunlearn.train(out=self.run.path)
-            for request in run.folder.standing().erasures if strictly else ():  # those that failed are still owed
+            for request in run.folder.exclusions().erasures if strictly else ():  # those that failed are still owed
                 if request.state == "failed":
                     run.forget(request.target.clients, samples=request.target.samples, method="retrain")
             receipt, project = run.forget(client, method="retrain"), self.project

@@ -48,7 +48,7 @@ def test_a_pages_commands_run_in_turn(page, tmp_path, monkeypatch, train):
     for words in commands(ROOT / page):
         if "RUN" in words and "REQUEST_ID" not in words:
             run = train(data__clients=10, rounds=4)
-            own = open_source(run.folder.settings).holding("3", run.folder.brief.data).train
+            own = open_source(run.folder.settings).client_data("3", run.folder.config.data).train
             (tmp_path / "rows.txt").write_text(own.ids[0])
         known = {"RUN": run.path} if "RUN" in words else {}
         known |= {"REQUEST_ID": run.status().requests[-1].id} if "REQUEST_ID" in words else {}

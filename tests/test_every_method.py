@@ -9,10 +9,10 @@ from contextlib import closing
 import pytest
 
 import fedunlearn
-from fedunlearn.ledger import disk
-from fedunlearn.ledger.ask import Ask
-from fedunlearn.ledger.requests import Requests
-from fedunlearn.ledger.store import client_source
+from fedunlearn.storage import disk
+from fedunlearn.storage.forget_request import ForgetRequest
+from fedunlearn.storage.requests import Requests
+from fedunlearn.storage.store import client_source
 from tests.conftest import SMALL
 
 PURGE = {"strategy": "purge", "purge.students": 2, "purge.teacher-epochs": 2, "purge.student-epochs": 2}
@@ -97,7 +97,7 @@ def test_the_first_client_stays_out_through_a_second_request_and_more_training(c
 )
 def test_a_request_that_is_cut_short_finishes_once(copy, method, monkeypatch, owner, name, call, fault):
     expected, run = copy("unbroken").forget("1", method=method), copy()
-    request, real, calls = run.submit(Ask(clients=["1"], method=method)), getattr(owner, name), []
+    request, real, calls = run.submit(ForgetRequest(clients=["1"], method=method)), getattr(owner, name), []
 
     def fatal(*arguments):
         calls.append(real(*arguments))

@@ -6,14 +6,16 @@ import site
 import subprocess
 import sys
 import venv
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 import fedunlearn
+from tests.source import FOLDERS
 
 ROOT = Path(__file__).parent.parent
-SHIPPED = ("fedunlearn", "strategies", "clients", "simulations", "pyproject.toml", "README.md", "LICENSE", ".gitignore")
+SHIPPED = (*FOLDERS, ".editable", "pyproject.toml", "README.md", "LICENSE", ".gitignore")
 OFFLINE = ("--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--disable-pip-version-check")
 
 
@@ -30,36 +32,37 @@ def call(*command, cwd):
 def clone(tmp_path_factory):
     folder = tmp_path_factory.mktemp("clone")
     for name in SHIPPED:
-        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, folder / name)
+        (partial(shutil.copytree, symlinks=True) if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, folder / name)
     call("git", "init", "--quiet", cwd=folder)
     call("git", "add", ".", cwd=folder)
     call("git", "-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-qm", "Copy", cwd=folder)
     return folder
 
 
-def install(requirement, folder):
+def install(folder, *requirement):
     """Returns the new environment's `bin`. A path in a `.pth` file brings the dependencies, but not the checkout."""
     venv.create(folder / "env", symlinks=True)
     python = folder / "env" / "bin" / "python"
     packages = next((folder / "env" / "lib").glob("python*/site-packages"))
     (packages / "dependencies.pth").write_text("\n".join(site.getsitepackages()))
-    call(python, "-m", "pip", "install", *OFFLINE, "--no-compile", "--ignore-installed", requirement, cwd=folder)
-    where = call(
-        python, "-c", "import fedunlearn, simulations; print(fedunlearn.__file__, simulations.__file__)", cwd=folder
-    )
-    assert where.count(str(packages)) == 2
+    call(python, "-m", "pip", "install", *OFFLINE, "--no-compile", "--ignore-installed", *requirement, cwd=folder)
+    found = f"import importlib.util as u; print([name for name in {(*FOLDERS, 'tests')} if u.find_spec(name)])"
+    assert call(python, "-c", found, cwd=folder) == "['fedunlearn']\n"
+    where = call(python, "-c", "import fedunlearn.simulations as s; print(s.__file__)", cwd=folder)
+    assert not Path(where.strip()).resolve().is_relative_to(ROOT)
     return python.parent
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.parametrize("origin", ["wheel", "git", "editable"])
 def test_the_demo_and_a_new_project_run_once_installed(origin, clone, tmp_path):
-    requirement = f"git+{clone.as_uri()}"
-    if origin == "wheel":
-        call(sys.executable, "-m", "pip", "wheel", *OFFLINE, clone, cwd=tmp_path)
-        requirement = next(tmp_path.glob("fedunlearn-*.whl"))
-    command, project = install(requirement, tmp_path) / "fedunlearn", tmp_path / "my project"
+    requirement = ["--editable", clone] if origin == "editable" else [f"git+{clone.as_uri()}"]
+    if origin == "wheel":  # by way of the source distribution, as a release is
+        call(sys.executable, "-m", "hatchling", "build", "-t", "sdist", "-d", tmp_path, cwd=clone)
+        call(sys.executable, "-m", "pip", "wheel", *OFFLINE, next(tmp_path.glob("*.tar.gz")), cwd=tmp_path)
+        requirement = list(tmp_path.glob("fedunlearn-*.whl"))
+    command, project = install(tmp_path, *requirement) / "fedunlearn", tmp_path / "my project"
 
-    assert "was then forgotten" in call(command, "demo", cwd=tmp_path)
+    assert origin != "wheel" or "was then forgotten" in call(command, "demo", cwd=tmp_path)
     call(command, "new", project, cwd=tmp_path)
     steps = [
         line.split() for line in (project / "README.md").read_text().splitlines() if line.startswith("fedunlearn ")
@@ -85,7 +88,7 @@ def test_flwr_run_trains_a_new_project_to_the_same_bytes_from_another_working_fo
     call(
         sys.executable,
         "-m",
-        "simulations.quiet_flwr",
+        "fedunlearn.simulations.quiet_flwr",
         "run",
         project,
         "--stream",
@@ -98,8 +101,8 @@ def test_flwr_run_trains_a_new_project_to_the_same_bytes_from_another_working_fo
 
 
 def test_a_copied_project_is_not_run_on_the_original_s_files(tmp_path, monkeypatch):
-    from fedunlearn.template import write_project
-    from simulations.flower_app import project_home
+    from fedunlearn.cli.template import write_project
+    from fedunlearn.simulations.flower_app import project_home
 
     write_project(tmp_path / "first")
     copy = shutil.copytree(tmp_path / "first", tmp_path / "copy")

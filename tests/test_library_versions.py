@@ -12,7 +12,8 @@ from flwr.supercore.task_identity import TaskIdentity
 from flwr.superlink.grid import HttpGrid
 from packaging.requirements import Requirement
 
-from strategies.grid import allow_messages
+from tests.nodes import allow_messages
+from tests.source import sources
 
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
@@ -26,12 +27,10 @@ def test_the_installed_version_is_within_bounds_that_have_a_ceiling(library):
 
 
 def test_every_name_that_we_import_from_them_exists():
-    packages = PROJECT["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
     imported = {
         (node.module, alias.name)
-        for package in packages
-        for file in (ROOT / package).rglob("*.py")
-        for node in ast.walk(ast.parse(file.read_bytes()))
+        for _, tree in sources()
+        for node in ast.walk(tree)
         if isinstance(node, ast.ImportFrom) and (node.module or "").partition(".")[0] in LIBRARIES
         for alias in node.names
     }

@@ -11,8 +11,9 @@ import zipfile
 import pytest
 
 import fedunlearn
-from fedunlearn import limits
-from fedunlearn.ledger.rounds import RoundLog
+from fedunlearn.core.limits import MAX_IDS
+from fedunlearn.storage.rounds import RoundLog
+from fedunlearn.system import resources
 from tests.conftest import SMALL
 
 CAPPED = """
@@ -33,8 +34,8 @@ for command in json.loads(sys.argv[1]):
 def test_what_is_too_large_is_refused_under_a_cap_on_memory(run, tmp_path, snapshot):
     for name in ("huge.csv", "huge.toml", "huge.txt", "huge.json"):
         with (tmp_path / name).open("wb") as sparse:
-            sparse.truncate(limits.memory() + 1)
-    (tmp_path / "many.txt").write_text("1\n" * (limits.MOST_IDS + 1))
+            sparse.truncate(resources.memory() + 1)
+    (tmp_path / "many.txt").write_text("1\n" * (MAX_IDS + 1))
     with zipfile.ZipFile(tmp_path / "bomb.npz", "w") as bomb:
         bomb.writestr("x.npy", b"")
         bomb.filelist[0].file_size = 2**50
@@ -57,7 +58,7 @@ def test_what_is_too_large_is_refused_under_a_cap_on_memory(run, tmp_path, snaps
 
 
 def test_a_round_that_cannot_fit_in_memory_is_refused_before_the_run_is_made(train, tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "memory", lambda: 500_000)
+    monkeypatch.setattr(resources, "memory", lambda: 500_000)
     with pytest.raises(fedunlearn.Refused, match=r"a round of 5 clients .* Lower fraction"):
         train(out=tmp_path / "new")
     assert not (tmp_path / "new").exists() and train(fraction=0.4, rounds=1).status().rounds == 1

@@ -14,14 +14,14 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import fedunlearn
-from fedunlearn import wire
-from fedunlearn.fedup import messages as fedup_messages
-from fedunlearn.ledger import receipts
-from fedunlearn.ledger.verification import verify_receipt
-from fedunlearn.messages import Body, Task, Trained, Work
-from fedunlearn.purge import messages as purge_messages
+from fedunlearn.core.messages import Body, ClientTask, Trained, Work
+from fedunlearn.flower import wire
+from fedunlearn.methods.fedup import messages as fedup_messages
+from fedunlearn.methods.purge import messages as purge_messages
+from fedunlearn.serving.verification import verify_receipt
 from fedunlearn.settings import loading
 from fedunlearn.settings.definition import Settings
+from fedunlearn.storage import receipts
 from tests.conftest import SMALL
 
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=8)
@@ -30,7 +30,7 @@ JSON = st.recursive(
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=4), inner, max_size=3),
     max_leaves=5,
 )
-REPLIES = [kind for kind in (*Body.__subclasses__(), *Work.__subclasses__()) if kind not in (Task, Work)]
+REPLIES = [kind for kind in (*Body.__subclasses__(), *Work.__subclasses__()) if kind not in (ClientTask, Work)]
 REPORTED = (fedunlearn.FedUnlearnError, sqlite3.Error)
 """What the command turns into a line of text."""
 MANY = settings(max_examples=150, suppress_health_check=list(HealthCheck))

@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
 import fedunlearn
-from fedunlearn.ledger import disk
-from fedunlearn.ledger.ask import Ask
-from fedunlearn.ledger.requests import Requests
-from fedunlearn.ledger.store import client_source
+from fedunlearn.storage import disk
+from fedunlearn.storage.forget_request import ForgetRequest
+from fedunlearn.storage.requests import Requests
+from fedunlearn.storage.store import client_source
 
 BASE = {"rounds": 5, "data.clients": 7, "data.limit": 400, "data.partition": "iid", "model.name": "tests.models:tiny"}
 RUNS = {
@@ -76,17 +76,17 @@ def machine(strategy, scratch):
 
         @rule(client=st.sampled_from("01234"), option=st.sampled_from(options), crash=CRASHES)
         def forget_a_client(self, client, option, crash):
-            self.answer(lambda: self.run.submit(Ask(clients=[client], **option)), crash)
+            self.answer(lambda: self.run.submit(ForgetRequest(clients=[client], **option)), crash)
 
         @rule(label=st.sampled_from("12"), method=st.sampled_from([None, "retrain"]), crash=CRASHES)
         def forget_a_class(self, label, method, crash):
-            self.answer(lambda: self.run.submit(Ask(label=label, method=method)), crash)
+            self.answer(lambda: self.run.submit(ForgetRequest(label=label, method=method)), crash)
 
         @precondition(lambda self: self.reversible())
         @rule(action=st.sampled_from(["restore", "commit"]), place=st.integers(0, 3), crash=CRASHES)
         def restore_or_commit(self, action, place, crash):
             request = self.reversible()[place % len(self.reversible())]
-            self.answer(lambda: self.run.submit_sequel(action, request.id), crash)
+            self.answer(lambda: self.run.submit_related(action, request.id), crash)
 
         @rule(more=st.integers(0, 2 * (strategy != "purge")), crash=CRASHES)
         def train(self, more, crash):
@@ -98,7 +98,7 @@ def machine(strategy, scratch):
             self.run = fedunlearn.Run(shutil.move(self.run.path, Path(tempfile.mkdtemp(dir=scratch), "run")))
 
         def reversible(self):
-            return [r for r in self.run.folder.standing().in_force if r.hold or r.guarantee == "suppressed"]
+            return [r for r in self.run.folder.exclusions().in_force if r.hold or r.guarantee == "suppressed"]
 
         @invariant()
         def no_request_is_lost_and_no_receipt_changes(self):
@@ -116,18 +116,18 @@ def machine(strategy, scratch):
         def teardown(self):
             """Once it has been let finish, the run is what its receipts say."""
             run = fedunlearn.train(out=self.run.path)
-            standing, status = run.folder.standing(), run.status()
+            exclusions, status = run.folder.exclusions(), run.status()
             assert all(r.state == "done" for r in status.requests) and run.verify().ok and not run.folder.store.strays()
             probabilities = run.predict("digits")
             assert (
                 np.isfinite(probabilities).all()
-                and not probabilities[:, list(standing.hidden_classes - standing.omitted_classes)].any()
+                and not probabilities[:, list(exclusions.hidden_classes - exclusions.omitted_classes)].any()
             )
-            if not standing.held and not any(r.guarantee == "suppressed" for r in status.requests):
+            if not exclusions.held and not any(r.guarantee == "suppressed" for r in status.requests):
                 with suppress(fedunlearn.Refused):
                     run.forget("5", method="retrain")
                 gone = ",".join(client for client, state in run.status().clients.items() if state == "forgotten")
-                classes = ",".join(map(str, sorted(standing.omitted_classes)))
+                classes = ",".join(map(str, sorted(exclusions.omitted_classes)))
                 assert run.model_sha256 == fresh(gone, classes, run.folder.settings.rounds).model_sha256
 
     return Federation

@@ -8,13 +8,14 @@ from pathlib import Path
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from fedunlearn import compute
-from fedunlearn.audit.metrics import accuracy, divergence
-from fedunlearn.ledger.folder import RunFolder
-from fedunlearn.ledger.request import Target
+from fedunlearn.core.inference import accuracy, logits
+from fedunlearn.core.task import CLASSIFICATION
 from fedunlearn.models.building import rebuild
-from simulations.studies.material import Material
-from simulations.studies.references import Retrainer
+from fedunlearn.simulations.audit.retraining import Retrainer
+from fedunlearn.simulations.audit.splits import EvalSplits
+from fedunlearn.storage.folder import RunFolder
+from fedunlearn.storage.request import Target
+from fedunlearn.system import compute
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,10 @@ class Yardstick:
         """`kept` names files in which the retrains are kept for the next time."""
         self._folder, self._kept = folder, kept
         self.targets = [Target(clients=[folder.settings.scenario.client, *others], samples=list(samples) or None)]
-        self._exam, self.reference = Material(folder, self.targets).exam(None), self._retrained(order_seed=0)
+        self._evaluator, self.reference = (
+            EvalSplits(folder, self.targets).evaluator(None),
+            self._retrained(order_seed=0),
+        )
 
     @cached_property
     def reordered(self) -> nn.Module:
@@ -45,16 +49,17 @@ class Yardstick:
         return self.score(self.reordered)
 
     def score(self, model: nn.Module) -> Scores:
-        test, stamped, forgotten = self._exam.test, self._exam.lesson, self._exam.forgotten
+        test, stamped, forgotten = self._evaluator.test, self._evaluator.lesson, self._evaluator.forgotten
         assert forgotten
         with compute.reproducible(self._folder.settings):
             taught = accuracy(model, stamped) if stamped else 0.0
-            return Scores(accuracy(model, test), taught, divergence(model, self.reference, forgotten.x))
+            kl = CLASSIFICATION.divergence(logits(model, forgotten.x), logits(self.reference, forgotten.x))
+            return Scores(accuracy(model, test), taught, kl)
 
     def _retrained(self, order_seed: int) -> nn.Module:
         path = self._kept and self._kept.with_suffix(f".{order_seed}.safetensors")
         if path and path.exists():
-            return rebuild(self._folder.brief, load_file(path))
+            return rebuild(self._folder.config, load_file(path))
         model = Retrainer(self._folder).train(self.targets, order_seed=order_seed)
         if path:
             save_file({name: tensor.clone() for name, tensor in model.state_dict().items()}, path)

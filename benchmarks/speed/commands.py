@@ -11,7 +11,7 @@ import numpy as np
 from workloads import flags, timed, watched
 
 import fedunlearn
-from fedunlearn.processes import child, free_port, wait_for_port
+from fedunlearn.system.processes import child, free_port, wait_for_port
 
 TOKEN = "a token for this benchmark alone"
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from workloads import STOCK_APP, export, pace, stored_pace
 
-from fedunlearn import quiet
-from fedunlearn.processes import child, free_port, wait_for_port
+from fedunlearn.system import quiet
+from fedunlearn.system.processes import child, free_port, wait_for_port
 from tests.deployment import digits
 from tests.deployment.cluster import running
 

@@ -7,7 +7,7 @@ import sys
 
 from workloads import ROOT, STOCK_APP, export, mnist_settings, pace, stored_pace
 
-from fedunlearn import compute
+from fedunlearn.system import compute
 
 ROUNDS = {100: (30, 10), 1000: (8, 3)}
 """By clients: ours, and the stock app's."""
@@ -16,7 +16,7 @@ ROUNDS = {100: (30, 10), 1000: (8, 3)}
 def flwr_run(project, config, nodes):
     config = " ".join(f"{key}={json.dumps(value)}" for key, value in config.items())
     options = ["--run-config", config, "--federation-config", f"num-supernodes={nodes} client-resources-num-cpus=1"]
-    command = [sys.executable, "-m", "simulations.quiet_flwr", "run", project, "--stream", *options]
+    command = [sys.executable, "-m", "fedunlearn.simulations.quiet_flwr", "run", project, "--stream", *options]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 

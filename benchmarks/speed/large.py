@@ -9,15 +9,15 @@ import torch
 from torch import nn
 from workloads import timed, watched
 
+from fedunlearn.core.trajectory import ClientStats
 from fedunlearn.data.sources import open_source
-from fedunlearn.ledger import disk
-from fedunlearn.ledger.folder import RunFolder
-from fedunlearn.ledger.rounds import Round, Share
-from fedunlearn.rules import server_rule
 from fedunlearn.settings import loading
-from simulations.training import plan
-from strategies.averaging import Averaging
-from strategies.publishing import publish
+from fedunlearn.simulations.training import plan
+from fedunlearn.storage import disk
+from fedunlearn.storage.folder import RunFolder
+from fedunlearn.storage.rounds import Round
+from fedunlearn.strategies.averaging import Averaging
+from fedunlearn.strategies.publishing import publish
 
 ROUNDS, CLIENTS = 50, 10
 
@@ -34,12 +34,12 @@ def made_up(path):
     folder = RunFolder.create(path, plan(experiment, open_source(experiment.settings))[0])
     strategy = Averaging(folder)
     strategy.prepare()
-    log, cohort = strategy.log, {str(client): Share(100, 1.0) for client in range(CLIENTS)}
+    log, cohort = strategy.log, {str(client): ClientStats(100, 1.0) for client in range(CLIENTS)}
     point, stock = log.checkpoint(0), 1e-3 * torch.randn(2 * log.layout.size)
     for number in range(1, ROUNDS + 1):
         starts = torch.randint(log.layout.size, (CLIENTS,)).tolist()
         updates = torch.stack([stock[start : start + log.layout.size] for start in starts])
-        point = server_rule(log.settings, log.layout, [100] * CLIENTS)(point, updates)
+        point = log.aggregator(cohort)(point, updates)
         publish(folder, log.stage(Round(number, cohort, updates, point), exact=True))
     return folder
 
@@ -63,7 +63,7 @@ def measure(mnist, scratch):
     _, memory = watched("forget", folder.path, "--client", "3", "--replay", "0")
     seconds = folder.requests.all()[0].seconds
     print(
-        f"{folder.brief.layout.weights_size:,} parameters, {size / 1e9:.1f} GB of log: copying {copying:.1f} s, "
+        f"{folder.config.layout.weights_size:,} parameters, {size / 1e9:.1f} GB of log: copying {copying:.1f} s, "
         f"erasure {seconds:.1f} s: {seconds / copying:.1f} times, in {max(memory) / 1e9:.2f} GB",
         flush=True,
     )

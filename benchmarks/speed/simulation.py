@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 from workloads import export, mnist_settings, our_pace, pace
 
-from fedunlearn import compute
-from fedunlearn.processes import free_port
+from fedunlearn.system import compute
+from fedunlearn.system.processes import free_port
 
 WORK = {
     "MLP, 100 of 1,000": ("mlp", 1000, 100, 100),

@@ -15,8 +15,8 @@ import fedunlearn
 from fedunlearn.data.sources import open_source
 from fedunlearn.models.building import rebuild
 from fedunlearn.settings import loading
-from simulations.training import plan
-from strategies.sampling import pick
+from fedunlearn.simulations.training import plan
+from fedunlearn.strategies.sampling import pick
 
 ROOT = Path(__file__).parents[2]
 STOCK_APP = Path(__file__).with_name("stock-app")
@@ -39,10 +39,10 @@ def export(settings, path):
     """For a peer: the very module, each client's rows, and each round's clients."""
     experiment = loading.load(None, settings, None, path.parent)
     source = open_source(experiment.settings)
-    manifest = plan(experiment, source, path.parent)
-    rows = {client: source.holding(client, manifest.brief.data).train for client in manifest.clients}
+    manifest, _ = plan(experiment, source)
+    rows = {client: source.client_data(client, manifest.config.data).train for client in manifest.clients}
     work = {
-        "model": rebuild(manifest.brief),
+        "model": rebuild(manifest.config),
         "rows": {client: (own.x, own.y) for client, own in rows.items()},
         "cohorts": [pick(manifest.clients, settings["fraction"], 0, t + 1) for t in range(settings["rounds"])],
         "batch": settings["local.batch-size"],

@@ -22,8 +22,8 @@ from fedunlearn.cli import (
     train,
     verify,
 )
-from fedunlearn.console import log_to_stderr
 from fedunlearn.errors import FedUnlearnError, Refused
+from fedunlearn.system.console import log_to_stderr
 
 app = typer.Typer(
     help="Train federated models and make them forget.",
@@ -48,7 +48,7 @@ for command in (
     serve.serve,
     token.token,
 ):
-    app.command()(command)
+    app.command(cls=forget.WithMethodOptions if command is forget.forget else None)(command)
 app.add_typer(deploy.app, name="deploy")
 
 

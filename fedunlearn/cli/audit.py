@@ -19,8 +19,8 @@ def audit(
     json: Json = False,
 ) -> None:
     """Retrain without what was forgotten, and say whether the served model can be told from the result."""
-    from fedunlearn.audit import tables, wording
-    from fedunlearn.audit.results import Study
+    from fedunlearn.evaluation import tables, wording
+    from fedunlearn.evaluation.results import Study
 
     with redirect_stdout(sys.stderr):
         found = fedunlearn.Run(run, engine).audit(report)

@@ -22,8 +22,8 @@ def compare(
     json: Json = False,
 ) -> None:
     """Forget the scenario's target by each method, and measure each against retraining."""
-    from fedunlearn.audit import tables, wording
-    from fedunlearn.settings.definition import comma_list
+    from fedunlearn.core.section import comma_list
+    from fedunlearn.evaluation import tables, wording
 
     with redirect_stdout(sys.stderr):
         study = fedunlearn.compare(

@@ -33,20 +33,20 @@ def init(
     port: Annotated[int, Option(help="For sites.")] = 9092,
     service_port: Annotated[int, Option(min=1, max=65535, help="For requests.")] = 8470,
     listen: Annotated[str, Option(metavar="ADDRESS", help="For both ports. [default: every interface]")] = "",
-    min_sites: Annotated[int, Option(help="Sites that a round needs. 0: all to begin, and most to go on.")] = 0,
+    min_sites: Annotated[int | None, Option(help="Sites that a round needs. [default: all, then most]")] = None,
     include: Annotated[list[Path] | None, Option(metavar="PATH", help="More files that the model needs.")] = None,
     json: Json = False,
 ) -> None:
     """Make the authority, the server's certificate and settings, and a bundle for each site."""
     from fedunlearn.deployment.config import ServerConfig
-    from fedunlearn.deployment.founding import found
+    from fedunlearn.deployment.init import create
     from fedunlearn.settings import loading
 
     listen = listen or ("::" if host[0].count(":") > 1 and "/" not in host[0] else "0.0.0.0")
     config = ServerConfig.checked("options", {"hosts": host, "listen": listen, "port": port, "min-sites": min_sites})
     with redirect_stdout(sys.stderr):  # users' models may print
         wanted = loading.load(experiment, overrides(settings), None, Path.cwd())
-        bundles = found(out, wanted, config, service_port, _with_keys(sites, public_keys or []), include or [])
+        bundles = create(out, wanted, config, service_port, _with_keys(sites, public_keys or []), include or [])
     _show(bundles, json)
     if not json:
         print(f"Start the server with `fedunlearn deploy server {out}`.")
@@ -88,11 +88,11 @@ def site(
     """Run a site: train on its own data for the server, and reconnect after any crash."""
     from fedunlearn.deployment.bundle import NODE_KEY
     from fedunlearn.deployment.config import PrivacyLimits
-    from fedunlearn.deployment.site import Premises, run
+    from fedunlearn.deployment.site import SitePaths, run
 
     limits = {"privacy-budget": privacy_budget, "privacy-epsilon": privacy_epsilon, "privacy-delta": privacy_delta}
     paths = (bundle, data, key or bundle / NODE_KEY, state or bundle / "state")
-    run(Premises(*(path.absolute() for path in paths)), PrivacyLimits.checked("options", limits))
+    run(SitePaths(*(path.absolute() for path in paths)), PrivacyLimits.checked("options", limits))
 
 
 @app.command()

@@ -9,7 +9,7 @@ from typer import Argument
 
 def new(folder: Annotated[Path, Argument(metavar="DIR", help="A new or empty folder.")]) -> None:
     """Write a small project, with sample data, to put your own data and model in."""
-    from fedunlearn.template import write_project
+    from fedunlearn.cli.template import write_project
 
     write_project(folder)
     print(

@@ -8,7 +8,7 @@ from typer import Argument, Option
 import fedunlearn
 
 if TYPE_CHECKING:
-    from fedunlearn.federation import Federation
+    from fedunlearn.service.federation import Federation
 
 RunPath = Annotated[Path, Argument(metavar="RUN", help="A run folder.")]
 RunOrUrl = Annotated[str, Argument(metavar="RUN", help="A run folder, or a service's URL with FEDUNLEARN_TOKEN set.")]

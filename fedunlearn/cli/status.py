@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 from fedunlearn.cli.options import Json, RunOrUrl, is_url, open_federation
 
 if TYPE_CHECKING:
-    from fedunlearn.ledger.status import Status
+    from fedunlearn.storage.status import Status
 
 
 def status(run: RunOrUrl, json: Json = False) -> None:
     """Show a run's rounds, model, clients and requests."""
-    from fedunlearn.ledger import status as ledger
-    from fedunlearn.ledger.folder import RunFolder
+    from fedunlearn.storage import status as ledger
+    from fedunlearn.storage.folder import RunFolder
 
     # A folder is read directly, which spares the import of torch.
     show(open_federation(run).status() if is_url(run) else ledger.read(RunFolder(run)), json)

@@ -13,8 +13,8 @@ def token(
     revoke: Annotated[bool, Option("--revoke", help="End all of that client's tokens instead.")] = False,
 ) -> None:
     """Print a new token with which one client can ask for its own erasure."""
-    from fedunlearn.ledger import tokens
-    from fedunlearn.ledger.folder import RunFolder
+    from fedunlearn.storage import tokens
+    from fedunlearn.storage.folder import RunFolder
 
     folder = RunFolder(run)
     print(f"Tokens revoked: {tokens.revoke(folder, client)}." if revoke else tokens.issue(folder, client))

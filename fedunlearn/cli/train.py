@@ -24,7 +24,7 @@ def train(
     json: Json = False,
 ) -> None:
     """Train a federation, or go on with one."""
-    from fedunlearn.ledger.folder import is_run
+    from fedunlearn.storage.folder import is_run
 
     if experiment is None and not is_run(out) and PROJECT.is_file():
         experiment = PROJECT

@@ -13,11 +13,14 @@ def verify(
     path: Annotated[Path, Argument(metavar="RUN|RECEIPT.json")],
     public_key: Annotated[Path | None, Option(metavar="FILE", help="[default: the run's own]")] = None,
     head: Annotated[str | None, Option(metavar="HASH", help="A head from before, which must be in the chain.")] = None,
-    recompute: Annotated[bool, Option("--recompute", help="Retrain purge's students, and compare bytes.")] = False,
+    recompute: Annotated[
+        bool, Option("--recompute", help="Redo what the server can redo alone, and compare bytes.")
+    ] = False,
     json: Json = False,
 ) -> None:
     """Check a run's receipts and stored files, or one receipt. Exits with 1 where a check fails."""
-    from fedunlearn.ledger import receipts, verification
+    from fedunlearn.serving import verification
+    from fedunlearn.storage import receipts
 
     if not path.is_file():
         verdict = fedunlearn.Run(path).verify(public_key, head, recompute)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedunlearn.data.schema import Kind, Schema, channels_first, channels_last
+from fedunlearn.core.schema import Kind, Schema, channels_first, channels_last
 from fedunlearn.data.table import Table
 from fedunlearn.errors import Refused
 

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from fedunlearn.core.schema import plain
 from fedunlearn.data.numbers import MISSING
-from fedunlearn.data.schema import plain
 
 NARROW, WIDE = 24, 64
 FEW = 16

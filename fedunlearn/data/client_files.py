@@ -4,23 +4,23 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
+from fedunlearn.core.omitted import NOTHING, Omitted
+from fedunlearn.core.rows import Rows
+from fedunlearn.core.schema import Schema
 from fedunlearn.data import encoding, files, folders, labels
+from fedunlearn.data.client_data import FileData, describe_at_start
 from fedunlearn.data.functions import read_function
-from fedunlearn.data.holding import FileHolding, describe_at_start
-from fedunlearn.data.omitted import NOTHING, Omitted
-from fedunlearn.data.rows import Rows
-from fedunlearn.data.schema import Schema
-from fedunlearn.data.settings import is_function
 from fedunlearn.data.source import State, Survey, omitted_at_start, reference_schema, test_file
 from fedunlearn.data.table import Contents, Table
 from fedunlearn.errors import Refused
-from fedunlearn.settings.definition import Settings, comma_list
+from fedunlearn.settings.data import is_function
+from fedunlearn.settings.definition import Settings
 
 
-def read_holding(path: Path, settings: Settings, schema: Schema, state: Path | None, omitted: Omitted) -> FileHolding:
+def read_client_data(path: Path, settings: Settings, schema: Schema, state: Path | None, omitted: Omitted) -> FileData:
     """A client's own file or folder."""
     stamp = files.stamp(path)
-    return FileHolding.of(files.read(path, settings.data), settings, schema, state, omitted, stamp)
+    return FileData.of(files.read(path, settings.data), settings, schema, state, omitted, stamp)
 
 
 class ClientFiles:
@@ -34,7 +34,7 @@ class ClientFiles:
         if not clients:
             raise Refused(f"{data.source} holds no data: {files.FORMATS}.")
         stamps = {client: self.stamp(client) for client in clients}
-        parties, excluded = {client: self._read(client) for client in clients}, comma_list(settings.exclude)
+        parties, excluded = {client: self._read(client) for client in clients}, settings.exclude
         kept = {client: own for client, own in parties.items() if client not in excluded} or parties
         schema, test_classes = reference_schema(settings), encoding.classes_of([self._test], settings)
         descriptions, all_classes = {}, schema.classes if schema else ()
@@ -48,19 +48,19 @@ class ClientFiles:
             origins = ((kept[client].rows.origin, described) for client, described in descriptions.items())
             schema = encoding.agree(origins, settings, test_classes, all_classes)
         self.test(schema)
-        registers, empty = {}, []
+        row_indexes, empty = {}, []
         for client, own in kept.items():
             omitted = omitted_at_start(settings, schema, excluded_rows.get(client, ()))
-            holding = FileHolding.of(own, settings, schema, None, omitted, stamps[client])
-            registers[client] = holding.register
-            empty += [] if holding.train or omitted.rows else [client]
-        return Survey(schema, clients, empty, all_classes, test_classes, descriptions, registers)
+            client_data = FileData.of(own, settings, schema, None, omitted, stamps[client])
+            row_indexes[client] = client_data.row_index
+            empty += [] if client_data.train or omitted.rows else [client]
+        return Survey(schema, clients, empty, all_classes, test_classes, descriptions, row_indexes)
 
-    def holding(
+    def client_data(
         self, client: str, schema: Schema, state: Path | None = None, omitted: Omitted = NOTHING
-    ) -> FileHolding:
+    ) -> FileData:
         stamp = self.stamp(client)
-        return FileHolding.of(self._read(client), self._settings, schema, state, omitted, stamp)
+        return FileData.of(self._read(client), self._settings, schema, state, omitted, stamp)
 
     def stamp(self, client: str) -> str:
         return files.stamp(path) if (path := self._path(client)) else ""
@@ -92,7 +92,7 @@ class ClientFiles:
     def _listing(self) -> dict[str, Path]:
         settings, folder = self._settings, Path(self._settings.data.source)
         servers = {
-            Path(n).resolve() for n in (settings.data.test, settings.data.reference, settings.purge.transfer) if n
+            Path(n).resolve() for n in (settings.data.test, settings.data.reference, settings.transfer_file[1]) if n
         }
         paths = folders.clients(folder).items() if folder.is_dir() else ()
         self._paths = {name: path for name, path in paths if path.resolve() not in servers}

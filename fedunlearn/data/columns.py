@@ -11,15 +11,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from fedunlearn.core.schema import listing, plain
 from fedunlearn.data import images, numbers
-from fedunlearn.data.schema import listing, plain
-from fedunlearn.data.settings import Data
 from fedunlearn.data.table import Columns, Inputs, Pictures, Table
 from fedunlearn.errors import Refused, suggest
-from fedunlearn.settings.definition import comma_list
+from fedunlearn.settings.data import Data
 
 LABELS = ("label", "labels", "target", "class", "y", "outcome")
-LONGEST_NAME = 256
+MAX_NAME_LENGTH = 256
 """Of a label, a record id or a client id."""
 
 
@@ -50,8 +49,8 @@ def no_column(origin: str, name: str, present: list[str], because: str) -> str:
 
 def wanted(name: str, data: Data) -> bool:
     """Whether the settings let a column be an input."""
-    only = {plain(other) for other in comma_list(data.text or data.features)}
-    return plain(name) not in map(plain, comma_list(data.ignore)) and (not only or plain(name) in only)
+    only = {plain(other) for other in data.text or data.features}
+    return plain(name) not in map(plain, data.ignore) and (not only or plain(name) in only)
 
 
 def _tidy(origin: str, cells: pa.Table) -> pa.Table:
@@ -89,8 +88,8 @@ def _names(origin: str, name: str, column: pa.ChunkedArray) -> NDArray[np.str_]:
         coded = _text(column).fill_null("").combine_chunks().dictionary_encode()
     except pa.ArrowException:
         raise Refused(f'{origin}: column "{name}" must hold one number or name a row, not {column.type}.') from None
-    if (pc.max(pc.utf8_length(coded.dictionary)).as_py() or 0) > LONGEST_NAME:
-        raise Refused(f'{origin}: column "{name}" holds text of over {LONGEST_NAME} characters, not labels or ids.')
+    if (pc.max(pc.utf8_length(coded.dictionary)).as_py() or 0) > MAX_NAME_LENGTH:
+        raise Refused(f'{origin}: column "{name}" holds text of over {MAX_NAME_LENGTH} characters, not labels or ids.')
     values = np.array(pc.utf8_normalize(coded.dictionary, "NFC").to_pylist(), str)
     return np.asarray(values[coded.indices.to_numpy()])
 
@@ -117,7 +116,7 @@ def _inputs(origin: str, cells: pa.Table, taken: set[str], data: Data, named: bo
     if len(inputs) == 1 and not data.text and _names_images(inputs[0]):
         return Pictures(np.array([Path(origin).parent / (name or "") for name in inputs[0].to_pylist()], object))
     # In a file to predict for, what looks like the label or has its number may be an input, so that is read as one.
-    as_written = {plain(name) for name in comma_list(f"{data.text},{data.categories},{data.id_column}") if named}
+    as_written = {plain(name) for name in (*data.text, *data.categories, data.id_column) if name and named}
     text = {
         name: column
         for name, column in columns.items()

@@ -11,12 +11,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from fedunlearn.core.schema import plain
 from fedunlearn.data.columns import LABELS, from_arrow
 from fedunlearn.data.numbers import MISSING
-from fedunlearn.data.schema import plain
-from fedunlearn.data.settings import Data
 from fedunlearn.data.table import Contents
 from fedunlearn.errors import Refused
+from fedunlearn.settings.data import Data
 
 SEPARATORS = "\t;|,"
 """The likeliest to be part of a value is last, and loses a tie."""

@@ -10,12 +10,12 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedunlearn import draws
+from fedunlearn.core import seeding
+from fedunlearn.core.schema import Label, plain
+from fedunlearn.core.seeding import Keys
 from fedunlearn.data import categories, labels
 from fedunlearn.data.numbers import MISSING
-from fedunlearn.data.schema import Label, plain
 from fedunlearn.data.table import Columns, Pictures, Table
-from fedunlearn.draws import Keys
 
 PARTS, INPUT_BITS = 12, 48
 LABEL_SHIFT = np.uint64(INPUT_BITS)
@@ -36,11 +36,11 @@ class Digests:
         """`x` is the table as the model receives it. Only the named columns count."""
         parts, count = np.zeros((PARTS, len(table)), np.uint64), 0
         for count, cells in enumerate(_cells(table, x, columns) if len(table) else (), 1):
-            parts[(count - 1) % PARTS] = draws.mix(parts[(count - 1) % PARTS] ^ cells)
+            parts[(count - 1) % PARTS] = seeding.mix(parts[(count - 1) % PARTS] ^ cells)
         names, which = labels.distinct(table) if len(table) else ([], np.empty(0, np.intp))
         whole, sketches = _label_hashes(names)[which], label_tags(names)[which] << LABEL_SHIFT
         for number, part in enumerate(parts[:count]):
-            whole = draws.mix(whole ^ part)
+            whole = seeding.mix(whole ^ part)
             bits = INPUT_BITS // min(count, PARTS)
             sketches |= (part % np.uint64(2**bits)) << np.uint64(number * bits)
         return cls(whole, sketches, min(count, PARTS))
@@ -63,7 +63,7 @@ def label_tags(names: Iterable[Label]) -> Keys:
 
 
 def _label_hashes(names: Iterable[Label]) -> Keys:
-    return draws.keys_for(map(str, names))
+    return seeding.keys_for(map(str, names))
 
 
 def _cells(table: Table, x: Tensor, columns: Sequence[str]) -> Iterator[Keys]:
@@ -87,7 +87,7 @@ def _column(cells: pa.ChunkedArray) -> Keys:
     names = [categories.canonical(name) for name in coded.dictionary.to_pylist()]
     values = np.array([_number(name) for name in names])
     words = np.isnan(values) & np.array([name not in MISSING for name in names], bool)
-    return np.asarray(np.where(words, draws.keys_for(names), _bits(values))[coded.indices.to_numpy()])
+    return np.asarray(np.where(words, seeding.keys_for(names), _bits(values))[coded.indices.to_numpy()])
 
 
 def _number(name: str) -> float:
@@ -100,7 +100,7 @@ def _bits(values: NDArray[np.number]) -> Keys:
     """A model receives float32, so a number is the same for as long as that is."""
     with np.errstate(over="ignore"):
         rounded = values.astype(np.float32) + np.float32(0)  # the sum turns -0 into 0
-    return draws.mix(np.where(np.isnan(rounded), np.float32("nan"), rounded).view(np.uint32) + np.uint64(1))
+    return seeding.mix(np.where(np.isnan(rounded), np.float32("nan"), rounded).view(np.uint32) + np.uint64(1))
 
 
 def _hashes(rows: Iterable[bytes | memoryview]) -> Keys:

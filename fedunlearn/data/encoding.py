@@ -8,16 +8,16 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from fedunlearn import draws
+from fedunlearn.core import seeding
+from fedunlearn.core.rows import Rows
+from fedunlearn.core.schema import Column, Kind, Label, Schema, Tokens, listing
 from fedunlearn.data import arrays, images, labels, roles, tabular
-from fedunlearn.data.rows import Rows
-from fedunlearn.data.schema import Column, Kind, Label, Schema, Tokens, listing
-from fedunlearn.data.settings import Data
 from fedunlearn.data.table import Columns, Pictures, Table
 from fedunlearn.errors import Refused
-from fedunlearn.settings.definition import Settings, comma_list
+from fedunlearn.settings.data import Data
+from fedunlearn.settings.definition import Settings
 
-LARGEST_ROW = 1 << 24
+MAX_ROW_SIZE = 1 << 24
 
 
 def describe(table: Table, settings: Settings, labelled: Sequence[Table | None]) -> Schema:
@@ -40,26 +40,26 @@ def agree(
     described: Iterable[tuple[str, Schema]],
     settings: Settings,
     test_classes: Sequence[Label] = (),
-    slots: Sequence[Label] = (),
+    all_classes: Sequence[Label] = (),
     report: bool = True,
 ) -> Schema:
     """One schema for several parties, each named for error messages. What `settings` state comes first.
 
-    `slots` is the class list with nothing left out. It keeps its length where only one class would be left.
+    `all_classes` is the class list with nothing left out. It keeps its length where only one class would be left.
     """
     everyone, data = list(described), settings.data
     if not (parts := [(origin, schema) for origin, schema in everyone if not schema.empty]):
         raise Refused(f"there are no rows in {listing([origin for origin, _ in everyone]) or 'the data'}.")
     lists = [*((origin, schema.classes) for origin, schema in everyone), ("the test data", test_classes)]
     classes = _stated_classes(data) or labels.class_list(label for _, own in lists for label in own)
-    classes = _at_least_two(labels.unnamed(slots, classes) if len(classes) < 2 <= len(slots) else classes)
+    classes = _at_least_two(labels.unnamed(all_classes, classes) if len(classes) < 2 <= len(all_classes) else classes)
     tables = [origin for origin, schema in parts if schema.tokens]
     if tables and (other := next((origin for origin, s in parts if not s.tokens), None)):
         raise Refused(f"{tables[0]} is a table, but {other} holds arrays or images. Give every client the same kind.")
     if tables and not data.classes:
         labels.refuse_slips(lists)
     schema = roles.agree(parts, settings, report) if tables else _agree_arrays(parts, settings)
-    shape = data.stated_shape or schema.shape
+    shape = data.shape or schema.shape
     if tables and (len(shape) != 1 if schema.tokens else math.prod(shape) != schema.shape[0]):
         takes = (
             "text takes one length" if schema.tokens else f"the columns of {tables[0]} give {schema.shape[0]} inputs"
@@ -73,9 +73,9 @@ def stated(settings: Settings) -> Schema | None:
     data = settings.data
     if not data.classes or not data.shape:
         return None
-    classes, shape = _at_least_two(_stated_classes(data)), _bounded(data.stated_shape)
+    classes, shape = _at_least_two(_stated_classes(data)), _bounded(data.shape)
     if data.text:
-        columns = [Column(name=name, role="text") for name in comma_list(data.text)]
+        columns = [Column(name=name, role="text") for name in data.text]
         tokens = Tokens(tokenizer=settings.model.pretrained)
         return Schema(classes=classes, shape=(math.prod(shape),), kind="integer", columns=columns, tokens=tokens)
     usual: Kind = "pixels" if len(shape) > 1 else "float"
@@ -87,7 +87,7 @@ def encode(table: Table, schema: Schema, any_label: bool = False) -> Rows:
     y = labels.positions(table, schema)
     if not any_label:
         labels.refuse_unlisted(table, y < 0, schema)
-    return Rows(features(table, schema), torch.from_numpy(y), table.ids, draws.keys_for(table.ids.tolist()))
+    return Rows(features(table, schema), torch.from_numpy(y), table.ids, seeding.keys_for(table.ids.tolist()))
 
 
 def features(table: Table, schema: Schema) -> Tensor:
@@ -121,7 +121,7 @@ def example(schema: Schema, rows: int = 2) -> Tensor:
 
 
 def _agree_arrays(parts: list[tuple[str, Schema]], settings: Settings) -> Schema:
-    data, side = settings.data, images.BUILT_IN_SIDE if settings.model.built_in else images.LARGEST_SIDE
+    data, side = settings.data, images.BUILT_IN_SIDE if settings.model.built_in else images.MAX_SIDE
     fixed = [(origin, schema.shape) for origin, schema in parts if not schema.resized]
     for origin, shape in fixed:
         if shape != fixed[0][1] and not data.shape:
@@ -137,7 +137,7 @@ def _agree_arrays(parts: list[tuple[str, Schema]], settings: Settings) -> Schema
 
 
 def _stated_classes(data: Data) -> tuple[Label, ...]:
-    return labels.class_list(map(labels.parse, comma_list(data.classes)))
+    return labels.class_list(map(labels.parse, data.classes))
 
 
 def _at_least_two(classes: tuple[Label, ...]) -> tuple[Label, ...]:
@@ -147,6 +147,6 @@ def _at_least_two(classes: tuple[Label, ...]) -> tuple[Label, ...]:
 
 
 def _bounded(shape: tuple[int, ...]) -> tuple[int, ...]:
-    if not 0 < math.prod(shape) <= LARGEST_ROW:
-        raise Refused(f"rows have shape {shape}, but a row must hold from 1 to {LARGEST_ROW:,} values.")
+    if not 0 < math.prod(shape) <= MAX_ROW_SIZE:
+        raise Refused(f"rows have shape {shape}, but a row must hold from 1 to {MAX_ROW_SIZE:,} values.")
     return shape

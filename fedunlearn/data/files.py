@@ -8,18 +8,19 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from fedunlearn import draws, limits
+from fedunlearn.core import seeding
+from fedunlearn.core.schema import Schema
 from fedunlearn.data import folders, idx, images
 from fedunlearn.data.columns import from_arrow, of_texts
 from fedunlearn.data.delimited import read_delimited
 from fedunlearn.data.npz import read_npy, read_npz
 from fedunlearn.data.parquet import read_json_lines, read_parquet
 from fedunlearn.data.published import read_digits, read_flower_dataset
-from fedunlearn.data.schema import Schema
-from fedunlearn.data.settings import FLOWER_DATASETS, Data
 from fedunlearn.data.table import Contents, Pictures, Table, join
 from fedunlearn.errors import Refused, suggest
+from fedunlearn.settings.data import FLOWER_DATASETS, Data
 from fedunlearn.settings.definition import Settings
+from fedunlearn.system import resources
 
 READERS: dict[str, Callable[[Path, Data], Contents]] = {
     ".npz": read_npz,
@@ -56,7 +57,7 @@ def stamp(name: str | Path) -> str:
         stats = [(file, Path(parent, file).stat()) for parent, _, names in walk for file in sorted(names)]
     except OSError:
         return ""
-    return f"{draws.seed_for(*(f'{file} {s.st_size} {s.st_ctime_ns}' for file, s in stats)):x}"
+    return f"{seeding.seed_for(*(f'{file} {s.st_size} {s.st_ctime_ns}' for file, s in stats)):x}"
 
 
 def read_test(name: str | Path, data: Data) -> Table:
@@ -93,7 +94,7 @@ def _read(name: str | Path, data: Data) -> Contents:
     if not path.exists():
         beside = [other.name for other in path.parent.iterdir()] if path.parent.is_dir() else []
         raise Refused(f"there is no file {path}.{suggest(path.name, beside)}")
-    limits.require_memory(path.stat().st_size, f"reading {path}", limits.SPLIT_IT)
+    resources.require_memory(path.stat().st_size, f"reading {path}", resources.SPLIT_IT)
     if idx.IMAGES.fullmatch(path.name):
         return idx.read_idx(path, data)
     if path.suffix.lower() in images.SUFFIXES:

@@ -1,6 +1,5 @@
 """What a folder is: one data set, or a file or folder for each client."""
 
-import logging
 import os
 import re
 import unicodedata
@@ -13,8 +12,7 @@ import numpy as np
 from fedunlearn.data import idx, images
 from fedunlearn.data.table import Pictures, Table
 from fedunlearn.errors import Refused
-
-logger = logging.getLogger("fedunlearn")
+from fedunlearn.system.console import logger
 
 SUFFIXES = (".npz", ".csv", ".tsv", ".parquet", ".jsonl")
 SPLIT = re.compile(r"(?:.*[-_])??(train|test|t10k|val|valid|validation|dev)(?:ing)?(?:-\d+-of-\d+.*)?", re.IGNORECASE)

@@ -12,10 +12,12 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from fedunlearn import compute, draws, plugins
+from fedunlearn.core import seeding
+from fedunlearn.core.tensors import seeded
 from fedunlearn.data.columns import LABELS, of_texts
 from fedunlearn.data.table import Contents, Table
 from fedunlearn.errors import Refused
+from fedunlearn.system import plugins
 
 
 def read_function(name: str, home: Path | None, seed: int, client: str | None = None) -> Contents:
@@ -23,7 +25,7 @@ def read_function(name: str, home: Path | None, seed: int, client: str | None = 
     function = plugins.load(name, home or Path.cwd())
     origin = name if client is None else f'{name}("{client}")'
     try:
-        with _seeded(draws.seed_for(seed, "dataset", client or "")):
+        with _seeded(seeding.seed_for(seed, "dataset", client or "")):
             made = function() if client is None else function(_as_declared(function, client))
             pair = isinstance(made, tuple | list) and len(made) == 2 and isinstance(made[0], Dataset | DataLoader)
             return Contents(*(_table(origin, part) for part in (made if pair else [made])))
@@ -46,7 +48,7 @@ def _seeded(seed: int) -> Iterator[None]:
     random.seed(seed)
     np.random.seed(seed % 2**32)
     try:
-        with compute.seeded(seed):
+        with seeded(seed):
             yield
     finally:
         random.setstate(python)

@@ -11,14 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from fedunlearn.data.schema import channels_first, channels_last
+from fedunlearn.core.schema import channels_first, channels_last
 from fedunlearn.data.table import Pictures, Table
 from fedunlearn.errors import Refused
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 """Whatever a file is called, no other decoder sees it: some start outside programs."""
-LARGEST_SIDE = 256
+MAX_SIDE = 256
 BUILT_IN_SIDE = 64
 """The built-in models gain little from more, and their weights are logged for each client in each round."""
 SAMPLE = 500
@@ -34,7 +34,7 @@ def shape_for(table: Table, x: Pictures) -> tuple[int, ...]:
     return agree(shapes)
 
 
-def agree(shapes: Sequence[tuple[int, ...]], largest: int = LARGEST_SIDE) -> tuple[int, ...]:
+def agree(shapes: Sequence[tuple[int, ...]], largest: int = MAX_SIDE) -> tuple[int, ...]:
     """The size that most have, or else a round size near the middle; in colour if any is.
 
     >>> agree([(1, 28, 28), (3, 28, 28), (1, 40, 30)]), agree([(3, 3000, 4000), (3, 600, 800), (3, 3024, 4032)])

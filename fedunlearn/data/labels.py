@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from fedunlearn.data.schema import Label, Schema, listing, plain
+from fedunlearn.core.schema import Label, Schema, listing, plain
 from fedunlearn.data.table import Columns, Table
 from fedunlearn.errors import Refused, suggest
 
@@ -82,14 +82,14 @@ def class_list(labels: Iterable[Label]) -> tuple[Label, ...]:
     return tuple(sorted({str(label) for label in found} if any(isinstance(v, str) for v in found) else found))
 
 
-def unnamed(slots: Sequence[Label], kept: Iterable[Label]) -> tuple[Label, ...]:
+def unnamed(all_classes: Sequence[Label], kept: Iterable[Label]) -> tuple[Label, ...]:
     """The class list of a model that must keep its outputs: a class that nobody has keeps its place, not its name.
 
     >>> unnamed(["0", "1", "rare", "7"], kept=[0, 1, 7])
     (0, 1, '(unused 2)', 7)
     """
     names = {str(label): label for label in kept}
-    return tuple(names.get(str(label), f"(unused {position})") for position, label in enumerate(slots))
+    return tuple(names.get(str(label), f"(unused {position})") for position, label in enumerate(all_classes))
 
 
 def positions(table: Table, schema: Schema) -> NDArray[np.int64]:

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from fedunlearn import draws
+from fedunlearn.core import seeding
+from fedunlearn.core.seeding import Keys
 from fedunlearn.data.digests import alike
-from fedunlearn.draws import Keys
 
 Index = NDArray[np.int64]
 Mask = NDArray[np.bool_]
@@ -148,4 +148,4 @@ def _counted(values: Keys) -> Keys:
     order = np.argsort(values, kind="stable")
     before = np.empty(len(values), np.uint64)
     before[order] = np.arange(len(values)) - np.searchsorted(values[order], values[order])
-    return draws.mix(draws.mix(values) + before)
+    return seeding.mix(seeding.mix(values) + before)

@@ -11,17 +11,17 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from fedunlearn import limits
 from fedunlearn.data.columns import of_texts
-from fedunlearn.data.settings import Data
 from fedunlearn.data.table import Contents, Table
 from fedunlearn.errors import Refused
+from fedunlearn.settings.data import Data
+from fedunlearn.system import resources
 
 
 def read_npz(path: Path, data: Data) -> Contents:
     with _refusing(path), path.open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as file:
         unpacked = sum(part.file_size for part in cast(zipfile.ZipFile, file.zip).infolist())
-        limits.require_memory(unpacked, f"unpacking {path}", limits.SPLIT_IT)
+        resources.require_memory(unpacked, f"unpacking {path}", resources.SPLIT_IT)
         arrays = {name.lower(): file[name] for name in file.files}
     splits = [suffix for suffix in ("", "_train", "_test") if f"x{suffix}" in arrays]
     if not splits:
@@ -59,10 +59,11 @@ def _table(path: Path, arrays: dict[str, NDArray[Any]], suffix: str, data: Data)
         shared = suffix == "_train" and name + suffix not in arrays
         return _column(path, arrays, name if shared else name + suffix, len(x))
 
-    ids, owners = column(data.id_column.lower() or "id"), column(data.owner_column.lower())
+    id_name = (data.id_column or "id").lower()
+    ids, owners = column(id_name), column(data.owner_column.lower()) if data.owner_column else None
     inputs = of_texts(x.astype(str)) if x.ndim == 1 and x.dtype.kind in "US" else x
     table = Table.of(f"{path} (x{suffix})" if suffix else str(path), inputs, column("y"), ids)
-    if ids is None and data.id_column.lower() not in ("", "id") and suffix != "_test":
+    if ids is None and id_name != "id" and suffix != "_test":
         table = replace(table, lacks=f'{path} has no array "{data.id_column}", which data.id-column names.')
     return replace(table, owners=None if owners is None else owners.astype(str))
 

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from fedunlearn import limits
 from fedunlearn.data.columns import from_arrow
-from fedunlearn.data.settings import Data
 from fedunlearn.data.table import Contents
 from fedunlearn.errors import Refused
+from fedunlearn.settings.data import Data
+from fedunlearn.system import resources
 
 
 def read_parquet(path: Path, data: Data) -> Contents:
@@ -17,7 +17,7 @@ def read_parquet(path: Path, data: Data) -> Contents:
     try:
         with ParquetFile(path) as file:
             about = file.metadata  # a few bytes can stand for any number of equal rows
-            limits.require_memory(about.num_rows * about.num_columns * 4, f"unpacking {path}", limits.SPLIT_IT)
+            resources.require_memory(about.num_rows * about.num_columns * 4, f"unpacking {path}", resources.SPLIT_IT)
             cells = file.read(use_threads=False)
     except (pa.ArrowException, OSError) as error:
         raise Refused(f"cannot read {path} as a Parquet file: {error}") from None

@@ -6,14 +6,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedunlearn.data import labels
-from fedunlearn.data.settings import Data
 from fedunlearn.data.table import Columns, Table
 from fedunlearn.errors import Refused, suggest
+from fedunlearn.settings.data import Data
 
 Parts = list[NDArray[np.intp]]
 
 
-def deal(table: Table, pool: NDArray[np.intp], data: Data, rng: np.random.Generator) -> dict[str, NDArray[np.intp]]:
+def assign_rows(
+    table: Table, pool: NDArray[np.intp], data: Data, rng: np.random.Generator
+) -> dict[str, NDArray[np.intp]]:
     """Each client's share of the rows in `pool`."""
     if data.owner_column:
         return by_owner(table, pool, data)
@@ -49,7 +51,7 @@ def _owners(table: Table, data: Data) -> NDArray[np.str_]:
         known = ["dirichlet", "iid", *(table.x.cells.column_names if isinstance(table.x, Columns) else ())]
         raise Refused(
             f'data.partition is "dirichlet", "iid" or a column, and {table.origin} has no column '
-            f'"{data.owner_column}".{suggest(data.owner_column, known)}'
+            f'"{data.owner_column}".{suggest(str(data.owner_column), known)}'
         )
     if (blank := table.owners == "").any():
         raise Refused(f'{table.place(blank.argmax())} belongs to no client: its "{data.owner_column}" is empty.')

@@ -4,9 +4,9 @@ import numpy as np
 
 from fedunlearn.data.columns import from_arrow
 from fedunlearn.data.folders import TEST_SPLITS
-from fedunlearn.data.settings import FLOWER_DATASETS, Data
 from fedunlearn.data.table import Contents, Table
 from fedunlearn.errors import Refused
+from fedunlearn.settings.data import FLOWER_DATASETS, Data
 
 
 def read_digits() -> Contents:

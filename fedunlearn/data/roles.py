@@ -1,6 +1,5 @@
 """What each column of a table is: one party's description, and the federation's agreement."""
 
-import logging
 import math
 import re
 import statistics
@@ -11,14 +10,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fedunlearn.core.schema import Column, Role, Schema, Tokens, listing, plain
 from fedunlearn.data import categories, numbers, scaling, text
 from fedunlearn.data.columns import no_column, wanted
-from fedunlearn.data.schema import Column, Role, Schema, Tokens, listing, plain
 from fedunlearn.data.table import Columns
 from fedunlearn.errors import Refused
-from fedunlearn.settings.definition import Settings, comma_list
-
-logger = logging.getLogger("fedunlearn")
+from fedunlearn.settings.definition import Settings
+from fedunlearn.system.console import logger
 
 SAMPLE = 2000
 TEXT_NAMES = ("text", "sentence", "content", "review", "message", "title", "description")
@@ -31,18 +29,18 @@ def describe(origin: str, x: Columns, settings: Settings) -> Schema:
     """With no classes yet. Its shape is the length that its text needs, or 0."""
     data, present = settings.data, x.cells.column_names
     for key in ("features", "text", "categories"):
-        for name in comma_list(getattr(data, key)):
+        for name in getattr(data, key):
             if plain(name) not in x.by_name:
                 raise Refused(no_column(origin, name, present, f"data.{key} names"))
-    taken = {plain(name) for name in (x.label, data.id_column, data.owner_column)}
-    names = [n for n in comma_list(data.text or data.features) or present if plain(n) not in taken and wanted(n, data)]
+    taken = {plain(name) for name in (x.label, data.id_column, data.owner_column) if name}
+    names = [n for n in data.text or data.features or present if plain(n) not in taken and wanted(n, data)]
     columns = [_column(name, x.by_name[plain(name)], settings) for name in names]
     prose = [_sample(x.by_name[plain(column.name)]) for column in columns if column.role == "text"]
     return Schema(
         classes=(),
-        shape=(text.length_for(text.joined(prose)) if prose and len(x) >= scaling.FEWEST_ROWS else 0,),
+        shape=(text.length_for(text.joined(prose)) if prose and len(x) >= scaling.MIN_ROWS else 0,),
         kind="float",
-        columns=columns + [Column(name=n, role="ignored") for n in comma_list(data.ignore) if plain(n) in x.by_name],
+        columns=columns + [Column(name=n, role="ignored") for n in data.ignore if plain(n) in x.by_name],
         tokens=Tokens(),
     )
 
@@ -53,7 +51,7 @@ def agree(parts: Sequence[tuple[str, Schema]], settings: Settings, report: bool)
     usual = Counter(tuple(table) for table in tables).most_common(1)[0][0]
     keys = dict.fromkeys([*usual, *(key for table in tables for key in table)])
     columns = [_vote([table[key] for table in tables if key in table]) for key in keys]
-    for name in comma_list(settings.data.ignore):  # a slip here would train on what the user meant to keep out
+    for name in settings.data.ignore:  # a slip here would train on what the user meant to keep out
         if plain(name) not in keys:
             raise Refused(no_column(parts[0][0], name, [column.name for column in columns], "data.ignore names"))
     columns = [column for column in columns if column.role != "ignored"]
@@ -75,7 +73,7 @@ def agree(parts: Sequence[tuple[str, Schema]], settings: Settings, report: bool)
     if not as_text:
         return Schema(classes=(), shape=(sum(column.width for column in used),), kind="float", columns=used)
     length = statistics.median_high(
-        [n for _, schema in parts for n in schema.shape[:1] if n > 0] or [text.LONGEST // 4]
+        [n for _, schema in parts for n in schema.shape[:1] if n > 0] or [text.MAX_TOKENS // 4]
     )
     tokens = Tokens(tokenizer=settings.model.pretrained)
     return Schema(classes=(), shape=(length,), kind="integer", columns=used, tokens=tokens)
@@ -96,7 +94,7 @@ def _role(name: str, sample: pa.ChunkedArray, settings: Settings) -> Role:
     data = settings.data
     if data.text:
         return "text"
-    if plain(name) in map(plain, comma_list(data.categories)):
+    if plain(name) in map(plain, data.categories):
         return "category"
     is_number = pa.types.is_floating(sample.type)
     values = sample.filter(pc.invert(pc.is_nan(sample))) if is_number else numbers.blanked(sample).drop_null()
@@ -115,7 +113,7 @@ def _role(name: str, sample: pa.ChunkedArray, settings: Settings) -> Role:
         return "text"
     if plain(name) == "text":
         return "text"
-    return "identifier" if not data.features and distinct > 0.8 and len(values) >= scaling.FEWEST_ROWS else "category"
+    return "identifier" if not data.features and distinct > 0.8 and len(values) >= scaling.MIN_ROWS else "category"
 
 
 def _vote(views: list[Column]) -> Column:
@@ -138,5 +136,5 @@ def _report(columns: list[Column], used: list[Column]) -> None:
         logger.warning(
             "No client has the %d rows that scaling takes, so numbers are not scaled. Name a public sample in "
             "data.reference.",
-            scaling.FEWEST_ROWS,
+            scaling.MIN_ROWS,
         )

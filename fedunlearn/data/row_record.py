@@ -13,10 +13,10 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from numpy.typing import NDArray
 
+from fedunlearn.core.seeding import Keys
 from fedunlearn.data.matching import Index
-from fedunlearn.draws import Keys
 from fedunlearn.errors import Refused
-from fedunlearn.ledger import disk, row_key
+from fedunlearn.storage import disk, row_key
 
 FILE = "rows.npz"
 NEVER = np.iinfo(np.int64).max

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedunlearn import draws
+from fedunlearn.core import seeding
+from fedunlearn.core.rows import Rows
 from fedunlearn.data.digests import Digests
 from fedunlearn.data.row_record import NEVER, Record
-from fedunlearn.data.rows import Rows
 from fedunlearn.data.table import Table
 
 MARK = "moved"
@@ -24,7 +24,7 @@ def upgrade(old: dict[str, NDArray[Any]], table: Table, rows: Rows, digests: Dig
     if table.numbered:
         found = Record().with_ids(old["fingerprints"], np.arange(count)).find(_fingerprints(rows))
     else:
-        found = record.find(draws.keys_for(_first_ids(table, old["fingerprints"]).tolist()))
+        found = record.find(seeding.keys_for(_first_ids(table, old["fingerprints"]).tolist()))
     here = np.flatnonzero(found >= 0)
     fingerprints, sketches, places = np.zeros(count, np.uint64), np.zeros(count, np.uint64), np.arange(count)
     fingerprints[found[here]], sketches[found[here]] = digests.whole[here], digests.sketches[here]
@@ -37,7 +37,7 @@ def upgrade(old: dict[str, NDArray[Any]], table: Table, rows: Rows, digests: Dig
     )  # fmt: skip
 
 
-def _fingerprints(rows: Rows) -> draws.Keys:
+def _fingerprints(rows: Rows) -> seeding.Keys:
     """Of each row's contents, and of how many equal rows came before it."""
     seen: Counter[str] = Counter()
     names = []
@@ -45,14 +45,14 @@ def _fingerprints(rows: Rows) -> draws.Keys:
         contents = f"{hashlib.sha256(x.tobytes()).hexdigest()} {y}"
         seen[contents] += 1
         names.append(f"{contents} {seen[contents]}")
-    return draws.keys_for(names)
+    return seeding.keys_for(names)
 
 
-def _first_ids(table: Table, fingerprints: draws.Keys) -> NDArray[np.str_]:
+def _first_ids(table: Table, fingerprints: seeding.Keys) -> NDArray[np.str_]:
     """An image went by its name or by its path, according to whether it had a namesake."""
     ids = table.ids
     if table.paths is not None:
         for form in (table.paths, np.array([path.rpartition("/")[2] for path in table.paths], str)):
-            named = draws.keys_for(f"{path}\0{name}" for path, name in zip(table.paths, form, strict=True))
+            named = seeding.keys_for(f"{path}\0{name}" for path, name in zip(table.paths, form, strict=True))
             ids = np.where(np.isin(named, fingerprints), form, ids)
     return ids

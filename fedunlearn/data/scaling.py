@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedunlearn.data.schema import Scaling
+from fedunlearn.core.schema import Scaling
 
-FEWEST_ROWS = 10
+MIN_ROWS = 10
 """A party with fewer values says nothing about them."""
 LINEAR = 4.0
-LARGEST = 1e100
+MAX_VALUE = 1e100
 
 
 def measure(values: NDArray[np.float64]) -> Scaling | None:
@@ -21,8 +21,8 @@ def measure(values: NDArray[np.float64]) -> Scaling | None:
     >>> measure(np.array([*range(40, 80), 1e9]))
     Scaling(centre=64.0, scale=16.0)
     """
-    values = values[np.abs(values) < LARGEST]
-    if len(values) < FEWEST_ROWS:
+    values = values[np.abs(values) < MAX_VALUE]
+    if len(values) < MIN_ROWS:
         return None
     tail = max(2, len(values) // 100)
     low, high = np.partition(values, [tail, -tail - 1])[[tail, -tail - 1]]
@@ -47,7 +47,7 @@ def apply(values: NDArray[np.float64], scaling: Scaling | None) -> NDArray[Any]:
     [1.0, 0.0, 16.4]
     """
     scaling = scaling or Scaling()
-    z: NDArray[np.float64] = (values.clip(-LARGEST, LARGEST) - scaling.centre) / scaling.scale
+    z: NDArray[np.float64] = (values.clip(-MAX_VALUE, MAX_VALUE) - scaling.centre) / scaling.scale
     z[np.isnan(z)] = 0
     far = np.abs(z) > LINEAR
     z[far] = np.sign(z[far]) * (LINEAR + np.log1p(np.abs(z[far]) - LINEAR))
@@ -55,7 +55,7 @@ def apply(values: NDArray[np.float64], scaling: Scaling | None) -> NDArray[Any]:
 
 
 def _coarse(centre: float, spread: float) -> Scaling | None:
-    if spread < 1 / LARGEST:
+    if spread < 1 / MAX_VALUE:
         return None
     scale = 2.0 ** round(math.log2(spread))
     return Scaling(centre=round(centre / scale) * scale, scale=scale)

@@ -5,16 +5,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
+from fedunlearn.core.omitted import NOTHING, Omitted
+from fedunlearn.core.rows import Rows
+from fedunlearn.core.schema import Label, Schema
 from fedunlearn.data import encoding, files
+from fedunlearn.data.client_data import ClientData, describe_at_start
 from fedunlearn.data.functions import read_function
-from fedunlearn.data.holding import Holding, describe_at_start
-from fedunlearn.data.omitted import NOTHING, Omitted
-from fedunlearn.data.register import Register
-from fedunlearn.data.rows import Rows
-from fedunlearn.data.schema import Label, Schema
-from fedunlearn.data.settings import is_function
+from fedunlearn.data.row_index import RowIndex
 from fedunlearn.data.table import Table
-from fedunlearn.settings.definition import Settings, comma_list
+from fedunlearn.settings.data import is_function
+from fedunlearn.settings.definition import Settings
 
 State = Callable[[str], Path]
 """Each client's own folder."""
@@ -33,14 +33,16 @@ class Survey:
     test_classes: tuple[Label, ...] = ()
     descriptions: Mapping[str, Schema] = field(default_factory=dict)
     """What each client said of its own rows, where each has its own."""
-    registers: Mapping[str, Register] = field(default_factory=dict)
+    row_indexes: Mapping[str, RowIndex] = field(default_factory=dict)
 
 
 class Source(Protocol):
     def survey(self, excluded_rows: Mapping[str, Sequence[str]] | None = None) -> Survey:
         """Read everything once, so that bad data is refused before a run is made."""
 
-    def holding(self, client: str, schema: Schema, state: Path | None = None, omitted: Omitted = NOTHING) -> Holding:
+    def client_data(
+        self, client: str, schema: Schema, state: Path | None = None, omitted: Omitted = NOTHING
+    ) -> ClientData:
         """`state` is the client's own folder, once there is a run."""
 
     def stamp(self, client: str) -> str:
@@ -53,7 +55,7 @@ class Source(Protocol):
         """The server's test rows; none where each client holds out its own."""
 
     def transfer(self, schema: Schema) -> Rows | None:
-        """The share of a split source that is set aside for a `purge` run with no transfer file."""
+        """The share of a split source that is set aside as transfer rows."""
 
 
 def describe_file(path: Path, settings: Settings, excluded_rows: Sequence[str] = ()) -> Schema:
@@ -80,4 +82,4 @@ def test_file(settings: Settings, home: Path | None = None) -> Table | None:
 
 
 def omitted_at_start(settings: Settings, schema: Schema, rows: Collection[str]) -> Omitted:
-    return Omitted(rows=tuple(rows), classes=schema.positions(comma_list(settings.exclude_classes)))
+    return Omitted(rows=tuple(rows), classes=schema.positions(settings.exclude_classes))

@@ -5,12 +5,12 @@ from weakref import WeakValueDictionary
 
 from fedunlearn.data import files, folders
 from fedunlearn.data.client_files import ClientFiles
-from fedunlearn.data.settings import is_function, is_path
 from fedunlearn.data.source import Source
-from fedunlearn.data.split import Pooled, Split
+from fedunlearn.data.split import Pooled, RandomSplit
+from fedunlearn.settings.data import is_function, is_path
 from fedunlearn.settings.definition import Settings
 
-_in_use: WeakValueDictionary[object, Split] = WeakValueDictionary()
+_in_use: WeakValueDictionary[object, RandomSplit] = WeakValueDictionary()
 """So that the checks before a request, and the clients who then work in the same process, read a data set once."""
 
 
@@ -21,7 +21,7 @@ def open_source(settings: Settings, home: Path | None = None) -> Source:
     data = settings.data
     key = settings.model_dump_json(), home, files.stamp(data.source), files.stamp(data.test or data.source)
     if (source := _in_use.get(key)) is None:
-        _in_use[key] = source = (Pooled if data.owner_column else Split)(settings, home)
+        _in_use[key] = source = (Pooled if data.owner_column else RandomSplit)(settings, home)
     return source
 
 

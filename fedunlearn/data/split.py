@@ -9,29 +9,29 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from fedunlearn import draws
+from fedunlearn.core import seeding
+from fedunlearn.core.omitted import NOTHING, Omitted
+from fedunlearn.core.rows import Rows
+from fedunlearn.core.schema import Label, Schema
 from fedunlearn.data import encoding, files, labels, partition
-from fedunlearn.data.holding import FileHolding, Holding
-from fedunlearn.data.omitted import NOTHING, Omitted
-from fedunlearn.data.rows import Rows
-from fedunlearn.data.schema import Label, Schema
+from fedunlearn.data.client_data import ClientData, FileData
 from fedunlearn.data.source import State, Survey, omitted_at_start, reference_schema, test_file
 from fedunlearn.data.table import Columns, Contents, Table
 from fedunlearn.errors import Refused
-from fedunlearn.settings.definition import Settings, comma_list
+from fedunlearn.settings.definition import Settings
 
 SURVEYED_AT_ONCE = 2048
 Positions = NDArray[np.intp]
 
 
 @dataclass(frozen=True)
-class Deal:
+class Partition:
     test: Positions
     transfer: Positions
     clients: dict[str, Positions]
 
 
-class Split:
+class RandomSplit:
     """Test rows are set aside first, and the rest is dealt to clients "0", "1", ... The source must not change."""
 
     def __init__(self, settings: Settings, home: Path | None) -> None:
@@ -42,9 +42,9 @@ class Split:
         self._encoded: tuple[Schema, Rows] | None = None
 
     def survey(self, excluded_rows: Mapping[str, Sequence[str]] | None = None) -> Survey:
-        deal = self._deal
+        parts = self._partition
         survey, kept = self._surveyed(
-            deal.clients, self._whole.take(np.append(deal.test, deal.transfer)), excluded_rows
+            parts.clients, self._whole.take(np.append(parts.test, parts.transfer)), excluded_rows
         )
         schema = survey.schema.model_copy(update={"source_sha256": self._sha256})
         self.test(schema)
@@ -52,21 +52,23 @@ class Split:
             self._listed(kept[start : start + SURVEYED_AT_ONCE], schema)
         return replace(survey, schema=schema)
 
-    def holding(self, client: str, schema: Schema, state: Path | None = None, omitted: Omitted = NOTHING) -> Holding:
+    def client_data(
+        self, client: str, schema: Schema, state: Path | None = None, omitted: Omitted = NOTHING
+    ) -> ClientData:
         self._require_unchanged(schema)
-        own = self._deal.clients[client]
+        own = self._partition.clients[client]
         rows, set_aside = self._rows(own, schema), self._set_aside
         if (unlisted := rows.y.numpy() < 0).any():
             labels.refuse_unlisted(self._whole.take(own), unlisted & ~np.isin(rows.ids, omitted.rows), schema)
             rows, set_aside = rows.take(~unlisted), np.append(set_aside, rows.keys[unlisted])
-        return Holding(rows, rows.take(np.arange(0)), set_aside)
+        return ClientData(rows, rows.take(np.arange(0)), set_aside)
 
     def stamp(self, client: str) -> str:
         return ""
 
     def describe_whole(self, schema: Schema, omitted: Mapping[str, Omitted], state: State) -> Schema:
         self._require_unchanged(schema)
-        labelled = self._kept(self._deal.clients, {client: own.rows for client, own in omitted.items()})
+        labelled = self._kept(self._partition.clients, {client: own.rows for client, own in omitted.items()})
         erased = {position for own in omitted.values() for position in own.classes}
         inputs = labelled & ~labels.among(self._whole, [str(schema.classes[position]) for position in erased])
         return self._describe(inputs, labelled)
@@ -75,24 +77,24 @@ class Split:
         if self._given_test:
             return encoding.encode(self._given_test, schema)
         self._require_unchanged(schema)
-        return self._listed(self._deal.test, schema) or None
+        return self._listed(self._partition.test, schema) or None
 
     def transfer(self, schema: Schema) -> Rows | None:
         self._require_unchanged(schema)
-        return self._rows(self._deal.transfer, schema) or None
+        return self._rows(self._partition.transfer, schema) or None
 
     @cached_property
-    def _deal(self) -> Deal:
+    def _partition(self) -> Partition:
         settings, data, pool = self._settings, self._settings.data, np.arange(len(self._whole))
-        rng, transfer = draws.generator(settings.seed, "split"), pool[:0]
+        rng, transfer = seeding.generator(settings.seed, "split"), pool[:0]
         test, pool = _set_aside(pool, data.test_share, rng) if not self._given_test else (pool[:0], pool)
-        if settings.strategy == "purge" and not settings.purge.transfer and not data.owner_column:
-            transfer, pool = _set_aside(pool, settings.purge.transfer_share, rng)
-        return Deal(test, transfer, partition.deal(self._whole, pool, data, rng))
+        if settings.transfer_share and not data.owner_column:
+            transfer, pool = _set_aside(pool, settings.transfer_share, rng)
+        return Partition(test, transfer, partition.assign_rows(self._whole, pool, data, rng))
 
     @cached_property
-    def _set_aside(self) -> draws.Keys:
-        return draws.keys_for([*self._whole.ids[self._deal.test], *self._unused_ids])
+    def _set_aside(self) -> seeding.Keys:
+        return seeding.keys_for([*self._whole.ids[self._partition.test], *self._unused_ids])
 
     @cached_property
     def _sha256(self) -> str:
@@ -112,14 +114,14 @@ class Split:
         self, parts: Mapping[str, Positions], servers: Table | None, excluded_rows: Mapping[str, Sequence[str]] | None
     ) -> tuple[Survey, Positions]:
         """And the rows that are not excluded. `servers` are the rows that belong to no client."""
-        settings, excluded = self._settings, comma_list(self._settings.exclude)
+        settings, excluded = self._settings, self._settings.exclude
         staying = [client for client in parts if client not in excluded] or list(parts)
         kept = self._kept(parts, {client: (excluded_rows or {}).get(client, ()) for client in staying})
         schema, empty = reference_schema(settings), [client for client, rows in parts.items() if not len(rows)]
         if schema:
             return Survey(schema, list(parts), empty, schema.classes), np.flatnonzero(kept)
         all_classes = encoding.classes_of([self._whole, self._given_test], settings)
-        described = self._describe(kept & ~labels.among(self._whole, comma_list(settings.exclude_classes)), kept)
+        described = self._describe(kept & ~labels.among(self._whole, settings.exclude_classes), kept)
         schema = encoding.agree([(self._whole.origin, described)], settings, (), all_classes)
         return Survey(schema, list(parts), empty, all_classes, self._servers_classes(servers)), np.flatnonzero(kept)
 
@@ -153,7 +155,7 @@ class Split:
         return self._encoded[1].take(rows)
 
 
-class Pooled(Split):
+class Pooled(RandomSplit):
     """Each owner's rows are as a file of its own, so that they can change, or be deleted, with no effect on another's.
 
     A format 1 run set its test rows aside first. Its schema has the source's hash, and it goes on as it began.
@@ -166,19 +168,21 @@ class Pooled(Split):
         self._owned = partition.by_owner(self._whole, np.arange(len(self._whole)), settings.data)
 
     def survey(self, excluded_rows: Mapping[str, Sequence[str]] | None = None) -> Survey:
-        survey, excluded = self._surveyed(self._owned, None, excluded_rows)[0], comma_list(self._settings.exclude)
+        survey, excluded = self._surveyed(self._owned, None, excluded_rows)[0], self._settings.exclude
         self.test(survey.schema)
-        registers, empty = {}, []
+        row_indexes, empty = {}, []
         for client in (client for client in survey.clients if client not in excluded):
             omitted = omitted_at_start(self._settings, survey.schema, (excluded_rows or {}).get(client, ()))
-            holding = self._own(client, survey.schema, None, omitted)
-            registers[client] = holding.register
-            empty += [] if holding.train or omitted.rows else [client]
-        return replace(survey, empty=empty, registers=registers)
+            client_data = self._own(client, survey.schema, None, omitted)
+            row_indexes[client] = client_data.row_index
+            empty += [] if client_data.train or omitted.rows else [client]
+        return replace(survey, empty=empty, row_indexes=row_indexes)
 
-    def holding(self, client: str, schema: Schema, state: Path | None = None, omitted: Omitted = NOTHING) -> Holding:
+    def client_data(
+        self, client: str, schema: Schema, state: Path | None = None, omitted: Omitted = NOTHING
+    ) -> ClientData:
         if schema.source_sha256:
-            return super().holding(client, schema, state, omitted)
+            return super().client_data(client, schema, state, omitted)
         return self._now()._own(client, schema, state, omitted)
 
     def stamp(self, client: str) -> str:
@@ -206,12 +210,12 @@ class Pooled(Split):
             self._newer = Pooled(self._settings, self._home)
         return self._newer or self
 
-    def _own(self, client: str, schema: Schema, state: Path | None, omitted: Omitted) -> FileHolding:
+    def _own(self, client: str, schema: Schema, state: Path | None, omitted: Omitted) -> FileData:
         if client not in self._owned:
             raise Refused(f'{self._whole.origin} has no rows of client "{client}".')
         rows = self._owned[client]
         contents = Contents(self._whole.take(rows), self._whole.take(rows[:0]) if self._given_test else None)
-        return FileHolding.of(contents, self._settings, schema, state, omitted, self._stamp, self._rows(rows, schema))
+        return FileData.of(contents, self._settings, schema, state, omitted, self._stamp, self._rows(rows, schema))
 
 
 def _set_aside(rows: Positions, share: float, rng: np.random.Generator) -> tuple[Positions, ...]:

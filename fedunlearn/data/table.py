@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from fedunlearn.data.schema import plain
+from fedunlearn.core.schema import plain
 from fedunlearn.errors import Refused
 
 Selection = NDArray[Any] | slice
@@ -90,9 +90,9 @@ class Table:
             return self
         return replace(self, x=np.broadcast_to(np.zeros((), self.x.dtype), self.x.shape))
 
-    def first(self, rows: int) -> "Table":
-        """All of it, where `rows` is 0."""
-        return self.take(slice(rows)) if 0 < rows < len(self) else self
+    def first(self, rows: int | None) -> "Table":
+        """Take the first rows, or all where there is no limit."""
+        return self.take(slice(rows)) if rows and rows < len(self) else self
 
     def place(self, row: int | np.integer[Any]) -> str:
         """How a message names a row."""

@@ -5,9 +5,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from fedunlearn.core.schema import Schema, listing, plain
 from fedunlearn.data import categories, numbers, scaling, text
 from fedunlearn.data.columns import no_column
-from fedunlearn.data.schema import Schema, listing, plain
 from fedunlearn.data.table import Columns, Table
 from fedunlearn.errors import Refused
 

@@ -10,12 +10,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from fedunlearn import hub
-from fedunlearn.data.schema import WORDS, Tokens
+from fedunlearn.core.schema import WORDS, Tokens
+from fedunlearn.system import hub
 
 RESERVED = 2
 """No word hashes to 0, which pads, or to 1, which the backdoor scenario stamps."""
-SHORTEST, LONGEST = 16, 256
+SHORTEST, MAX_TOKENS = 16, 256
 UNSPACED = r"([\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{So}])"
 """Scripts without spaces, and emoji, count a character as a word."""
 BATCH = 16_384
@@ -33,7 +33,7 @@ def word_counts(texts: pa.Array) -> NDArray[Any]:
 def length_for(texts: pa.Array) -> int:
     """A power of two that holds nine texts in ten."""
     typical = np.quantile(word_counts(texts), 0.9, method="lower")
-    return min(LONGEST, 1 << math.ceil(math.log2(max(typical, SHORTEST))))
+    return min(MAX_TOKENS, 1 << math.ceil(math.log2(max(typical, SHORTEST))))
 
 
 def encode(texts: pa.Array, tokens: Tokens, length: int) -> NDArray[np.int64]:

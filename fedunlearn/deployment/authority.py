@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption,
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from fedunlearn.errors import Refused
-from fedunlearn.ledger import disk
+from fedunlearn.storage import disk
 
 AUTHORITY, AUTHORITY_KEY, CERTIFICATE, KEY = "ca.crt", "ca.key", "server.crt", "server.key"
 AUTHORITY_DAYS, SERVER_DAYS = 3650, 825

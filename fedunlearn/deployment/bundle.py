@@ -9,7 +9,7 @@ from fedunlearn.deployment.authority import AUTHORITY
 from fedunlearn.deployment.config import SiteConfig
 from fedunlearn.deployment.model_code import CODE, LEFT_OUT
 from fedunlearn.errors import Refused
-from fedunlearn.ledger import disk
+from fedunlearn.storage import disk
 
 CONFIG, NODE_KEY = "site.toml", "node.key"
 

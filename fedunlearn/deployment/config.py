@@ -7,11 +7,11 @@ from typing import Annotated, Any, Self
 import tomli_w
 from pydantic import AfterValidator, Field, IPvAnyAddress, ValidationError
 
+from fedunlearn.core.section import Count, Section
 from fedunlearn.deployment import keys
-from fedunlearn.errors import Refused
-from fedunlearn.ledger import disk
-from fedunlearn.ledger.request import Id
-from fedunlearn.settings.section import Section
+from fedunlearn.errors import Refused, first_problem
+from fedunlearn.storage import disk
+from fedunlearn.storage.request import Id
 
 Port = Annotated[int, Field(ge=1, le=65535)]
 PublicKey = Annotated[str, AfterValidator(keys.canonical)]
@@ -23,8 +23,7 @@ class Config(Section):
         try:
             return cls.model_validate(values)
         except ValidationError as error:
-            problem = error.errors()[0]
-            raise Refused(f"{origin}: {'.'.join(map(str, problem['loc']))}: {problem['msg']}.") from None
+            raise Refused(f"{origin}: {first_problem(error.errors())}.") from None
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -34,7 +33,7 @@ class Config(Section):
             raise Refused(f"{path} is not valid TOML: {error}.") from None
 
     def write(self, path: Path) -> None:
-        disk.write(path, tomli_w.dumps(self.model_dump(mode="json")).encode())
+        disk.write(path, tomli_w.dumps(self.model_dump(mode="json", exclude_none=True)).encode())
 
 
 class ServerConfig(Config):
@@ -42,7 +41,7 @@ class ServerConfig(Config):
     """The names on the certificate. Sites call the first."""
     listen: IPvAnyAddress
     port: Port
-    min_sites: int = Field(0, ge=0)
+    min_sites: Count = None
     sites: dict[Id, PublicKey] = Field(default_factory=dict)
     """Each client id's public key."""
 

@@ -1,10 +1,10 @@
 """The one exchange that comes before a run exists: what a site's data looks like."""
 
-from fedunlearn.messages import Task
+from fedunlearn.core.messages import ClientTask, Described
 from fedunlearn.settings.definition import Settings
 
 
-class Describe(Task):
-    message_type = "query.describe"
+class Describe(ClientTask[Described]):
+    message_type, reply = "query.describe", Described
     settings: Settings
     excluded_rows: tuple[str, ...] = ()

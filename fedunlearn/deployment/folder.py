@@ -7,11 +7,11 @@ from filelock import FileLock
 
 from fedunlearn.deployment import bundle, keys
 from fedunlearn.deployment.config import ServerConfig, SiteConfig, address
-from fedunlearn.deployment.model_code import CODE, site_code
+from fedunlearn.deployment.model_code import CODE
 from fedunlearn.errors import NotFound, Refused, suggest
-from fedunlearn.ledger.folder import is_run
 from fedunlearn.settings import loading
 from fedunlearn.settings.loading import Experiment
+from fedunlearn.storage.folder import is_run
 
 CONFIG, EXPERIMENT, BUNDLES, RUN = "deployment.toml", "experiment.toml", "bundles", "run"
 
@@ -35,15 +35,17 @@ class Deployment:
         return Experiment(loading.load(self.path / EXPERIMENT, {}, None, self.path).settings, self.path / CODE)
 
     def takes_new_sites(self) -> bool:
-        """A purge run's roster decides who teaches whom, so it cannot grow."""
-        return not is_run(self.run) or self.experiment().settings.strategy != "purge"
+        """Say whether the roster can still grow."""
+        return not is_run(self.run) or self.experiment().settings.averages
 
     def enrol(self, public_keys: Mapping[str, Path | None], replace: bool = False) -> dict[str, Path]:
         """Bind each client id to a key, its own or else a new one, and return where its bundle is."""
         if not replace and not self.takes_new_sites():
-            raise Refused("a purge run's sites are fixed once it has begun. Make a new deployment that names them all.")
+            raise Refused(
+                "this strategy's sites are fixed once it has begun. Make a new deployment that names them all."
+            )
         with FileLock(self.path / "sites.lock", mode=0o600):
-            config, runs = self.config(), sorted(site_code(self.experiment().settings))
+            config, runs = self.config(), sorted(self.experiment().settings.site_code)
             sites = dict(config.sites)
             private: dict[str, bytes | None] = {}
             for client, file in public_keys.items():

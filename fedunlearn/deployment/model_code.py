@@ -5,19 +5,13 @@ import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from fedunlearn import plugins
 from fedunlearn.errors import Refused
-from fedunlearn.purge.plan import teacher_models
 from fedunlearn.settings.definition import Settings
 from fedunlearn.settings.loading import Experiment
+from fedunlearn.system import plugins
 
 CODE, PRETRAINED = "code", "pretrained-model"
 LEFT_OUT = shutil.ignore_patterns("__pycache__", ".git")
-
-
-def site_code(settings: Settings) -> set[str]:
-    """The names of all the models and functions that the settings could have a site run."""
-    return {settings.model.name, *teacher_models(settings).values(), settings.local.loss, settings.local.train} - {""}
 
 
 def pretrained_folder(settings: Settings) -> Path | None:
@@ -32,7 +26,7 @@ def gather(folder: Path, experiment: Experiment, extra: Sequence[Path]) -> None:
     Nothing else is taken, since that folder often holds data.
     """
     settings, home = experiment.settings, experiment.home.resolve()
-    names = [*site_code(settings), settings.data.test]
+    names = [*settings.site_code, settings.data.test or ""]
     files = _modules([name.partition(":")[0] for name in names if ":" in name], home)
     for path in (path.resolve() for path in extra):
         if not path.exists() or home not in path.parents:
@@ -45,7 +39,7 @@ def gather(folder: Path, experiment: Experiment, extra: Sequence[Path]) -> None:
     if weights := pretrained_folder(settings):
         shutil.copytree(weights, folder / PRETRAINED, ignore=LEFT_OUT)
     for name in ("" if settings.model.pretrained else settings.model.name, settings.local.loss, settings.local.train):
-        if ":" in name:
+        if name and ":" in name:
             _require_loadable(name, folder)
 
 

@@ -1,6 +1,5 @@
 """The server's programs: nginx on the sites' network, and behind it the ServerApp and Flower's SuperLink."""
 
-import logging
 import socket
 import time
 from datetime import timedelta
@@ -8,12 +7,11 @@ from datetime import timedelta
 from fedunlearn.deployment import authority, proxy
 from fedunlearn.deployment.config import ServerConfig, address
 from fedunlearn.deployment.folder import EXPERIMENT, Deployment
-from fedunlearn.deployment.founding import check_deployable
+from fedunlearn.deployment.init import check_deployable
 from fedunlearn.deployment.supervisor import Group, supervise
 from fedunlearn.errors import Refused
-from fedunlearn.processes import STOP_SECONDS, free_port
-
-logger = logging.getLogger("fedunlearn")
+from fedunlearn.system.console import logger
+from fedunlearn.system.processes import STOP_SECONDS, free_port
 
 RENEWAL_NOTICE = timedelta(days=30)
 
@@ -39,7 +37,7 @@ def _start(deployment: Deployment, group: Group) -> None:
         "--ssl-ca-certfile", deployment.path / authority.AUTHORITY, "--ssl-certfile", certificate, "--ssl-keyfile", key,
     )  # fmt: skip
     group.start("nginx", proxy.command(group.scratch, address(config.listen, config.port), gate, certificate, key))
-    group.start_module("strategies.deployed", deployment.path, link, gate, group.secret)
+    group.start_module("fedunlearn.strategies.deployed", deployment.path, link, gate, group.secret)
 
 
 def _check_certificate(deployment: Deployment) -> None:

@@ -1,7 +1,6 @@
 """A site's programs: Flower's SuperNode, and the worker that answers its messages."""
 
 import base64
-import logging
 import ssl
 import time
 from dataclasses import dataclass
@@ -16,15 +15,14 @@ from fedunlearn.deployment.config import PrivacyLimits, SiteConfig
 from fedunlearn.deployment.model_code import CODE
 from fedunlearn.deployment.supervisor import Group, supervise
 from fedunlearn.errors import Refused
-from fedunlearn.processes import free_port
-
-logger = logging.getLogger("fedunlearn")
+from fedunlearn.system.console import event, logger
+from fedunlearn.system.processes import free_port
 
 KNOCK_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
-class Premises:
+class SitePaths:
     """Where things are on the site's machine. The server names none of them."""
 
     bundle: Path
@@ -33,42 +31,42 @@ class Premises:
     state: Path
 
 
-def run(premises: Premises, limits: PrivacyLimits) -> None:
+def run(paths: SitePaths, limits: PrivacyLimits) -> None:
     """Work for the server until interrupted, waiting for it whenever it is away."""
-    config = bundle.read(premises.bundle)
-    if not premises.data.exists():
-        raise Refused(f"there is no file or folder {premises.data}.")
-    if not premises.key.exists():
-        raise Refused(f'there is no key {premises.key}. Name the private key of "{config.client_id}" with --key.')
-    if keys.public_of(premises.key) != config.public_key:
-        raise Refused(f'{premises.key} is not the key that "{config.client_id}" is bound to.')
+    config = bundle.read(paths.bundle)
+    if not paths.data.exists():
+        raise Refused(f"there is no file or folder {paths.data}.")
+    if not paths.key.exists():
+        raise Refused(f'there is no key {paths.key}. Name the private key of "{config.client_id}" with --key.')
+    if keys.public_of(paths.key) != config.public_key:
+        raise Refused(f'{paths.key} is not the key that "{config.client_id}" is bound to.')
     try:
-        trust = ssl.create_default_context(cafile=premises.bundle / AUTHORITY)
+        trust = ssl.create_default_context(cafile=paths.bundle / AUTHORITY)
     except ssl.SSLError:
-        raise Refused(f"{premises.bundle / AUTHORITY} is not a certificate. Copy the bundle again.") from None
-    premises.state.mkdir(parents=True, exist_ok=True, mode=0o700)
+        raise Refused(f"{paths.bundle / AUTHORITY} is not a certificate. Copy the bundle again.") from None
+    paths.state.mkdir(parents=True, exist_ok=True, mode=0o700)
 
     def start(group: Group) -> None:
         _await_server(config, trust)
-        _start(premises, config, limits, group)
+        _start(paths, config, limits, group)
 
-    supervise(premises.state, start)
+    supervise(paths.state, start)
 
 
-def _start(premises: Premises, config: SiteConfig, limits: PrivacyLimits, group: Group) -> None:
-    paths = {"data": premises.data, "state": premises.state, "code": premises.bundle / CODE}
+def _start(paths: SitePaths, config: SiteConfig, limits: PrivacyLimits, group: Group) -> None:
+    places = {"data": paths.data, "state": paths.state, "code": paths.bundle / CODE}
     node = {"client-id": config.client_id, "runs": ",".join(config.runs)} | {
-        name: str(path) for name, path in paths.items()
+        name: str(path) for name, path in places.items()
     }
     node_config, port = group.scratch / "node.toml", free_port()
     node_config.write_text(tomli_w.dumps(node | limits.model_dump()), encoding="utf-8")
     # It gives up on an absent server soon, since its own waits grow to 20 s and ours do not.
     group.start_flower(
-        "flower-supernode", "--superlink", config.server, "--root-certificates", premises.bundle / AUTHORITY,
-        "--auth-supernode-private-key", premises.key, "--node-config", node_config, "--port", port, "--max-retries", 2,
+        "flower-supernode", "--superlink", config.server, "--root-certificates", paths.bundle / AUTHORITY,
+        "--auth-supernode-private-key", paths.key, "--node-config", node_config, "--port", port, "--max-retries", 2,
     )  # fmt: skip
     group.restart_on_error("flower-supernode")  # after most, it stops calling the server but does not exit
-    group.start_module("clients.site_worker", port, group.secret)
+    group.start_module("fedunlearn.clients.site_app", port, group.secret)
 
 
 def _await_server(config: SiteConfig, trust: ssl.SSLContext) -> None:
@@ -77,10 +75,10 @@ def _await_server(config: SiteConfig, trust: ssl.SSLContext) -> None:
     with httpx.Client(base_url=f"https://{config.server}", headers=headers, verify=trust) as server:
         while reason := _obstacle(server):
             if reason != said:
-                logger.warning("Waiting for %s: %s", config.server, reason, extra={"fields": {"event": "away"}})
+                logger.warning("Waiting for %s: %s", config.server, reason, extra=event("away"))
             said = reason
             time.sleep(KNOCK_SECONDS)
-    logger.info('Joining %s as "%s".', config.server, config.client_id, extra={"fields": {"event": "joining"}})
+    logger.info('Joining %s as "%s".', config.server, config.client_id, extra=event("joining"))
 
 
 def _obstacle(server: httpx.Client) -> str | None:

@@ -1,6 +1,5 @@
 """Keeping a group of programs running. When one ends they all start again, since all that matters is on disk."""
 
-import logging
 import os
 import re
 import secrets
@@ -18,19 +17,17 @@ from typing import IO
 
 from filelock import FileLock, Timeout
 
-from fedunlearn import quiet
-from fedunlearn.console import log_to_stderr, structure_log
-from fedunlearn.deployment.ration import Ration
 from fedunlearn.errors import Refused
-from fedunlearn.ledger import disk
-from fedunlearn.processes import child
-
-logger = logging.getLogger("fedunlearn")
+from fedunlearn.storage import disk
+from fedunlearn.system import quiet
+from fedunlearn.system.console import log_to_stderr, logger, structure_log
+from fedunlearn.system.processes import child
+from fedunlearn.system.rate_limiter import RateLimiter
 
 REFUSAL = "refusal"
 """The file in which one of our own programs says why starting again would not help."""
-LONGEST_PAUSE, STEADY_SECONDS = 30.0, 20.0
-LONGEST_LINE, MOST_LINES = 1000, 200
+MAX_PAUSE, STEADY_SECONDS = 30.0, 20.0
+MAX_LINE_LENGTH, MAX_LINES = 1000, 200
 """The SuperLink prints an error for each bad call, and quotes in it what the site sent."""
 
 
@@ -79,15 +76,15 @@ class Group:
             time.sleep(0.1)
 
     def _relay(self, name: str, output: IO[bytes]) -> None:
-        ration, extra = Ration(MOST_LINES), {"fields": {"program": name}}
+        limiter, extra = RateLimiter(MAX_LINES, seconds=600), {"fields": {"program": name}}
         with output:
             for raw in output:
                 line = re.sub(r"\x1b\[\d+m", "", raw.decode(errors="replace")).strip()
                 if line and not line.startswith("INFO"):
-                    if ration.take():
-                        logger.warning("%s", line[:LONGEST_LINE], extra=extra)
-                    elif ration.just_ran_out:
-                        logger.warning("%s prints too much. Some minutes of it are left out.", name, extra=extra)
+                    if limiter.take():
+                        logger.warning("%s", line[:MAX_LINE_LENGTH], extra=extra)
+                    elif limiter.refused == 1:
+                        logger.warning("%s prints too much. Some of it is left out.", name, extra=extra)
                 if line.startswith(("ERROR", "Traceback")):
                     self._erred.add(name)
 
@@ -106,7 +103,7 @@ def supervise(home: Path, start: Callable[[Group], None]) -> None:
                 name, fate = group.first_to_end()
                 if (scratch / REFUSAL).exists():
                     raise Refused((scratch / REFUSAL).read_text())
-            pause = 0.5 if time.monotonic() - started > STEADY_SECONDS else min(2 * pause or 0.5, LONGEST_PAUSE)
+            pause = 0.5 if time.monotonic() - started > STEADY_SECONDS else min(2 * pause or 0.5, MAX_PAUSE)
             fields = {"event": "restarting", "program": name}
             logger.warning("%s %s. Starting again in %g s.", name, fate, pause, extra={"fields": fields})
             time.sleep(pause)

@@ -8,19 +8,19 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from fedunlearn import plugins
-from fedunlearn.compute import seeded
+from fedunlearn.core import state_dicts
+from fedunlearn.core.schema import Schema
+from fedunlearn.core.tensors import seeded
 from fedunlearn.data.encoding import example
-from fedunlearn.data.schema import Schema
 from fedunlearn.errors import Refused, suggest
-from fedunlearn.ledger.manifest import Brief
-from fedunlearn.models import state
 from fedunlearn.models.cnn import cnn, lenet, wide_cnn
 from fedunlearn.models.mlp import mlp
 from fedunlearn.models.pretrained import pretrained
 from fedunlearn.models.resnet import resnet
-from fedunlearn.models.settings import Model
 from fedunlearn.models.text import BagOfWords, Transformer
+from fedunlearn.settings.model import Model
+from fedunlearn.settings.run_config import RunConfig
+from fedunlearn.system import compute, plugins
 
 BUILT_IN: dict[str, Callable[[Schema], nn.Module]] = {
     "mlp": mlp,
@@ -43,23 +43,31 @@ def build(name: str | Model, schema: Schema, home: Path, seed: int) -> nn.Module
     return model
 
 
-def rebuild(brief: Brief, tensors: Mapping[str, Tensor] | None = None) -> nn.Module:
+def build_to_train(config: RunConfig, name: str, seed: int) -> nn.Module:
+    """Build any architecture for a run's data, on the run's device."""
+    model = build(config.settings.model.model_copy(update={"name": name}), config.data, config.home, seed)
+    if name in BUILT_IN:  # it halves a CPU's time in convolutions, but breaks a user's `Tensor.view`
+        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return model.to(compute.device(config.settings))
+
+
+def rebuild(config: RunConfig, tensors: Mapping[str, Tensor] | None = None) -> nn.Module:
     """A run's model: as it started, or holding `tensors`."""
-    name = brief.settings.model.name
-    model = build(brief.settings.model, brief.data, brief.home, brief.settings.seed)
+    name = config.settings.model.name
+    model = build(config.settings.model, config.data, config.home, config.settings.seed)
     shapes = {key: tuple(tensor.shape) for key, tensor in model.state_dict().items()}
     wanted = {key: tuple(t.shape) for key, t in tensors.items()} if tensors else shapes
-    if shapes != wanted or any(shapes.get(slot.names[0]) != slot.shape for slot in brief.layout.spans):
+    if shapes != wanted or any(shapes.get(spec.names[0]) != spec.shape for spec in config.layout.spans):
         raise Refused(f'"{name}" no longer builds the model that this run was started with.')
     if tensors:
         model.load_state_dict(tensors)
     return model
 
 
-def rebuild_as_started(brief: Brief) -> nn.Module:
+def rebuild_as_started(config: RunConfig) -> nn.Module:
     """For training. Frozen tensors are never sent, so they must come out here as they did at the start."""
-    model = rebuild(brief)
-    if state.sha256(state.frozen(model.state_dict(), brief.layout)) != brief.layout.frozen_sha256:
+    model = rebuild(config)
+    if state_dicts.sha256(state_dicts.frozen(model.state_dict(), config.layout)) != config.layout.frozen_sha256:
         raise Refused("the model's frozen tensors, as built here, are not those that the run started with.")
     return model
 

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor, nn
 
+from fedunlearn.core.schema import Schema, channels_first, channels_last
 from fedunlearn.data.images import BUILT_IN_SIDE
-from fedunlearn.data.schema import Schema, channels_first, channels_last
 from fedunlearn.errors import Refused
 
 

@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor, nn
 
-from fedunlearn.data.schema import Schema
+from fedunlearn.core.schema import Schema
 from fedunlearn.models.text import BagOfWords
 
 

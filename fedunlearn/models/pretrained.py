@@ -9,14 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fedunlearn import draws, hub
-from fedunlearn.compute import seeded
+from fedunlearn.core import seeding, state_dicts
+from fedunlearn.core.schema import Schema
+from fedunlearn.core.tensors import seeded
 from fedunlearn.data.encoding import example
-from fedunlearn.data.schema import Schema
 from fedunlearn.errors import Refused
-from fedunlearn.models import state, tuning
+from fedunlearn.models import tuning
 from fedunlearn.models.cnn import Images
-from fedunlearn.models.settings import Model
+from fedunlearn.settings.model import Model
+from fedunlearn.system import hub
 
 REMEMBERED_ROWS = 250_000
 LENGTH = 6.0
@@ -96,7 +97,7 @@ class Pretrained(nn.Module):
     def _recall(self, x: Tensor) -> Tensor:
         """A frozen encoder sees each row once in a process. It sees it alone, as a batch would change the rounding."""
         if not self._fingerprint:
-            self._fingerprint = state.sha256(self.encoder.state_dict()).encode()
+            self._fingerprint = state_dicts.sha256(self.encoder.state_dict()).encode()
         conditions = self._fingerprint + f"{x.device} {torch.get_num_threads()} {tuple(x.shape[1:])}".encode()
         found = []
         for number, row in enumerate(x.cpu().numpy()):
@@ -117,7 +118,7 @@ def _draw_portably(body: Any, missing: Collection[str]) -> None:
     for name, weight in body.named_parameters():
         if name in missing and weight.min() != weight.max():
             width = math.sqrt(3) * getattr(body.config, "initializer_range", 0.02)
-            weight.copy_(torch.from_numpy(draws.generator("missing", name).uniform(-width, width, weight.shape)))
+            weight.copy_(torch.from_numpy(seeding.generator("missing", name).uniform(-width, width, weight.shape)))
 
 
 def pretrained(settings: Model, schema: Schema) -> Callable[[], nn.Module]:

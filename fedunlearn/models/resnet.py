@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from fedunlearn.data.schema import Schema
+from fedunlearn.core.schema import Schema
 from fedunlearn.models.cnn import Images
 
 

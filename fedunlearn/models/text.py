@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fedunlearn.data.schema import WORDS, Schema
+from fedunlearn.core.schema import WORDS, Schema
 from fedunlearn.errors import Refused
 
 GAIN = 8.0

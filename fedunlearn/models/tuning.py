@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from fedunlearn.errors import Refused
-from fedunlearn.models.settings import Model
+from fedunlearn.settings.model import Model
 
 ADAPTED = ("query", "value", "q_lin", "v_lin", "q_proj", "v_proj", "q", "v", "c_attn", "qkv")
 """Attention's query and value projections, as the common architectures name them."""

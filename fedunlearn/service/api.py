@@ -10,27 +10,27 @@ from fastapi.security import HTTPBearer
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic import BaseModel
 
-from fedunlearn.errors import FedUnlearnError, Malformed, NotFound, Refused
-from fedunlearn.federation import Sequel
-from fedunlearn.ledger import status
-from fedunlearn.ledger.ask import Ask
-from fedunlearn.ledger.folder import RunFolder
-from fedunlearn.ledger.request import Request, Target
-from fedunlearn.service.gate import Caller, Gate
+from fedunlearn.errors import FedUnlearnError, Malformed, NotFound, Refused, first_problem
+from fedunlearn.service.access import AccessControl, Caller
+from fedunlearn.service.federation import RelatedAction
 from fedunlearn.service.metrics import exposition
 from fedunlearn.serving.output import safetensors_bytes
 from fedunlearn.serving.served import current
+from fedunlearn.storage import status
+from fedunlearn.storage.folder import RunFolder
+from fedunlearn.storage.forget_request import ForgetRequest
+from fedunlearn.storage.request import Request, Target
 
 
-class Desk(Protocol):
+class RequestQueue(Protocol):
     """Decides what is accepted, which depends on the methods, and so lies outside the core."""
 
     @property
     def folder(self) -> RunFolder: ...
 
-    def submit(self, ask: Ask, asked_by: str) -> Request: ...
+    def submit(self, wanted: ForgetRequest, asked_by: str) -> Request: ...
 
-    def submit_sequel(self, action: Sequel, request_id: str, asked_by: str) -> Request: ...
+    def submit_related(self, action: RelatedAction, request_id: str, asked_by: str) -> Request: ...
 
 
 class Problem(BaseModel):
@@ -58,13 +58,13 @@ async def _caller(call: Call) -> Caller:
     return caller
 
 
-async def _desk(call: Call) -> Desk:
-    desk: Desk = call.app.state.desk
-    return desk
+async def _queue(call: Call) -> RequestQueue:
+    queue: RequestQueue = call.app.state.queue
+    return queue
 
 
 Who = Annotated[Caller, Depends(_caller)]
-TheDesk = Annotated[Desk, Depends(_desk)]
+Queue = Annotated[RequestQueue, Depends(_queue)]
 
 
 async def _operator_only(caller: Who) -> None:
@@ -76,7 +76,7 @@ def _may_see(caller: Caller, target: Target) -> bool:
     return caller.client is None or target.clients == (caller.client,)
 
 
-_bearer = Security(HTTPBearer(auto_error=False))  # for the description: the gate has already checked it
+_bearer = Security(HTTPBearer(auto_error=False))  # for the description: `AccessControl` has already checked it
 anyone = APIRouter(dependencies=[_bearer], responses=_problems(401, 403, 429))
 operator = APIRouter(dependencies=[_bearer, Depends(_operator_only)], responses=_problems(401, 403, 429))
 
@@ -86,14 +86,14 @@ operator = APIRouter(dependencies=[_bearer, Depends(_operator_only)], responses=
     status_code=202,
     responses=_problems(400, 404, 409, 413, 422) | {200: {"model": Request, "description": "A dry run."}},
 )
-def ask_to_forget(ask: Ask, caller: Who, desk: TheDesk, response: Response) -> Request:
+def ask_to_forget(wanted: ForgetRequest, caller: Who, queue: Queue, response: Response) -> Request:
     """Queue a request. It is on disk, and its target is barred, before the answer is sent."""
-    if not _may_see(caller, ask):
+    if not _may_see(caller, wanted):
         raise HTTPException(403, f'this token may ask only for client "{caller.client}".')
-    if caller.client is not None and (ask.effort or ask.replay is not None or ask.curvature or ask.hold or ask.epsilon):
+    if caller.client is not None and (wanted.options or wanted.hold):
         raise HTTPException(403, "these options shape everyone's model, and need the operator's token.")
-    request = desk.submit(ask, caller.name)
-    if ask.dry_run:
+    request = queue.submit(wanted, caller.name)
+    if wanted.dry_run:
         response.status_code = 200
     else:
         response.headers["Location"] = f"/v1/requests/{request.id}"
@@ -101,35 +101,35 @@ def ask_to_forget(ask: Ask, caller: Who, desk: TheDesk, response: Response) -> R
 
 
 @anyone.get("/v1/requests")
-def list_requests(caller: Who, desk: TheDesk) -> list[Request]:
+def list_requests(caller: Who, queue: Queue) -> list[Request]:
     """Requests and receipts, oldest first. A client sees its own."""
-    return [request for request in desk.folder.requests.all() if _may_see(caller, request.target)]
+    return [request for request in queue.folder.requests.all() if _may_see(caller, request.target)]
 
 
 @anyone.get("/v1/requests/{request_id}", responses=_problems(404, 422))
-def get_request(request_id: str, caller: Who, desk: TheDesk) -> Request:
+def get_request(request_id: str, caller: Who, queue: Queue) -> Request:
     """One request. Once it is `done` or `failed`, this is its signed receipt."""
-    request = desk.folder.requests.get(request_id)
+    request = queue.folder.requests.get(request_id)
     if not _may_see(caller, request.target):
         raise HTTPException(403, f'this token may ask only about client "{caller.client}".')
     return request
 
 
 @operator.post("/v1/requests/{request_id}/restore", status_code=202, responses=_problems(404, 409, 422))
-def restore(request_id: str, caller: Who, desk: TheDesk) -> Request:
+def restore(request_id: str, caller: Who, queue: Queue) -> Request:
     """Lift a suppression, or undo an erasure that is on hold."""
-    return desk.submit_sequel("restore", request_id, caller.name)
+    return queue.submit_related("restore", request_id, caller.name)
 
 
 @operator.post("/v1/requests/{request_id}/commit", status_code=202, responses=_problems(404, 409, 422))
-def commit(request_id: str, caller: Who, desk: TheDesk) -> Request:
+def commit(request_id: str, caller: Who, queue: Queue) -> Request:
     """End an erasure's hold, and delete the old state."""
-    return desk.submit_sequel("commit", request_id, caller.name)
+    return queue.submit_related("commit", request_id, caller.name)
 
 
 @operator.get("/v1/status")
-def get_status(desk: TheDesk) -> status.Status:
-    return status.read(desk.folder)
+def get_status(queue: Queue) -> status.Status:
+    return status.read(queue.folder)
 
 
 @operator.get(
@@ -137,29 +137,29 @@ def get_status(desk: TheDesk) -> status.Status:
     response_class=Response,
     responses=_problems(409) | {200: {"content": {"application/octet-stream": {}}}},
 )
-def get_model(desk: TheDesk) -> Response:
+def get_model(queue: Queue) -> Response:
     """The served weights, as safetensors."""
-    weights = safetensors_bytes(current(desk.folder), desk.folder.brief.data)
+    weights = safetensors_bytes(current(queue.folder), queue.folder.config.data)
     return Response(weights, media_type="application/octet-stream")
 
 
 @operator.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
-def get_metrics(desk: TheDesk) -> Response:
-    return Response(exposition(status.read(desk.folder)), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+def get_metrics(queue: Queue) -> Response:
+    return Response(exposition(status.read(queue.folder)), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 async def healthz() -> dict[str, str]:
     return {"status": "ok"}
 
 
-def build(desk: Desk, operator_token: str) -> FastAPI:
+def build(queue: RequestQueue, operator_token: str) -> FastAPI:
     # FastAPI's own documentation pages load scripts from other hosts.
     app = FastAPI(title="FedUnlearn", version="1", docs_url=None, redoc_url=None)
-    app.state.desk = desk
+    app.state.queue = queue
     app.get("/healthz")(healthz)
     app.include_router(anyone)
     app.include_router(operator)
-    app.add_middleware(Gate, folder=desk.folder, operator_token=operator_token)
+    app.add_middleware(AccessControl, folder=queue.folder, operator_token=operator_token)
     app.add_exception_handler(FedUnlearnError, _explain)
     app.add_exception_handler(RequestValidationError, _explain)
     return app
@@ -167,9 +167,7 @@ def build(desk: Desk, operator_token: str) -> FastAPI:
 
 async def _explain(call: Call, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
-        problem = error.errors()[0]
-        where = ".".join(ascii(part).strip("'") for part in problem["loc"])
-        return JSONResponse({"detail": f"{where}: {problem['msg'].removeprefix('Value error, ')}."}, 422)
+        return JSONResponse({"detail": f"{first_problem(error.errors())}."}, 422)
     codes = {NotFound: 404, Malformed: 422, Refused: 409, Exception: 500}
     code = next(code for kind, code in codes.items() if isinstance(error, kind))
     return JSONResponse({"detail": str(error)}, code)

@@ -10,11 +10,11 @@ from urllib.parse import quote
 import httpx
 
 from fedunlearn.errors import FedUnlearnError, NotFound, Refused
-from fedunlearn.federation import POLL_SECONDS, Federation, Sequel
-from fedunlearn.ledger.ask import Ask
-from fedunlearn.ledger.request import Request
-from fedunlearn.ledger.status import Status
-from fedunlearn.ledger.tokens import VARIABLE
+from fedunlearn.service.federation import POLL_SECONDS, Federation, RelatedAction
+from fedunlearn.storage.forget_request import ForgetRequest
+from fedunlearn.storage.request import Request
+from fedunlearn.storage.status import Status
+from fedunlearn.storage.tokens import VARIABLE
 
 AUTHORITY_VARIABLE = "FEDUNLEARN_CA"
 PATIENCE_SECONDS = 120
@@ -53,17 +53,17 @@ class Client(Federation):
         """The served model, as the contents of a safetensors file."""
         return self._call("GET", "/v1/model")
 
-    def submit(self, ask: Ask) -> Request:
-        return Request.model_validate_json(self._call("POST", "/v1/requests", json=ask.model_dump(mode="json")))
+    def submit(self, wanted: ForgetRequest) -> Request:
+        return Request.model_validate_json(self._call("POST", "/v1/requests", json=wanted.model_dump(mode="json")))
 
-    def submit_sequel(self, action: Sequel, request_id: str) -> Request:
+    def submit_related(self, action: RelatedAction, request_id: str) -> Request:
         return Request.model_validate_json(self._call("POST", f"{_path(request_id)}/{action}"))
 
     def wait(self, request_id: str) -> Request:
         heard = time.monotonic()
         while True:
             try:
-                if (request := self.request(request_id)).settled:
+                if (request := self.request(request_id)).answered:
                     return request
                 heard = time.monotonic()
             except Unreachable as error:
@@ -75,7 +75,7 @@ class Client(Federation):
         try:
             response = self._http.request(method, path, **options)
         except httpx.HTTPError as error:
-            hint = f" Name its authority in {AUTHORITY_VARIABLE}." if "CERTIFICATE_VERIFY" in str(error) else ""
+            hint = f" Name its authority in {AUTHORITY_VARIABLE}." if _is_untrusted(error) else ""
             raise Unreachable(f"cannot reach {self._http.base_url}: {error}.{hint}") from None
         if response.is_success:
             return response.content
@@ -87,3 +87,9 @@ class Client(Federation):
 
 def _path(request_id: str) -> str:
     return f"/v1/requests/{quote(request_id, safe='').replace('.', '%2E')}"
+
+
+def _is_untrusted(error: BaseException | None) -> bool:
+    while error and not isinstance(error, ssl.SSLCertVerificationError):
+        error = error.__cause__ or error.__context__
+    return error is not None

@@ -1,7 +1,6 @@
 """The service's socket. It is opened before any other work, so that a bad address changes nothing."""
 
 import ipaddress
-import logging
 import socket
 import ssl
 import threading
@@ -10,15 +9,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from fedunlearn.console import structure_log
 from fedunlearn.errors import Refused
-from fedunlearn.ledger import tokens
 from fedunlearn.settings.definition import Settings
+from fedunlearn.storage import tokens
+from fedunlearn.system.console import event, logger, structure_log
 
 if TYPE_CHECKING:
-    from fedunlearn.service.api import Desk
-
-logger = logging.getLogger("fedunlearn")
+    from fedunlearn.service.api import RequestQueue
 
 
 @dataclass(frozen=True)
@@ -33,14 +30,14 @@ class Listener:
         return f"http{'s' if self.certificate else ''}://{f'[{host}]' if ':' in host else host}:{port}"
 
     @contextmanager
-    def serving(self, desk: "Desk") -> Iterator[None]:
+    def serving(self, queue: "RequestQueue") -> Iterator[None]:
         """Answer calls on a thread, for as long as the block lasts."""
         import uvicorn
 
         from fedunlearn.service.api import build
 
         structure_log()
-        app, url = build(desk, tokens.operator_token(desk.folder)), self.url
+        app, url = build(queue, tokens.operator_token(queue.folder)), self.url
         config = uvicorn.Config(
             app, ssl_certfile=self.certificate, ssl_keyfile=self.key, log_config=None, access_log=False,
             ws="none", lifespan="off", proxy_headers=False, timeout_graceful_shutdown=2,
@@ -51,8 +48,8 @@ class Listener:
         thread.start()
         logger.info(
             "Serving on %s. The operator's token is %s where that is set, or else in %s.",
-            *(url, tokens.VARIABLE, desk.folder.path / tokens.OPERATOR_FILE),
-            extra={"fields": {"event": "serving", "url": url}},
+            *(url, tokens.VARIABLE, queue.folder.path / tokens.OPERATOR_FILE),
+            extra=event("serving", url=url),
         )
         try:
             yield

@@ -8,7 +8,7 @@ from prometheus_client import generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric, SummaryMetricFamily
 from prometheus_client.registry import Collector
 
-from fedunlearn.ledger.status import Status
+from fedunlearn.storage.status import Status
 
 
 @dataclass(frozen=True)

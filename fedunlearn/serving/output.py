@@ -11,8 +11,8 @@ import torch
 from numpy.typing import NDArray
 from safetensors.torch import save
 
+from fedunlearn.core.schema import Schema
 from fedunlearn.data.encoding import example
-from fedunlearn.data.schema import Schema
 from fedunlearn.errors import Refused
 from fedunlearn.serving.served import Served
 

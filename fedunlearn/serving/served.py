@@ -1,14 +1,13 @@
 """Which kind of model each strategy serves."""
 
-from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from torch import Tensor, nn
 
 from fedunlearn.errors import Refused
-from fedunlearn.ledger.folder import RunFolder
-from fedunlearn.purge.served import ServedEnsemble
+from fedunlearn.methods import table
 from fedunlearn.serving.averaged import Averaged
+from fedunlearn.storage.folder import RunFolder
 
 
 class Served(Protocol):
@@ -29,13 +28,10 @@ class Served(Protocol):
         """In evaluation mode, mapping a batch to logits."""
 
 
-# By strategy. Any other is a server rule, and those all serve the latest checkpoint.
-KINDS: dict[str, Callable[[RunFolder], Served]] = {"purge": ServedEnsemble}
-
-
 def served(folder: RunFolder) -> Served:
     with folder.database.transaction(write=False):
-        return KINDS.get(folder.settings.strategy, Averaged)(folder)
+        own = table.STRATEGIES.get(folder.settings.strategy)
+        return cast(Served, table.part(own[1])(folder)) if own else Averaged(folder)
 
 
 def current(folder: RunFolder) -> Served:

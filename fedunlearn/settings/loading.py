@@ -8,35 +8,14 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from fedunlearn import limits
-from fedunlearn.data.settings import is_path
-from fedunlearn.errors import Refused, suggest
-from fedunlearn.models.settings import HUB, located
-from fedunlearn.settings.definition import Settings, flatten, sample_files
+from fedunlearn.core.section import IS_PATH, MAY_CHANGE
+from fedunlearn.errors import Refused, first_problem, suggest
+from fedunlearn.settings.data import is_path
+from fedunlearn.settings.definition import Settings, dotted, marked
+from fedunlearn.settings.model import HUB, located
+from fedunlearn.system import resources
 
-PATHS = (
-    "data.source",
-    "data.test",
-    "data.reference",
-    "lmcleaner.rows",
-    "purge.transfer",
-    "exclude-transfer-rows",
-    "serve-certificate",
-    "serve-key",
-)
-MAY_CHANGE = (
-    "rounds",
-    "timeout",
-    "workers",
-    "serve",
-    "serve-certificate",
-    "serve-key",
-    "lmcleaner.curvature",
-    "lmcleaner.rows",
-    "lmcleaner.damping",
-    "lmcleaner.horizon",
-    "data.unmatched-rows",
-)
+PATHS, CHANGEABLE = list(marked(IS_PATH)), list(marked(MAY_CHANGE))
 
 
 @dataclass(frozen=True)
@@ -53,21 +32,14 @@ def load(file: Path | None, overrides: Mapping[str, Any], stored: Experiment | N
     if file:
         values, home = _read(file), file.absolute().parent
     elif stored:
-        values = stored.settings.dotted() | {"serve": ""}  # staying up is asked for each time
+        values = stored.settings.dotted() | {"serve": None}  # staying up is asked for each time
     else:
         values = {}
-    typed = flatten(dict(overrides))
+    typed = dotted(dict(overrides))
     values |= {key: str(value) if isinstance(value, Path) else value for key, value in typed.items()}
-    values = parse(values).dotted()
-    for key in PATHS:
-        if is_path(values[key]):
-            values[key] = str(_locate(values[key], home, typed=key in typed))
-    values["model.name"] = located(values["model.name"], home)
-    values["exclude-samples"] = ",".join(
-        f"{client}:{_locate(name, home, typed='exclude-samples' in typed)}"
-        for client, name in sample_files(values["exclude-samples"])
-    )
-    return Experiment(parse(values), home)
+    settings = parse(values)
+    values = with_paths(settings, lambda key, path: _locate(path, home, typed=key in typed))
+    return Experiment(parse(values | {"model.name": located(settings.model.name, home)}), home)
 
 
 def parse(values: Mapping[str, Any]) -> Settings:
@@ -83,7 +55,7 @@ def parse(values: Mapping[str, Any]) -> Settings:
             misplaced = [name for name in known if name.endswith("." + key.rpartition(".")[2])]
             hint = f' Did you mean "{misplaced[0]}"?' if misplaced else suggest(key, known)
             raise Refused(f'unknown setting "{key}".{hint}')
-        if isinstance(value, str) and "\0" in value:
+        if "\0" in "".join(map(str, value if isinstance(value, list | tuple) else [value])):
             raise Refused(f'setting "{key}" cannot hold a NUL character.')
         section, _, name = key.rpartition(".")
         (nested.setdefault(section, {}) if section else nested)[name] = value
@@ -91,25 +63,25 @@ def parse(values: Mapping[str, Any]) -> Settings:
         return Settings.model_validate(nested)
     except ValidationError as error:
         problem = error.errors()[0]
-        key = ".".join(map(str, problem["loc"]))
+        key = ".".join(part for part in problem["loc"] if isinstance(part, str))
         if problem["type"] == "value_error":
-            raise Refused(f'settings under "{key}": {problem["msg"].removeprefix("Value error, ")}.') from None
+            raise Refused(f"settings under {first_problem([problem])}.") from None
         raise Refused(f'setting "{key}" cannot be {problem["input"]!r}: {problem["msg"]}.') from None
 
 
-def with_paths(settings: Settings, change: Callable[[Path], Path | str]) -> dict[str, Any]:
-    """The dotted settings, with `change` applied to each path in them."""
+def with_paths(settings: Settings, change: Callable[[str, Path], Path | str]) -> dict[str, Any]:
+    """Give the dotted settings, with `change(key, path)` in place of each path in them."""
     values = settings.dotted()
-    values |= {key: str(change(Path(values[key]))) for key in PATHS if is_path(values[key])}
+    values |= {key: str(change(key, Path(values[key]))) for key in PATHS if is_path(values[key])}
     if (weights := Path(settings.model.pretrained)).is_absolute():
-        values["model.name"] = f"{HUB}{change(weights)}"
-    files = sample_files(settings.exclude_samples)
-    return values | {"exclude-samples": ",".join(f"{client}:{change(Path(name))}" for client, name in files)}
+        values["model.name"] = f"{HUB}{change('model.name', weights)}"
+    files = [f"{client}:{change('exclude-samples', Path(name))}" for client, name in settings.sample_files]
+    return values | {"exclude-samples": files}
 
 
 def fixed(settings: Settings) -> dict[str, Any]:
     """The settings that a run cannot change. Its files may move."""
-    return {key: value for key, value in with_paths(settings, lambda _: "a path").items() if key not in MAY_CHANGE}
+    return {key: value for key, value in with_paths(settings, lambda *_: "a path").items() if key not in CHANGEABLE}
 
 
 def refuse_changes(stored: Settings, wanted: Settings, strictly: bool = False) -> None:
@@ -121,24 +93,24 @@ def refuse_changes(stored: Settings, wanted: Settings, strictly: bool = False) -
         keys.remove("device")
     if keys:
         changed = ", ".join(f"{key} ({old[key]!r} to {new[key]!r})" for key in keys)
-        allowed = "" if strictly else f" Only {', '.join(MAY_CHANGE)} may change, and where its files are."
+        allowed = "" if strictly else f" Only {', '.join(CHANGEABLE)} may change, and where its files are."
         raise Refused(f"this was started with other settings: {changed}. Use a new folder.{allowed}")
 
 
 def _read(file: Path) -> dict[str, Any]:
     try:
-        return flatten(tomllib.loads(limits.read_text(file, 16 * limits.MIB)))
+        return dotted(tomllib.loads(resources.read_text(file, 16 * resources.MIB)))
     except OSError as error:
         raise Refused(f"cannot read the experiment file {file}: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
         raise Refused(f"{file} is not valid TOML: {error}.") from None
 
 
-def _locate(name: str, home: Path, typed: bool) -> Path:
+def _locate(name: Path, home: Path, typed: bool) -> Path:
     """A path from the experiment's folder. One typed at the prompt may also start at the working folder."""
     try:
-        path = Path(name).expanduser()
+        path = name.expanduser()
         found = (home / path).exists()
         return (path if typed and not found else home / path).resolve()
     except (OSError, ValueError, RuntimeError) as error:
-        raise Refused(f"{name[:200]!r} cannot be a path: {getattr(error, 'strerror', error)}.") from None
+        raise Refused(f"{str(name)[:200]!r} cannot be a path: {getattr(error, 'strerror', error)}.") from None

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from fedunlearn.settings.definition import Settings, comma_list
+from fedunlearn.settings.definition import Settings
 from fedunlearn.settings.loading import Experiment, parse, with_paths
 
 
@@ -17,7 +17,7 @@ def follow(experiment: Experiment, old: Path, new: Path) -> Experiment:
     def beside(path: Path) -> Path:
         return Path(os.path.normpath(new / os.path.relpath(path, old)))
 
-    settings = parse(with_paths(experiment.settings, lambda path: beside(path) if beside(path).exists() else path))
+    settings = parse(with_paths(experiment.settings, lambda _, path: beside(path) if beside(path).exists() else path))
     home = beside(experiment.home)
     with_data = settings != experiment.settings and home.is_dir() and not _has_code(experiment.home, settings)
     return Experiment(settings, home if with_data or _has_code(home, settings) else experiment.home)
@@ -29,8 +29,6 @@ def _has_code(home: Path, settings: Settings) -> bool:
 
 def _modules(settings: Settings) -> Iterator[str]:
     """The top-level modules that `module:function` names start from."""
-    teachers = (item.rpartition("=")[2].strip() for item in comma_list(settings.purge.teacher_models))
-    data, local = settings.data, settings.local
-    for name in (settings.model.name, data.source, data.test, local.loss, local.train, *teachers):
+    for name in (*settings.site_code, settings.data.source, settings.data.test or ""):
         if (module := name.partition(":")[0].partition(".")[0]).isidentifier() and ":" in name:
             yield module

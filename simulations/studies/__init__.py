@@ -1,1 +1,1 @@
-"""Measuring erasures against retraining: audits of a run, and comparisons of methods."""
+"""Comparing methods side by side."""

@@ -7,24 +7,26 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fedunlearn.audit import tables
-from fedunlearn.audit.report.page import write_report
-from fedunlearn.audit.results import Seed, Study
 from fedunlearn.data.sources import open_source
 from fedunlearn.errors import Refused
-from fedunlearn.ledger import disk
-from fedunlearn.ledger.folder import refuse_other_files
+from fedunlearn.evaluation import tables
+from fedunlearn.evaluation.report.page import write_report
+from fedunlearn.evaluation.results import Seed, Study
 from fedunlearn.settings import loading
-from simulations.engines.cluster import joined_ray, real_home, restore_home
-from simulations.engines.table import find
-from simulations.studies.contest import Contest
-from simulations.training import plan
-from strategies import starting
-from strategies.unlearners.table import BUILT_IN, register
+from fedunlearn.simulations.backends.cluster import joined_ray, real_home, restore_home
+from fedunlearn.simulations.backends.table import find
+from fedunlearn.simulations.studies.seed_comparison import SeedComparison
+from fedunlearn.simulations.training import plan
+from fedunlearn.storage import disk
+from fedunlearn.storage.folder import refuse_other_files
+from fedunlearn.strategies import starting
+from fedunlearn.strategies.unlearners.table import BUILT_IN, register
+from fedunlearn.system.plugins import library_call
 
 SETTINGS = "settings.json"
 
 
+@library_call()
 def compare(
     experiment: str | Path | None = None,
     *,
@@ -52,8 +54,8 @@ def compare(
         register(method, wanted.home)
     _open(out, wanted)
     first = wanted.settings.seed
-    contests = [
-        Contest(
+    comparisons = [
+        SeedComparison(
             replace(wanted, settings=wanted.settings.model_copy(update={"seed": seed})),
             out / f"seed-{seed}",
             chosen,
@@ -62,7 +64,11 @@ def compare(
         )
         for seed in range(first, first + seeds)
     ]
-    results = _in_parallel(contests) if engine == "ray" and seeds > 1 else [contest.play() for contest in contests]
+    results = (
+        _in_parallel(comparisons)
+        if engine == "ray" and seeds > 1
+        else [comparison.play() for comparison in comparisons]
+    )
     target = next((r.target for seed in results for trial in seed.trials for r in trial.receipts), "the target")
     study = Study(target=str(target), scenario=wanted.settings.scenario.name, seeds=results)
     (out / "results.json").write_text(study.model_dump_json(indent=1), encoding="utf-8")
@@ -83,20 +89,20 @@ def _open(out: Path, wanted: loading.Experiment) -> None:
     disk.write(out / SETTINGS, json.dumps(wanted.settings.dotted()).encode())
 
 
-def _in_parallel(contests: Sequence[Contest]) -> list[Seed]:
+def _in_parallel(comparisons: Sequence[SeedComparison]) -> list[Seed]:
     with joined_ray() as ray:
-        settings = contests[0].experiment.settings
+        settings = comparisons[0].experiment.settings
         cores = min(settings.threads, int(ray.cluster_resources()["CPU"]))
         play = ray.remote(_play).options(
             num_cpus=cores, num_gpus=0.25 if settings.device == "cuda" else 0, max_retries=0
         )
         try:
-            return list(ray.get([play.remote(contest, real_home()) for contest in contests]))
+            return list(ray.get([play.remote(comparison, real_home()) for comparison in comparisons]))
         except ray.exceptions.RayTaskError as error:
             raise error.cause from None
 
 
-def _play(contest: Contest, home: str | None) -> Seed:
+def _play(comparison: SeedComparison, home: str | None) -> Seed:
     restore_home(home)
     os.environ["LOKY_MAX_CPU_COUNT"] = "1"  # the other cores are the other seeds'
-    return contest.play()
+    return comparison.play()

@@ -8,14 +8,13 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from fedunlearn import draws
-from fedunlearn.audit.attacks import likelihood_ratios, membership
-from fedunlearn.audit.metrics import margins
-from fedunlearn.data.rows import Rows
-from fedunlearn.ledger.request import Target
-from fedunlearn.models.inference import logits
-from simulations.run import Run
-from simulations.studies.references import Retrainer
+from fedunlearn.core import seeding
+from fedunlearn.core.inference import logits
+from fedunlearn.core.rows import Rows
+from fedunlearn.evaluation.attacks import likelihood_ratios, margins, membership
+from fedunlearn.simulations.audit.retraining import Retrainer
+from fedunlearn.simulations.run import Run
+from fedunlearn.storage.request import Target
 
 
 def ulira(
@@ -28,7 +27,7 @@ def ulira(
 ) -> dict[str, float]:
     """Each method's AUC. Each pair of shadow runs deals the client's rows into two halves, and trains on one each."""
     seed = retrainer.folder.settings.seed
-    halves = [draws.order(rows.keys, seed, "shadow", pair) < len(rows) // 2 for pair in range(shadows // 2)]
+    halves = [seeding.order(rows.keys, seed, "shadow", pair) < len(rows) // 2 for pair in range(shadows // 2)]
     member = np.stack([side for half in halves for side in (half, ~half)])
     seen: dict[str, list[torch.Tensor]] = {method: [] for method in methods}
     for number, inside in enumerate(member):

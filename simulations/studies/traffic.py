@@ -1,30 +1,29 @@
 """Counting the bytes that pass between the server and its clients."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
-from flwr.app import Message
-
-from fedunlearn.ledger.folder import RunFolder
-from simulations.engines.local import local_grid
-from strategies.grid import ClientGrid
+from fedunlearn.core.messages import Assignment, Body, Results
+from fedunlearn.settings.run_config import RunConfig
+from fedunlearn.simulations.backends.local import LocalBackend
+from fedunlearn.storage.folder import RunFolder
 
 
-class Metered(ClientGrid):
-    """An in-process engine. Only arrays are counted."""
+class Meter:
+    """A local engine that counts the bytes of the tensors in all tasks and replies."""
 
     bytes = 0
 
-    @contextmanager
-    def __call__(self, folder: RunFolder) -> Iterator[ClientGrid]:
-        with local_grid(folder) as self._grid:
-            yield self
+    def __call__(self, folder: RunFolder) -> LocalBackend:
+        return _Metered(folder, self)
 
-    def online(self) -> Iterable[str]:
-        return self._grid.online()
 
-    def deliver(self, messages: Sequence[tuple[str, Message]], timeout: float | None) -> list[Message]:
-        replies = list(self._grid.deliver(messages, timeout))
-        contents = (m.content for m in (*replies, *(message for _, message in messages)) if m.has_content())
-        self.bytes += sum(record.count_bytes() for content in contents for record in content.array_records.values())
-        return replies
+class _Metered(LocalBackend):
+    def __init__(self, folder: RunFolder, meter: Meter) -> None:
+        super().__init__(folder)
+        self._meter = meter
+
+    def run(self, config: RunConfig, assignments: Sequence[Assignment]) -> Results:
+        results = super().run(config, assignments)
+        bodies = (b for b in (*results.values(), *(given.task for given in assignments)) if isinstance(b, Body))
+        self._meter.bytes += sum(tensor.nbytes for body in bodies for tensor in body.tensors().values())
+        return results

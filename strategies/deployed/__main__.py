@@ -1,13 +1,13 @@
-"""`python -m strategies.deployed FOLDER LINK_PORT GATE_PORT SECRET`: the ServerApp, as its supervisor runs it."""
+"""`python -m fedunlearn.strategies.deployed FOLDER LINK_PORT GATE_PORT SECRET`: run the ServerApp."""
 
 import sys
 from pathlib import Path
 
 from fedunlearn.deployment.authority import AUTHORITY
 from fedunlearn.deployment.supervisor import supervised
-from fedunlearn.processes import wait_for_port
-from strategies.deployed.link import Link
-from strategies.server_app import app
+from fedunlearn.flower.unpublished.link import Link
+from fedunlearn.strategies.deployed.server_app import app
+from fedunlearn.system.processes import wait_for_port
 
 
 def main(folder: Path, link_port: int, gate_port: int, secret: Path) -> None:

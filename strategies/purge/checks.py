@@ -1,36 +1,33 @@
 """Refusing a purge run that could not be trained, before its folder is made."""
 
-import logging
-
 import numpy as np
 
-from fedunlearn import draws
-from fedunlearn.data.register import not_among, unknown_rows
+from fedunlearn.core import seeding
+from fedunlearn.data.row_index import not_among, unknown_rows
 from fedunlearn.errors import NotFound, Refused, suggest
-from fedunlearn.ledger.manifest import Manifest
-from fedunlearn.ledger.standing import Standing
+from fedunlearn.methods.purge.plan import TeachingPlan
 from fedunlearn.models.building import build
-from fedunlearn.purge import transfer
-from fedunlearn.purge.plan import Plan, teacher_models
-
-logger = logging.getLogger("fedunlearn")
+from fedunlearn.storage.exclusions import Exclusions
+from fedunlearn.storage.manifest import Manifest
+from fedunlearn.strategies.purge.transfer_rows import read_transfer_rows
+from fedunlearn.system.console import logger
 
 
 def check_teachers(manifest: Manifest) -> None:
-    brief = manifest.brief
-    models = teacher_models(brief.settings)
+    config = manifest.config
+    models = config.settings.purge.teacher_architectures()
     for client in models.keys() - {"", *manifest.clients}:
         raise NotFound(f'purge.teacher-models names "{client}", which is no client.{suggest(client, manifest.clients)}')
-    for name in set(models.values()) - {brief.settings.model.name}:
+    for name in set(models.values()) - {config.settings.model.name}:
         if not (manifest.deployed and ":" in name):  # a site's own code may be at that site alone
-            build(name, brief.data, brief.home, brief.settings.seed)
-    if (students := brief.settings.purge.students) > (teachers := len(manifest.clients)):
+            build(name, config.data, config.home, config.settings.seed)
+    if (students := config.settings.purge.students) > (teachers := len(manifest.clients)):
         logger.warning("purge.students is %d, but a student needs a teacher, so there are %d.", students, teachers)
 
 
 def check_transfer(manifest: Manifest) -> None:
-    settings, (_, keys) = manifest.brief.settings, transfer.read(manifest.brief)
-    plan = Plan(manifest.clients, settings.purge, settings.seed)
+    settings, (_, keys) = manifest.config.settings, read_transfer_rows(manifest.config)
+    plan = TeachingPlan(manifest.clients, settings.purge, settings.seed)
     if problem := unknown_rows(manifest.excluded_transfer_rows, not_among(manifest.excluded_transfer_rows, keys)):
         raise NotFound(f"exclude-transfer-rows names rows of the transfer set, but {problem}")
     sizes = np.bincount(plan.shard_of(keys), minlength=len(plan.students))
@@ -41,11 +38,11 @@ def check_transfer(manifest: Manifest) -> None:
             f"too few transfer rows: {len(keys)} cannot fill {len(sizes)} students' shards and their {slices} slices. "
             f"{more}, or lower purge.students or purge.slices."
         )
-    standing = Standing(manifest, ())
-    kept = keys[~np.isin(keys, draws.keys_for(standing.omitted_transfer_rows))]
-    if all(standing.eligible.isdisjoint(plan.teachers(student)) for student in np.unique(plan.shard_of(kept))):
+    exclusions = Exclusions(manifest, ())
+    kept = keys[~np.isin(keys, seeding.keys_for(exclusions.omitted_transfer_rows))]
+    if all(exclusions.eligible.isdisjoint(plan.teachers(student)) for student in np.unique(plan.shard_of(kept))):
         raise Refused("the exclude settings leave no student with both a teacher and transfer rows.")
     if plan.settings.transfer == settings.data.source:
         logger.warning("purge.transfer is data.source. Forgetting a client leaves any transfer rows that copy its own.")
-    if sizes.min() < len(manifest.brief.data.classes):
+    if sizes.min() < len(manifest.config.data.classes):
         logger.warning("A student has %d transfer rows, fewer than there are classes. %s.", sizes.min(), more)

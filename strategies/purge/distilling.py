@@ -4,32 +4,31 @@ import math
 from collections.abc import Iterable, Iterator
 
 import torch
-from flwr.serverapp import Grid
 
-from fedunlearn import compute
-from fedunlearn.ledger.folder import RunFolder
-from fedunlearn.ledger.store import client_source
-from fedunlearn.models.state import sha256
-from fedunlearn.purge import labels
-from fedunlearn.purge.lesson import Lesson
-from fedunlearn.purge.plan import Plan
-from strategies.grid import ClientGrid, NobodyOnline
-from strategies.purge.draft import COUNTS, Draft
-from strategies.purge.stored import LABELS, Stored
+from fedunlearn.core.state_dicts import sha256
+from fedunlearn.methods.purge import labels
+from fedunlearn.serving.purge import teaching_plan
+from fedunlearn.storage.folder import RunFolder
+from fedunlearn.storage.store import client_source
+from fedunlearn.strategies.backend import Backend, NobodyOnline
+from fedunlearn.strategies.purge.draft import COUNTS, Draft
+from fedunlearn.strategies.purge.stored import LABELS, Stored
+from fedunlearn.strategies.purge.student import StudentJob
+from fedunlearn.system import compute
 
-MOST_LESSONS = 8
-"""For one student. Each lesson reads all of its labels, so one with many slices takes several at a time."""
+MAX_JOBS = 8
+"""For one student. Each job reads all of its labels, so one with many slices takes several at a time."""
 
 
-def distil(draft: Draft, grid: Grid, students: Iterable[int]) -> bool:
-    """Give a lesson to as many of these students as can train at once. False where none is ready for one."""
+def distil(draft: Draft, backend: Backend, students: Iterable[int]) -> bool:
+    """Train as many of these students as can train at once, for some slices. Say whether any was ready."""
     ready = [student for student in students if not draft.awaits_teachers(student) and draft.left(student)]
-    host = grid if isinstance(grid, ClientGrid) and len(ready) > 1 else NobodyOnline()  # one job needs no workers
-    lessons = [
-        lesson(draft, student, draft.left(student)[: math.ceil(draft.plan.slices(student) / MOST_LESSONS)])
-        for student in ready[: host.lanes()]
+    host = backend if len(ready) > 1 else NobodyOnline()  # one job needs no workers
+    jobs = [
+        student_job(draft, student, draft.left(student)[: math.ceil(draft.plan.slices(student) / MAX_JOBS)])
+        for student in ready[: host.parallelism()]
     ]
-    for given, checkpoints in zip(lessons, host.run_jobs(lessons), strict=True):
+    for given, checkpoints in zip(jobs, host.run_jobs(jobs), strict=True):
         student, present = given.student, draft.present(given.student)
         for number, checkpoint in zip(given.slices, checkpoints, strict=True):
             sources, here = _sources(draft, student, number, present), [compute.machine(draft.folder.settings)]
@@ -37,7 +36,7 @@ def distil(draft: Draft, grid: Grid, students: Iterable[int]) -> bool:
     return bool(ready)
 
 
-def lesson(stored: Stored, student: int, slices: range) -> Lesson:
+def student_job(stored: Stored, student: int, slices: range) -> StudentJob:
     store, plan = stored.folder.store, stored.plan
     shard, ends, present = stored.shard(student), stored.ends(student), stored.present(student)
     place = {client: position for position, client in enumerate(present)}
@@ -50,15 +49,15 @@ def lesson(stored: Stored, student: int, slices: range) -> Lesson:
         chosen = [place[client] for client in plan.labellers(student, number, present)]
         targets.append(labels.mix(soft[chosen, start:end], counts[chosen]))
     before = stored.artefacts[stored.checkpoint_name(student, slices.start - 1)] if slices.start else None
-    return Lesson(
-        stored.folder.brief, student, shard.x[kept], torch.cat(targets), shard.keys[shard.kept], ends,
+    return StudentJob(
+        stored.folder.config, student, shard.x[kept], torch.cat(targets), shard.keys[shard.kept], ends,
         [plan.epochs(student, end) for end in ends], slices, store.read(before) if before else None,
     )  # fmt: skip
 
 
 def recompute(folder: RunFolder) -> Iterator[str]:
     """Train every student again from its first slice, and say where the bytes first differ from those stored."""
-    for student in Plan.of(folder).students:
+    for student in teaching_plan(folder).students:
         with folder.database.transaction(write=False):  # a live process may be replacing the files
             stored = Stored(folder)
             if not (slices := range(stored.trained(student))):
@@ -66,7 +65,7 @@ def recompute(folder: RunFolder) -> Iterator[str]:
             if not stored.present(student):
                 yield f"student {student} has checkpoints, but no teacher's soft labels."
                 continue
-            again = lesson(stored, student, slices)
+            again = student_job(stored, student, slices)
             expected = [sha256(folder.store.read(stored.artefacts[stored.checkpoint_name(student, n)])) for n in slices]
         for number, checkpoint in enumerate(again.checkpoints()):
             if sha256(checkpoint) != expected[number]:

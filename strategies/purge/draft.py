@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
-from fedunlearn.ledger.folder import RunFolder
-from fedunlearn.ledger.store import Staged, client_source
-from fedunlearn.models.state import sha256
-from fedunlearn.purge.transfer import Shard
-from strategies.publishing import publish
-from strategies.purge.stored import LABELS, SHARD, Name, Stored
+from fedunlearn.core.state_dicts import sha256
+from fedunlearn.methods.purge.transfer import Shard
+from fedunlearn.storage.folder import RunFolder
+from fedunlearn.storage.store import Staged, client_source
+from fedunlearn.strategies.publishing import publish
+from fedunlearn.strategies.purge.stored import LABELS, SHARD, Name, Stored
 
 COUNTS = "counts"
 """A teacher's stored labels are under this name, and under the number of each student that it teaches."""
@@ -35,7 +35,7 @@ class Draft(Stored):
     def publish(self) -> None:
         publish(self.folder, self.staged, self.retired)
         if self._retired:
-            self.folder.store.sweep()
+            self.folder.store.delete_unnamed()
 
     def put(
         self, name: Name, tensors: Mapping[str, Tensor] | None, made_from: Iterable[str] = (), **notes: Any

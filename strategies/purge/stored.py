@@ -11,14 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from fedunlearn import draws
-from fedunlearn.ledger.folder import RunFolder
-from fedunlearn.ledger.request import Target
-from fedunlearn.ledger.standing import Standing
-from fedunlearn.ledger.store import Artefact
-from fedunlearn.purge.plan import Plan
-from fedunlearn.purge.served import STUDENT
-from fedunlearn.purge.transfer import Shard
+from fedunlearn.core import seeding
+from fedunlearn.methods.purge.transfer import Shard
+from fedunlearn.serving.purge import STUDENT, teaching_plan
+from fedunlearn.storage.exclusions import Exclusions
+from fedunlearn.storage.folder import RunFolder
+from fedunlearn.storage.request import Target
+from fedunlearn.storage.store import Artefact
 
 SHARD, LABELS, CHECKPOINT, DROPPED = "shard", "labels", "student-checkpoint", "dropped"
 
@@ -27,14 +26,14 @@ Name = tuple[str, str]
 
 
 class Stored:
-    def __init__(self, folder: RunFolder, standing: Standing | None = None) -> None:
-        self.folder, self.plan = folder, Plan.of(folder)
+    def __init__(self, folder: RunFolder, exclusions: Exclusions | None = None) -> None:
+        self.folder, self.plan = folder, teaching_plan(folder)
         self.artefacts = {(a.kind, a.key): a for a in folder.store.all()}
-        self.heed(standing or folder.standing())
+        self.heed(exclusions or folder.exclusions())
 
-    def heed(self, standing: Standing) -> None:
-        self.standing, self.eligible = standing, standing.eligible.intersection(self.plan.roster)
-        keys = draws.keys_for(standing.omitted_transfer_rows)
+    def heed(self, exclusions: Exclusions) -> None:
+        self.exclusions, self.eligible = exclusions, exclusions.eligible.intersection(self.plan.roster)
+        keys = seeding.keys_for(exclusions.omitted_transfer_rows)
         owners = self.plan.shard_of(keys)
         self.gaps = [keys[owners == student] for student in self.plan.students]
 
@@ -74,13 +73,13 @@ class Stored:
     def outdated(self, client: str) -> bool:
         """Whether it gave its labels under other omissions than those in force."""
         labels = self.get(LABELS, client)
-        return labels is not None and dict(labels.notes) | omissions(self.standing, client) != labels.notes
+        return labels is not None and dict(labels.notes) | omissions(self.exclusions, client) != labels.notes
 
     def barred(self, client: str) -> bool:
         """Whether its stored labels may not be served from: it is out, or some of the rows behind them are."""
         if not (labels := self.get(LABELS, client)):
             return False
-        return client not in self.eligible or labels.notes["rows"] != omissions(self.standing, client)["rows"]
+        return client not in self.eligible or labels.notes["rows"] != omissions(self.exclusions, client)["rows"]
 
     def has_new_gaps(self, student: int) -> bool:
         return bool(self.artefacts[SHARD, str(student)].notes["gaps"] != len(self.gaps[student]))
@@ -99,15 +98,15 @@ class Stored:
     def reached_by(self, target: Target) -> list[int]:
         """The students that a target can have touched."""
         if target.transfer_rows:
-            return sorted(set(self.plan.shard_of(draws.keys_for(target.transfer_rows)).tolist()))
+            return sorted(set(self.plan.shard_of(seeding.keys_for(target.transfer_rows)).tolist()))
         return sorted({s for client in target.clients or self.plan.roster for s in self.plan.taught_by(client)})
 
     def teachers_of(self, students: Iterable[int]) -> list[str]:
         return list(dict.fromkeys(client for student in students for client in self.plan.teachers(student)))
 
 
-def omissions(standing: Standing, client: str) -> dict[str, Any]:
+def omissions(exclusions: Exclusions, client: str) -> dict[str, Any]:
     """What a teacher is told to leave out, as notes for the labels that it then gives."""
-    rows = standing.omitted_rows.get(client)
+    rows = exclusions.omitted_rows.get(client)
     digest = hashlib.sha256(json.dumps(sorted(rows)).encode()).hexdigest() if rows else ""
-    return {"rows": digest, "classes": sorted(standing.omitted_classes)}
+    return {"rows": digest, "classes": sorted(exclusions.omitted_classes)}

@@ -1,109 +1,79 @@
 """The strategy in which each client teaches one student, so that forgetting it retrains that student alone."""
 
-import logging
-from collections.abc import Iterable
-
 import torch
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
-from flwr.serverapp import Grid
 
+from fedunlearn.core.failures import Failure, first_reason
 from fedunlearn.errors import FedUnlearnError
-from fedunlearn.ledger.conditions import Conditions
-from fedunlearn.ledger.folder import RunFolder
-from fedunlearn.ledger.manifest import Manifest
-from fedunlearn.messages import Evaluated
-from fedunlearn.purge import transfer
-from fedunlearn.purge.messages import Score
-from fedunlearn.purge.plan import SLOTS, Plan
-from fedunlearn.purge.served import STUDENT
+from fedunlearn.methods.purge import transfer
+from fedunlearn.methods.purge.messages import Score
 from fedunlearn.serving.output import safetensors_bytes
+from fedunlearn.serving.purge import SLOTS, STUDENT, teaching_plan
 from fedunlearn.serving.served import served
-from strategies import calls
-from strategies.base import RunStrategy
-from strategies.grid import ClientGrid
-from strategies.purge import checks, distilling
-from strategies.purge.draft import Draft
-from strategies.purge.stored import CHECKPOINT, DROPPED, LABELS, SHARD, Stored
-from strategies.purge.teaching import Teaching, go_on_without
+from fedunlearn.storage.conditions import Conditions
+from fedunlearn.storage.folder import RunFolder
+from fedunlearn.storage.manifest import Manifest
+from fedunlearn.strategies import calls
+from fedunlearn.strategies.backend import Backend, NobodyOnline
+from fedunlearn.strategies.base import RunStrategy
+from fedunlearn.strategies.calls import Call
+from fedunlearn.strategies.purge import checks, distilling
+from fedunlearn.strategies.purge.draft import Draft
+from fedunlearn.strategies.purge.stored import CHECKPOINT, DROPPED, LABELS, SHARD, Stored
+from fedunlearn.strategies.purge.teaching import ask_teachers, go_on_without
+from fedunlearn.strategies.purge.transfer_rows import read_transfer_rows
+from fedunlearn.system.console import logger
 
-logger = logging.getLogger("fedunlearn")
-
-MOST_TEACHING_STEPS = 32
+MAX_TEACHING_STEPS = 32
 
 
 class Distillation(RunStrategy):
-    """Each of Flower's rounds is one step: some teachers' labels, or, once all are in, some students' lessons.
-
-    The students are in the run folder, so no ArrayRecord passes from round to round.
-    """
+    """Trains in steps. Each is some teachers' labels or, once all are in, some slices of some students."""
 
     def __init__(self, folder: RunFolder) -> None:
         super().__init__(folder)
-        self._failed: dict[str, str] = {}
+        self._failed: dict[str, Failure] = {}
         """Teachers that gave no labels. The next process asks them again."""
-        self._step: tuple[Draft, Teaching, Grid] | None = None
-        self._scoring: list[str] = []
 
     @classmethod
     def check(cls, manifest: Manifest) -> None:
         checks.check_teachers(manifest)
         checks.check_transfer(manifest)
 
-    def configure_train(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> list[Message]:
+    def training(self, backend: Backend | None) -> Call[None]:
         draft = Draft(self.folder)
         draft.scrub(draft.plan.students)
         due = self._due(draft)
-        if due and not self.folder.manifest.deployed:  # real sites all work at once
-            lanes = grid.lanes() if isinstance(grid, ClientGrid) else len(due)
-            due = due[: lanes * (1 + len(draft.plan.roster) // (lanes * MOST_TEACHING_STEPS))]
-        self._step = draft, Teaching(draft, due), grid
-        return self._step[1].messages
+        if len(due) > 1 and backend and not self.folder.manifest.deployed:  # real sites all work at once
+            workers = backend.parallelism()
+            due = due[: workers * (1 + len(draft.plan.roster) // (workers * MAX_TEACHING_STEPS))]
 
-    def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> tuple[None, MetricRecord]:
-        assert self._step
-        (draft, teaching, grid), self._step = self._step, None
-        failed = teaching.take(replies)
-        self._failed |= failed
-        if failed and draft.eligible <= self._failed.keys() and not self.folder.store.all(LABELS):
-            reasons, self._failed = self._failed, {}
-            raise calls.NoClientAnswered(f"every teacher failed: {calls.first_reason(reasons)}.")
-        go_on_without(draft, failed)
-        if not teaching.clients:
-            for client in filter(draft.barred, self._failed):
-                draft.drop_labels(client)
-            distilling.distil(draft, grid, draft.plan.students)
-        draft.publish()
-        return None, MetricRecord({"teachers": len(teaching.clients) - len(failed), "dropped": len(failed)})
+        def finish(failed: dict[str, Failure]) -> None:
+            self._failed |= failed
+            if failed and draft.eligible <= self._failed.keys() and not self.folder.store.all(LABELS):
+                reasons, self._failed = self._failed, {}
+                raise calls.NoClientAnswered(f"every teacher failed: {first_reason(reasons)}.")
+            go_on_without(draft, failed)
+            if not due:
+                for client in filter(draft.barred, self._failed):
+                    draft.drop_labels(client)
+                distilling.distil(draft, backend or NobodyOnline(), draft.plan.students)
+            draft.publish()
 
-    def configure_evaluate(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> list[Message]:
+        return ask_teachers(draft, due).then(finish)
+
+    def evaluation(self) -> Call[dict[str, float]]:
         done, planned = self.progress()
-        self._scoring = []
-        if done < planned or self.folder.brief.data.source_sha256:  # clients of a split source hold out nothing
-            return []
-        data = bytearray(safetensors_bytes(served(self.folder), self.folder.brief.data))
-        self._scoring = sorted(self.folder.standing().eligible.difference(self._failed))
+        if done < planned or self.folder.config.data.source_sha256:  # clients of a split source hold out nothing
+            return self._pooled({})
+        data = bytearray(safetensors_bytes(served(self.folder), self.folder.config.data))
         task = Score(ensemble=torch.frombuffer(data, dtype=torch.uint8))
-        return calls.instructions(self.folder, dict.fromkeys(self._scoring, task))
-
-    def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
-        correct = rows = 0
-        for score in calls.answers(self.folder, self._scoring, replies, Evaluated).usable.values():
-            correct, rows = correct + min(score.correct, score.rows), rows + score.rows
-        return MetricRecord({"accuracy": correct / rows}) if rows else None
-
-    def summary(self) -> None:
-        plan = Plan.of(self.folder)
-        logger.info("purge, with %d teachers and %d students", len(plan.roster), len(plan.students))
+        return self._pooled(dict.fromkeys(sorted(self.folder.exclusions().eligible.difference(self._failed)), task))
 
     def prepare(self) -> None:
         if self.folder.store.get(SHARD, 0) is None:
             self.folder.database.set_fact(SLOTS, len(self.folder.manifest.clients))
             draft = Draft(self.folder)
-            for student, shard in enumerate(transfer.shards(draft.plan, *transfer.read(self.folder.brief))):
+            for student, shard in enumerate(transfer.shards(draft.plan, *read_transfer_rows(self.folder.config))):
                 draft.put_shard(student, shard)
             draft.publish()
 
@@ -117,22 +87,12 @@ class Distillation(RunStrategy):
         planned = len(stored.eligible) + sum(map(plan.slices, plan.students))
         return planned - left, planned
 
-    def advance(self, grid: Grid) -> None:
-        messages = self.configure_train(1, ArrayRecord(), ConfigRecord(), grid)
-        timeout = self.folder.settings.timeout
-        self.aggregate_train(1, grid.send_and_receive(messages, timeout=timeout) if messages else ())
-
-    def conclude(self, grid: Grid) -> None:
-        if late := self.folder.manifest.clients[len(Plan.of(self.folder).roster) :]:
+    def conclude(self) -> None:
+        if late := self.folder.manifest.clients[len(teaching_plan(self.folder).roster) :]:
             logger.warning("These sites came after the slots were dealt, and teach no student: %s.", ", ".join(late))
         if not self.folder.store.all(STUDENT):
-            reason = f" No labels came from {calls.first_reason(self._failed)}." if self._failed else ""
+            reason = f" No labels came from {first_reason(self._failed)}." if self._failed else ""
             raise FedUnlearnError(f"no student has both a teacher and transfer rows, so there is no model.{reason}")
-
-    def held_out_accuracy(self, grid: Grid) -> float | None:
-        messages = self.configure_evaluate(1, ArrayRecord(), ConfigRecord(), grid)
-        metrics = self.aggregate_evaluate(1, grid.send_and_receive(messages, timeout=self.folder.settings.timeout))
-        return accuracy if metrics and isinstance(accuracy := metrics["accuracy"], float) else None
 
     def conditions(self) -> Conditions:
         stored = Stored(self.folder)

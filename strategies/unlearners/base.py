@@ -5,14 +5,28 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, TypeVar
 
-from flwr.serverapp import Grid
+from pydantic import BaseModel
+from torch import nn
 
-from fedunlearn.ledger.folder import RunFolder
-from fedunlearn.ledger.request import Guarantee, Request, Target
-from fedunlearn.ledger.store import Staged
-from strategies.base import RunStrategy
+from fedunlearn.core.schema import Schema
+from fedunlearn.core.section import Options
+from fedunlearn.settings.definition import Settings
+from fedunlearn.storage.folder import RunFolder
+from fedunlearn.storage.request import Guarantee, Outcome, Request, Target
+from fedunlearn.storage.store import Staged
+from fedunlearn.strategies.backend import Backend
+from fedunlearn.strategies.base import RunStrategy
 
 S = TypeVar("S", bound=RunStrategy)
+
+
+class Report(BaseModel, frozen=True):
+    """A method's account of its work, which becomes a receipt's `details`. It holds figures, never tensors."""
+
+    note: str | None = None
+
+    def details(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude_none=True)
 
 
 @dataclass(frozen=True)
@@ -30,8 +44,8 @@ class Candidate:
     client_rounds: int = 0
     client_work: float = 0.0
     """The rows that clients trained on, as a share of those that retraining takes."""
-    details: Mapping[str, Any] = field(default_factory=dict)
-    """For the receipt: figures and hashes, never tensors."""
+    report: Report = field(default_factory=Report)
+    outcome: Outcome | None = None
     qualifications: Sequence[str] = ()
     """Whatever the method knows that limits the guarantee."""
 
@@ -41,8 +55,9 @@ class Unlearner(ABC, Generic[S]):
     returns a candidate. The target is already barred, so the strategy leaves it out of any round."""
 
     name: ClassVar[str]
-    options: ClassVar[tuple[str, ...]] = ()
-    """Which of a request's options it takes."""
+    options: ClassVar[type[Options]] = Options
+    """The options that it takes."""
+    can_hold: ClassVar[bool] = False
     strategy: ClassVar[type[RunStrategy]]
     """The kind of run that it works on."""
     promise: ClassVar[Guarantee]
@@ -51,9 +66,13 @@ class Unlearner(ABC, Generic[S]):
     afresh: ClassVar[bool] = False
     """Whether it takes nothing on trust that clients can compute again."""
 
-    @abstractmethod
     def refusal(self, folder: RunFolder, request: Request) -> str | None:
-        """Why it cannot answer this request on this run, if it cannot."""
+        """Say why it cannot answer this request on this run, if it cannot."""
+        return None
+
+    def inspect(self, model: nn.Module, schema: Schema, settings: Settings) -> dict[str, Any]:
+        """Give the fields of a new run's manifest that spare its requests from building the model."""
+        return {}
 
     def is_default_for(self, target: Target) -> bool:
         """Whether a request that names no method may get this one."""
@@ -84,14 +103,18 @@ class Unlearner(ABC, Generic[S]):
         return ()
 
     @abstractmethod
-    def unlearn(self, strategy: S, grid: Grid, request: Request) -> Candidate:
+    def unlearn(self, strategy: S, backend: Backend, request: Request) -> Candidate:
         """Raises `FedUnlearnError` where it fails, and `Refused` where the request turns out to be void."""
+
+    def put_back(self, strategy: S, backend: Backend, request: Request) -> Candidate:
+        """Make again what it withdrew for a request that has turned out to be void."""
+        return Candidate(None)
 
     def starts_over(self, folder: RunFolder, request: Request) -> bool:
         """Whether it would train from nothing for this request, if the schema changed."""
         return False
 
-    def start_over(self, strategy: S, grid: Grid, request: Request) -> Candidate | None:
+    def start_over(self, strategy: S, backend: Backend, request: Request) -> Candidate | None:
         """Answer by training from nothing, under the new schema that `strategy` sees. None where it cannot."""
         return None
 
@@ -99,10 +122,10 @@ class Unlearner(ABC, Generic[S]):
         """What it has stored or lifted since a hold began, and must stay so when that hold is undone."""
         return Candidate(None)
 
-    def mend(self, strategy: S, grid: Grid) -> Candidate | None:
+    def mend(self, strategy: S, backend: Backend) -> Candidate | None:
         """Make again what training or another method's erasure has outdated."""
         return None
 
-    def after_training(self, strategy: S, grid: Grid) -> Candidate | None:
+    def after_training(self, strategy: S, backend: Backend) -> Candidate | None:
         """Work that had to wait for the last round."""
-        return self.mend(strategy, grid)
+        return self.mend(strategy, backend)

@@ -3,13 +3,11 @@
 from typing import Any
 
 from fedunlearn.errors import Malformed, Refused, suggest
-from fedunlearn.ledger.folder import RunFolder
-from fedunlearn.ledger.request import Request
-from strategies.table import strategy_of
-from strategies.unlearners.base import Unlearner
-from strategies.unlearners.table import UNLEARNERS
-
-OPTIONS = ("effort", "replay", "curvature", "hold", "epsilon", "delta")
+from fedunlearn.storage.folder import RunFolder
+from fedunlearn.storage.request import Request
+from fedunlearn.strategies.table import strategy_of
+from fedunlearn.strategies.unlearners.base import Unlearner
+from fedunlearn.strategies.unlearners.table import UNLEARNERS
 
 
 def unlearner(folder: RunFolder, name: str | None) -> Unlearner[Any]:
@@ -30,7 +28,8 @@ def choose(folder: RunFolder, request: Request) -> Request:
     defaults = [method for method in available(folder).values() if method.is_default_for(request.target)]
     refusals = []
     for method in defaults if request.by_default else [unlearner(folder, request.method)]:
-        foreign = [name for name in OPTIONS if getattr(request, name) is not None and name not in method.options]
+        foreign = [name for name in request.options if name not in method.options.model_fields]
+        foreign += ["hold"] if request.hold and not method.can_hold else []
         refusal = f"it does not take {foreign[0]}." if foreign else method.refusal(folder, request)
         if refusal is None:
             return request.but(method=method.name, guarantee=method.promise)
@@ -39,4 +38,4 @@ def choose(folder: RunFolder, request: Request) -> Request:
 
 
 def available(folder: RunFolder) -> dict[str, Unlearner[Any]]:
-    return {method.name: method for method in UNLEARNERS if issubclass(strategy_of(folder), method.strategy)}
+    return {method.name: method for method in UNLEARNERS if issubclass(strategy_of(folder.settings), method.strategy)}

@@ -1,39 +1,15 @@
-"""The methods, in the order in which a request that names none tries them."""
+"""The unlearners that the table of methods lists, and those that a comparison adds."""
 
 from pathlib import Path
 from typing import Any
 
-from fedunlearn import plugins
 from fedunlearn.errors import Refused, suggest
-from strategies.unlearners.base import Unlearner
-from strategies.unlearners.fedup import FedUP
-from strategies.unlearners.lmcleaner.method import LMCleaner
-from strategies.unlearners.purge import Purge
-from strategies.unlearners.purge_retrain import RetrainEnsemble
-from strategies.unlearners.retrain import Retrain
-from strategies.unlearners.rivals.base import Rival
-from strategies.unlearners.rivals.federaser import FedEraser
-from strategies.unlearners.rivals.fedosd import FedOSD
-from strategies.unlearners.rivals.fedquit import FedQUIT
-from strategies.unlearners.rivals.fine_tune import FineTune
-from strategies.unlearners.rivals.negation import NoT
-from strategies.unlearners.rivals.nothing import Nothing
-from strategies.unlearners.rivals.pga import PGA
+from fedunlearn.methods import table
+from fedunlearn.strategies.unlearners.base import Unlearner
+from fedunlearn.strategies.unlearners.rivals.base import Rival
+from fedunlearn.system import plugins
 
-UNLEARNERS: list[Unlearner[Any]] = [
-    LMCleaner(),
-    FedUP(),
-    Retrain(),
-    Purge(),
-    RetrainEnsemble(),
-    Nothing(),
-    FineTune(),
-    FedEraser(),
-    NoT(),
-    PGA(),
-    FedOSD(),
-    FedQUIT(),
-]
+UNLEARNERS: list[Unlearner[Any]] = [table.part(name)() for name in table.UNLEARNERS]
 BUILT_IN = tuple(dict.fromkeys(method.name for method in UNLEARNERS))
 
 

@@ -8,9 +8,9 @@ from flwr.app import Array, ArrayRecord
 from flwr.serverapp import strategy as flower
 from torch import Tensor
 
+from fedunlearn.core import state_dicts
+from fedunlearn.core.layout import Layout, TensorSpec
 from fedunlearn.errors import Refused
-from fedunlearn.models import state
-from fedunlearn.models.layout import Layout, Slot
 
 # By the class whose `aggregate_train` a strategy uses. FedProx is FedAvg here: its clients do the rest.
 RULES: dict[type, Callable[[Any], dict[str, Any]]] = {
@@ -40,21 +40,21 @@ def settings_of(strategy: flower.Strategy) -> dict[str, Any]:
 
 def layout_of(arrays: ArrayRecord) -> Layout:
     """With no model to look at, statistics are known by PyTorch's names for them, and by being integers."""
-    slots = [Slot(names=[name], shape=array.shape, dtype=array.dtype) for name, array in arrays.items()]
-    statistics = [s for s in slots if "float" not in s.dtype or s.names[0].endswith(("running_mean", "running_var"))]
-    weights = [slot for slot in slots if slot not in statistics]
-    return Layout(weights=weights, statistics=statistics, frozen_sha256=state.sha256({}))
+    specs = [TensorSpec(names=[name], shape=array.shape, dtype=array.dtype) for name, array in arrays.items()]
+    statistics = [s for s in specs if "float" not in s.dtype or s.names[0].endswith(("running_mean", "running_var"))]
+    weights = [spec for spec in specs if spec not in statistics]
+    return Layout(weights=weights, statistics=statistics, frozen_sha256=state_dicts.sha256({}))
 
 
 def to_flat(arrays: ArrayRecord, layout: Layout) -> Tensor:
     """Raises ValueError where the arrays are not the model's."""
-    shapes = {slot.names[0]: slot.shape for slot in layout.spans}
+    shapes = {spec.names[0]: spec.shape for spec in layout.spans}
     if wrong := shapes.items() ^ {(name, tuple(array.shape)) for name, array in arrays.items()}:
         raise ValueError(f"{min(wrong)[0]} is missing, unknown or of the wrong shape")
-    return state.flatten({name: torch.from_numpy(array.numpy()) for name, array in arrays.items()}, layout)
+    return state_dicts.to_vector({name: torch.from_numpy(array.numpy()) for name, array in arrays.items()}, layout)
 
 
 def to_arrays(flat: Tensor, layout: Layout, order: list[str]) -> ArrayRecord:
     """Apps that read arrays by position need them in their own order."""
-    tensors = state.unflatten(flat, layout)
+    tensors = state_dicts.from_vector(flat, layout)
     return ArrayRecord({name: Array(tensors[name]) for name in order})

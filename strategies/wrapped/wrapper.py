@@ -1,7 +1,6 @@
 """`fedunlearn.wrap`: an app's strategy, with the round log, erasure and the service."""
 
 import copy
-import logging
 import secrets
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -10,30 +9,28 @@ from pathlib import Path
 from typing import Any, cast
 
 from flwr.app import ArrayRecord, ConfigRecord, Error, Message, MetricRecord
-from flwr.app.message import make_message
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, Result, Strategy
 
-from fedunlearn.console import log_to_stderr
-from fedunlearn.data.schema import Schema
+from fedunlearn.core.layout import Layout
+from fedunlearn.core.limits import MAX_REASON_LENGTH
+from fedunlearn.core.schema import Schema
+from fedunlearn.core.trajectory import TrainState
 from fedunlearn.errors import Refused
-from fedunlearn.ledger.folder import RunFolder, is_run
-from fedunlearn.ledger.manifest import Brief, Manifest
-from fedunlearn.ledger.rounds import RoundLog
-from fedunlearn.lmcleaner.propagation import Point
-from fedunlearn.models.layout import Layout
+from fedunlearn.flower.exchange import exchange
+from fedunlearn.flower.names import NodeNames
 from fedunlearn.service.listener import listening
 from fedunlearn.settings import loading
-from strategies import starting
-from strategies.calls import LONGEST_REASON
-from strategies.exchange import exchange
-from strategies.loop import Loop
-from strategies.publishing import publish
-from strategies.wrapped import translation
-from strategies.wrapped.grid import AppGrid, Only
-from strategies.wrapped.names import Names
-
-logger = logging.getLogger("fedunlearn")
+from fedunlearn.settings.run_config import RunConfig
+from fedunlearn.storage.folder import RunFolder, is_run
+from fedunlearn.storage.manifest import Manifest
+from fedunlearn.storage.rounds import RoundLog
+from fedunlearn.strategies import starting
+from fedunlearn.strategies.loop import Loop
+from fedunlearn.strategies.publishing import publish
+from fedunlearn.strategies.wrapped import translation
+from fedunlearn.strategies.wrapped.backend import AppBackend, only
+from fedunlearn.system.console import log_to_stderr, logger
 
 SETTABLE = ("seed", "serve", "serve-certificate", "serve-key", "threads", "log.precision", "log.window")
 NO_MODEL = "a wrapped app keeps its model to itself."
@@ -66,13 +63,13 @@ class Wrapped:
         log_to_stderr()
         experiment = loading.load(None, {**self.settings, "rounds": num_rounds, "timeout": timeout}, None, Path.cwd())
         layout, order, result = translation.layout_of(initial_arrays), list(initial_arrays), Result()
-        names = Names(grid, timeout, (RunFolder(self.out).database.fact("keys") or {}) if is_run(self.out) else {})
+        names = NodeNames(grid, timeout, (RunFolder(self.out).database.fact("keys") or {}) if is_run(self.out) else {})
         with listening(experiment.settings) as listener:
             names.wait(self.strategy.min_available_nodes)
             folder = self._open(experiment, layout, sorted(names.online()))
             log, clients = (
                 RoundLog(folder),
-                AppGrid(folder, names, self.strategy, train_config or ConfigRecord(), order),
+                AppBackend(folder, names, self.strategy, train_config or ConfigRecord(), order),
             )
 
             def arrays() -> ArrayRecord:
@@ -84,16 +81,18 @@ class Wrapped:
                     aggregate = partial(strategy.train_metrics_aggr_fn, clients.replies, strategy.weighted_by_key)
                     if (metrics := _metrics(aggregate, number, "training")) is not None:
                         result.train_metrics_clientapp[number] = metrics
-                    nodes = [node for client, node in clients.online().items() if client in folder.standing().eligible]
+                    nodes = [
+                        node for client, node in clients.online().items() if client in folder.exclusions().eligible
+                    ]
                     if scores := _evaluate(strategy, grid, nodes, number, arrays(), evaluate_config, timeout):
                         result.evaluate_metrics_clientapp[number] = scores
                 if evaluate_fn and (scores := evaluate_fn(number, arrays())) is not None:
                     result.evaluate_metrics_serverapp[number] = scores
 
-            with folder.hold():
+            with folder.locked():
                 starting.resume(folder, experiment)
                 if folder.store.get("checkpoint", 0) is None:
-                    publish(folder, log.stage_start(Point(translation.to_flat(initial_arrays, layout)), {}))
+                    publish(folder, log.stage_start(TrainState(translation.to_flat(initial_arrays, layout)), {}))
                 print(f"The run is in {folder.path}")
                 measure()
                 Loop(folder, clients, after_step=measure).run(None, listener)
@@ -103,14 +102,14 @@ class Wrapped:
     def _open(self, experiment: loading.Experiment, layout: Layout, clients: list[str]) -> RunFolder:
         if is_run(self.out):
             folder = RunFolder(self.out)
-            if not folder.manifest.wrapped or folder.brief.layout != layout:
+            if not folder.manifest.wrapped or folder.config.layout != layout:
                 raise Refused(f"{self.out} holds a run of another model. Name a new folder.")
             return folder
         unknown = Schema(classes=(), shape=(), kind="float")
-        brief = Brief(
+        config = RunConfig(
             run=secrets.token_hex(8), settings=experiment.settings, home=experiment.home, data=unknown, layout=layout
         )
-        manifest = Manifest(brief=brief, clients=clients, deployed=True, wrapped=True, unsplittable=NO_MODEL)
+        manifest = Manifest(config=config, clients=clients, deployed=True, wrapped=True, unsplittable=NO_MODEL)
         return RunFolder.create(self.out, manifest)
 
 
@@ -126,16 +125,16 @@ def _evaluate(
     """The app's own federated evaluation, among the clients that remain."""
     strategy = copy.copy(strategy)
     strategy.min_evaluate_nodes, strategy.min_available_nodes = min(strategy.min_evaluate_nodes, len(nodes)), 0
-    messages = list(strategy.configure_evaluate(number, arrays, config or ConfigRecord(), Only(nodes)))
+    messages = list(strategy.configure_evaluate(number, arrays, config or ConfigRecord(), only(nodes)))
     replies = [_shortened(reply) for reply in exchange(grid, messages, timeout) if reply]
     return _metrics(partial(strategy.aggregate_evaluate, number, replies), number, "evaluation") if messages else None
 
 
 def _shortened(reply: Message) -> Message:
     """Flower logs the whole of an error's reason."""
-    if not reply.has_error():
-        return reply
-    return make_message(reply.metadata, error=Error(reply.error.code, (reply.error.reason or "")[:LONGEST_REASON]))
+    if reply.has_error():
+        reply.error = Error(reply.error.code, (reply.error.reason or "")[:MAX_REASON_LENGTH])
+    return reply
 
 
 def _metrics(aggregate: Callable[[], MetricRecord | None], number: int, kind: str) -> MetricRecord | None:
@@ -143,6 +142,6 @@ def _metrics(aggregate: Callable[[], MetricRecord | None], number: int, kind: st
     try:
         return aggregate()
     except Exception as error:
-        reason = f"{type(error).__name__}: {error}"[:LONGEST_REASON]
+        reason = f"{type(error).__name__}: {error}"[:MAX_REASON_LENGTH]
         logger.warning("Round %d has no %s metrics, as they could not be aggregated (%s).", number, kind, reason)
         return None

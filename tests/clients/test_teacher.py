@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from fedunlearn.data.sources import open_source
-from fedunlearn.ledger.folder import site_folder
-from fedunlearn.purge.learner import Learner
-from fedunlearn.purge.plan import deal
+from fedunlearn.methods.purge.learner import Learner
+from fedunlearn.methods.purge.plan import assign_parts
+from fedunlearn.storage.folder import site_folder
 
 SETTINGS = {"strategy": "purge", "data__clients": 2, "purge__teacher_epochs": 1, "purge__student_epochs": 1}
 
@@ -13,8 +13,8 @@ SETTINGS = {"strategy": "purge", "data__clients": 2, "purge__teacher_epochs": 1,
 def taught(train):
     """A run, the ids in each slice of its client "0", and that teacher's own folder."""
     run = train(**SETTINGS, purge__students=1)
-    rows = open_source(run.folder.settings).holding("0", run.folder.brief.data).train
-    numbers = deal(rows.keys, 3, 0, "teacher slice", "0")
+    rows = open_source(run.folder.settings).client_data("0", run.folder.config.data).train
+    numbers = assign_parts(rows.keys, 3, 0, "teacher slice", "0")
     return run, [rows.ids[numbers == n].tolist() for n in range(3)], site_folder(run.path, "0") / "teacher"
 
 

@@ -9,9 +9,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import fedunlearn
-from fedunlearn.ledger import status
-from fedunlearn.ledger.folder import RunFolder, is_run
-from fedunlearn.processes import free_port
+from fedunlearn.storage import status
+from fedunlearn.storage.folder import RunFolder, is_run
+from fedunlearn.system.processes import free_port
 from tests.deployment.network import machines
 
 PATIENCE = 240

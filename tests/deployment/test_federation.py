@@ -12,8 +12,8 @@ from safetensors.torch import load
 
 import fedunlearn
 from fedunlearn.deployment import keys
-from fedunlearn.ledger.ask import Ask
-from fedunlearn.processes import free_port
+from fedunlearn.storage.forget_request import ForgetRequest
+from fedunlearn.system.processes import free_port
 from tests.deployment.digits import LOCAL, accuracy, backdoor_success
 
 pytestmark = pytest.mark.timeout(1500)
@@ -111,7 +111,7 @@ def test_a_site_is_forgotten_in_mid_training_and_nobody_else_gets_in(cluster, de
     assert not cluster.status().requests
 
     (cluster.home(ANN) / "pause").touch()  # so that the erasure cannot end before it is looked at
-    request = cluster.service(lambda service: service.submit(Ask(clients=[MARY])), MARY, token)
+    request = cluster.service(lambda service: service.submit(ForgetRequest(clients=[MARY])), MARY, token)
     assert cluster.status().clients == {ANN: "active", BOB: "active", MARY: "barred"}
     let_go(cluster, ANN)
     receipt = finished(cluster, request)  # without waiting for the forgotten site, which is still in its round
@@ -227,7 +227,7 @@ def test_training_and_requests_outlast_every_kind_of_crash(cluster, deal, own_mo
     assert done < 8 and not cluster.status().dropped_replies
     assert cluster.status().model_sha256 == simulate("unbroken", own_model, rounds=done).model_sha256
 
-    request = cluster.service(lambda service: service.submit(Ask(clients=[MARY], method="retrain")))
+    request = cluster.service(lambda service: service.submit(ForgetRequest(clients=[MARY], method="retrain")))
     orphans = cluster.pids("server")
     cluster.processes["server"].kill()  # its programs must follow it, or they would keep the ports and the run
     cluster.processes.pop("server").wait()
@@ -269,7 +269,7 @@ def test_sites_come_and_go_and_an_erasure_needs_none_of_them(cluster, deal, own_
     cluster.until(lambda: cluster.rounds() >= 7)
 
     done = catch_in_a_round(cluster, BOB)
-    cluster.kill(BOB, "clients.site_worker")
+    cluster.kill(BOB, "fedunlearn.clients.site_app")
     let_go(cluster, BOB)
     cluster.until(lambda: cluster.events("server", "waiting") and len(cluster.events("server", "connected")) == 5)
     dropped = {(reply.round, reply.client): reply.reason for reply in cluster.status().dropped_replies}

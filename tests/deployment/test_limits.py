@@ -12,15 +12,16 @@ import pytest
 from flwr.app import Message, RecordDict
 from starlette.exceptions import HTTPException
 
-from fedunlearn import wire
+from fedunlearn.core.messages import Body, CheckRows, Described
 from fedunlearn.deployment import supervisor
-from fedunlearn.messages import Body
+from fedunlearn.flower import wire
+from fedunlearn.flower.unpublished import gate, sessions
+from fedunlearn.flower.unpublished.sessions import SiteSession
 from fedunlearn.settings.definition import Settings
 from fedunlearn.settings.loading import Experiment
-from strategies.deployed import errands, gate, survey
-from strategies.deployed.errands import Line
-from strategies.deployed.switchboard import Switchboard
-from strategies.grid import allow_messages
+from fedunlearn.strategies.deployed import survey
+from fedunlearn.strategies.deployed.registry import SiteRegistry
+from tests.nodes import allow_messages
 
 NO_SITES = SimpleNamespace(config=lambda: SimpleNamespace(sites={}))
 
@@ -35,7 +36,7 @@ class StandInLink:
         return list(named)
 
     def reply_to(self, instruction):
-        return Message(RecordDict(), reply_to=self.held[instruction])
+        return Message(wire.encode(Body()), reply_to=self.held[instruction])
 
     def discard(self, name):
         del self.held[name]
@@ -43,17 +44,17 @@ class StandInLink:
 
 def exchange_with_one_that_never_answers(timeout):
     allow_messages()
-    sites = Switchboard(NO_SITES, link := StandInLink())
-    prompt, slow = Line("prompt", 2), Line("slow", 3)
-    prompt.wake = lambda: setattr(prompt.errand, "missing", set())
-    slow.wake = lambda: setattr(slow.errand, "handed_over", True)
-    sites.lines, started = {"prompt": prompt, "slow": slow}, time.monotonic()
+    sites = SiteRegistry(NO_SITES, link := StandInLink())
+    prompt, slow = SiteSession("prompt", 2), SiteSession("slow", 3)
+    prompt.wake = lambda: setattr(prompt.pending, "missing", set())
+    slow.wake = lambda: setattr(slow.pending, "handed_over", True)
+    sites.sessions, started = {"prompt": prompt, "slow": slow}, time.monotonic()
     slow.heard()
-    outcomes = sites.exchange(dict.fromkeys(sites.lines, Message(RecordDict(), 1, "train")), timeout)
-    assert isinstance(outcomes["prompt"], RecordDict) and not link.held
+    outcomes = sites.exchange(dict.fromkeys(sites.sessions, (CheckRows(ids=()), RecordDict())), timeout)
+    assert isinstance(outcomes["prompt"], Body) and not link.held
     with pytest.raises(HTTPException, match="403"):  # on which a SuperNode drops its late reply, and goes on
-        gate.Call(slow, None, None).errand()
-    return outcomes["slow"], time.monotonic() - started, sites.online()
+        gate.SiteCall(slow, None, None).pending()
+    return str(outcomes["slow"]), time.monotonic() - started, sites.online()
 
 
 def test_a_site_that_works_past_the_timeout_loses_that_round_and_stays_online():
@@ -62,7 +63,7 @@ def test_a_site_that_works_past_the_timeout_loses_that_round_and_stays_online():
 
 
 def test_a_site_that_goes_silent_is_not_awaited_until_the_timeout(monkeypatch):
-    monkeypatch.setattr(errands, "SILENCE_SECONDS", 0.2)
+    monkeypatch.setattr(sessions, "SILENCE_SECONDS", 0.2)
     reason, seconds, online = exchange_with_one_that_never_answers(timeout=20)
     assert reason == "it went offline" and 0.2 <= seconds < 10 and "slow" not in online
 
@@ -84,7 +85,7 @@ def test_a_program_that_prints_without_end_does_not_fill_the_log(tmp_path, log):
         for relay in set(threading.enumerate()) - others:
             relay.join(10)
     *lines, last = log.messages
-    assert lines == ["x" * supervisor.LONGEST_LINE] * supervisor.MOST_LINES and "left out" in last
+    assert lines == ["x" * supervisor.MAX_LINE_LENGTH] * supervisor.MAX_LINES and "left out" in last
 
 
 @pytest.mark.parametrize(
@@ -106,13 +107,13 @@ def test_a_description_that_no_run_could_use_is_reported_briefly_and_asked_for_a
     monkeypatch.setattr(survey, "RETRY_SECONDS", 0)
     good, replies = {"classes": [0, 1], "shape": [4], "kind": "float"}, []
     for part in (good | odd, good):
-        replies.append(content := wire.encode(Body()))
+        replies.append(Message(content := wire.encode(Body()), 1, "query"))
         content["fields"] = wire.text_record(json.dumps({"data": part}))
     sites = SimpleNamespace(
-        lines={"ann": None},
+        sessions={"ann": None},
         online=lambda: {"ann"},
         config=SimpleNamespace(quorum=lambda count, begun: count),
-        exchange=lambda messages, timeout: {"ann": replies.pop(0)},
+        exchange=lambda messages, timeout: {"ann": wire.result(replies.pop(0), Described)},
     )
     schema = survey.survey(Experiment(Settings(), tmp_path), sites).schema
     (message,) = log.messages

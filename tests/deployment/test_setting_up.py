@@ -18,7 +18,7 @@ from fedunlearn.cli import app
 from fedunlearn.deployment import authority, bundle, keys
 from fedunlearn.deployment.config import ServerConfig
 from fedunlearn.deployment.folder import Deployment
-from fedunlearn.processes import free_port
+from fedunlearn.system.processes import free_port
 
 INIT = ("init", "--out", "fed", "--host", "fl.example.org", "--site", "a", "--site", "b")
 

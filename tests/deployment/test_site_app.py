@@ -2,22 +2,27 @@
 
 import pytest
 import torch
-from flwr.app import Context, RecordDict
+from flwr.app import Context, Message, RecordDict
 
-from clients.site_app import app
-from fedunlearn import wire
+from fedunlearn.clients.site_app import app
+from fedunlearn.core.messages import Assignment, Train, Trained
+from fedunlearn.core.omitted import NOTHING
 from fedunlearn.deployment import model_code
-from fedunlearn.fedup.messages import Centroids, Released
-from fedunlearn.ledger.rounds import RoundLog
-from fedunlearn.messages import Train, Trained
+from fedunlearn.flower import wire
+from fedunlearn.methods.fedup.messages import Centroids, Released
 from fedunlearn.settings.loading import Experiment
-from strategies import calls
-from strategies.grid import allow_messages
+from fedunlearn.storage.rounds import RoundLog
+from tests.nodes import allow_messages
+
+
+def instruction(run, task):
+    (content,) = wire.instructions(run.folder.config, [Assignment("0", task, NOTHING)])
+    return Message(content, 1, task.message_type)
 
 
 @pytest.fixture
 def ask(run, deal, tmp_path):
-    """Gives a site one task, under a brief with some text replaced."""
+    """Gives a site one task, under a config with some text replaced."""
     allow_messages()
     deal("ann")
 
@@ -25,8 +30,8 @@ def ask(run, deal, tmp_path):
         node = {"client-id": "ann", "data": str(tmp_path / "data" / "ann.npz"), "state": str(tmp_path / state)}
         node |= {"runs": "mlp", "code": str(tmp_path), "privacy-budget": 16.0, "privacy-delta": 1e-5}
         node |= {"privacy-epsilon": limits.get("epsilon", 8.0)}
-        (message,) = calls.instructions(run.folder, {"0": task})
-        message.content["brief"] = wire.text_record(wire.text(message.content, "brief").replace(*swap))
+        message = instruction(run, task)
+        message.content["config"] = wire.text_record(wire.text(message.content, "config").replace(*swap))
         return app(message, Context(0, 1, node, RecordDict(), {}))
 
     return ask
@@ -44,12 +49,12 @@ def test_the_server_cannot_repeat_a_sites_noise_or_weaken_it(ask, weights):
 
 
 def test_a_new_run_does_not_bring_a_new_budget(ask, weights, run):
-    runs = (("", ""), (run.folder.brief.run, "another"))
+    runs = (("", ""), (run.folder.config.run, "another"))
     first, second = (wire.decode(ask(Centroids(weights=weights), swap=swap).content, Released) for swap in runs)
     assert second.spent > first.spent
 
 
-@pytest.mark.parametrize("setting", ['"name":"mlp"', '"teacher-models":""', '"loss":""', '"train":""'])
+@pytest.mark.parametrize("setting", ['"name":"mlp"', '"teacher-models":[]', '"loss":null', '"train":null'])
 def test_a_site_runs_no_code_that_its_bundle_does_not_list(ask, weights, tmp_path, setting):
     (tmp_path / "unlisted.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
     swap = setting, f'{setting.partition(":")[0]}:"unlisted:make"'
@@ -67,13 +72,11 @@ def test_pretrained_weights_in_a_folder_reach_a_site_in_its_bundle(train, tmp_pa
     (rows := tmp_path / "rows.csv").write_text("text,label\n" + "a bad film,0\na good film,1\n" * 20)
     run = train(model__name=f"hf:{weights}", data__source=rows, data__text="text", data__partition="iid", rounds=1)
     model_code.gather(tmp_path / "code", Experiment(run.folder.settings, tmp_path), [])
-    (message,) = calls.instructions(
-        run.folder, {"0": Train(round=1, weights=RoundLog(run.folder).checkpoint(0).weights)}
-    )
+    message = instruction(run, Train(round=1, weights=RoundLog(run.folder).checkpoint(0).weights))
 
     # The site is on another machine, where the server's folder does not exist.
-    brief = wire.text(message.content, "brief").replace(str(weights), "/on/the/server")
-    message.content["brief"] = wire.text_record(brief)
+    config = wire.text(message.content, "config").replace(str(weights), "/on/the/server")
+    message.content["config"] = wire.text_record(config)
     node = {"client-id": "0", "data": str(rows), "state": str(tmp_path / "state"), "code": str(tmp_path / "code")}
     reply = app(message, Context(0, 1, node | {"runs": "hf:/on/the/server"}, RecordDict(), {}))
     assert not reply.has_error(), reply.error.reason

@@ -44,4 +44,4 @@ def test_a_pretrained_encoder_learns_news_topics_from_few_rows_and_logs_only_its
     (tmp_path / "news.csv").write_text("".join(lines[::38]))
     example("text")["main"](tmp_path / "news.csv", tmp_path)
     assert [row["prediction"] for row in predictions(tmp_path)] == ["2", "3"]  # sport, business
-    assert fedunlearn.Run(tmp_path / "run").folder.brief.layout.size == 4 * (384 + 1)
+    assert fedunlearn.Run(tmp_path / "run").folder.config.layout.size == 4 * (384 + 1)

@@ -1,6 +1,7 @@
 """Every optimiser step that is written out in this repository, against `torch.optim`."""
 
 import copy
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,13 +12,15 @@ import torch.nn.functional as F
 from torch import nn
 
 from fedunlearn import LMCleaner
-from fedunlearn.data.schema import Schema
-from fedunlearn.lmcleaner.server_rows import ServerRows
-from fedunlearn.models.building import BUILT_IN, build
-from fedunlearn.optimizers import optimizer
-from fedunlearn.purge.learner import Learner
-from fedunlearn.rules import OPTIMISERS
-from fedunlearn.settings.definition import Local, Server, Settings
+from fedunlearn.core.optimizer_settings import Local, Server
+from fedunlearn.core.optimizers import optimizer
+from fedunlearn.core.schema import Schema
+from fedunlearn.methods.aggregators import OPTIMISERS
+from fedunlearn.methods.lmcleaner.server_rows import ServerRows
+from fedunlearn.methods.purge.learner import Learner
+from fedunlearn.methods.purge.settings import PurgeSettings
+from fedunlearn.models.building import BUILT_IN, build, build_to_train
+from fedunlearn.settings.definition import Settings
 
 KINDS = {
     "sgd": (torch.optim.SGD, {"optimizer": "sgd"}),
@@ -164,8 +167,10 @@ def test_the_step_librarys_replay_of_each_model_is_torchs_own_training(name, lay
 
 @pytest.mark.parametrize(("name", "layout"), MODELS)
 def test_a_purge_learner_of_each_model_moves_as_torchs_adam(name, layout):
-    brief = SimpleNamespace(settings=Settings(), data=schema(layout), home=Path())
-    learner = Learner(brief, name, "teacher", 0, lr=0.01)
+    config = SimpleNamespace(settings=Settings(), data=schema(layout), home=Path())
+    learner = Learner(
+        partial(build_to_train, config, name), config.data.shape, PurgeSettings(**{"teacher-lr": 0.01}), 0, "teacher", 0
+    )
     ours = list(learner.model.parameters())
     theirs, seen = [p.detach().clone() for p in ours], [[] for _ in ours]
     for parameter, gradients in zip(ours, seen, strict=True):
@@ -206,4 +211,4 @@ def test_the_response_from_server_rows_is_torchs_sgd_on_a_quadratic(momentum, mo
     stock = torch.optim.SGD([theirs], lr=local.lr, momentum=momentum, weight_decay=0.1)
     for _ in range(6):
         step(stock, [hessian @ theirs])
-    torch.testing.assert_close(v + ServerRows(log, {"a"}, None, None, None, local).during(range(1))(1)(v), theirs)
+    torch.testing.assert_close(v + ServerRows(log, {"a"}, None, None, None, local, None).during(range(1))(1)(v), theirs)

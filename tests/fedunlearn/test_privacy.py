@@ -9,7 +9,7 @@ from scipy.integrate import quad
 from scipy.stats import norm
 
 from fedunlearn.errors import Refused
-from fedunlearn.privacy import noise_multiplier, total_epsilon
+from fedunlearn.methods.privacy import noise_multiplier, total_epsilon
 
 
 def true_delta(epsilon, multipliers):

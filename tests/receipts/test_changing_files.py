@@ -5,8 +5,8 @@ import pytest
 import fedunlearn
 from fedunlearn.data.sources import open_source
 from fedunlearn.errors import FedUnlearnError, Refused
-from fedunlearn.ledger.ask import Ask
-from fedunlearn.ledger.rounds import RoundLog
+from fedunlearn.storage.forget_request import ForgetRequest
+from fedunlearn.storage.rounds import RoundLog
 from tests.hospitals import PURGE, Hospitals, patients, renamed_wards, respelt_ids, rows_in, shuffled
 
 LAYOUTS = {
@@ -128,7 +128,7 @@ def test_a_teacher_that_lost_rows_is_not_retrained_without_them(tmp_path):
 
 def test_rows_that_go_once_a_request_is_accepted_fail_it_and_change_nothing(files):
     run = files.train()
-    request, before = run.submit(Ask(clients=["e"], method="retrain")), run.model_sha256
+    request, before = run.submit(ForgetRequest(clients=["e"], method="retrain")), run.model_sha256
     files.write(b=files.rows["b"][:25])
     assert "no longer in its file" in run.wait(request.id).error and run.model_sha256 == before
 
@@ -169,7 +169,7 @@ def test_rows_that_were_held_out_or_already_deleted_block_no_request(project):
 
 def test_a_test_row_of_a_split_source_blocks_no_request(run):
     source = open_source(run.folder.settings)
-    own, test = source.holding("1", run.folder.brief.data).train.ids[0], source.test(run.folder.brief.data).ids[0]
+    own, test = source.client_data("1", run.folder.config.data).train.ids[0], source.test(run.folder.config.data).ids[0]
     assert run.forget("1", samples=[own, test]).state == "done"
 
 

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from fedunlearn import compute
 from fedunlearn.cli.receipt import show
+from fedunlearn.system import compute
 from tests.hospitals import PURGE, Hospitals
 
 

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import fedunlearn
-from fedunlearn.ledger.ask import Ask
+from fedunlearn.storage.forget_request import ForgetRequest
 from tests.hospitals import PURGE, Hospitals, patients
 
 MISTAKES = {
@@ -49,7 +49,7 @@ def test_training_on_without_the_data_is_refused_and_the_log_alone_can_still_be_
 def test_clients_that_fail_are_not_taken_for_offline(project, tampered):
     run = fedunlearn.Run(project.train().path, tampered(lambda message, context, call_next: 1 / 0))
     before = run.model_sha256
-    assert "too few clients answered" in run.wait(run.submit(Ask(clients=["e"])).id).error
+    assert "too few clients answered" in run.wait(run.submit(ForgetRequest(clients=["e"])).id).error
     assert run.model_sha256 == before
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import fedunlearn
-from fedunlearn.ledger.ask import Ask
-from fedunlearn.ledger.rounds import RoundLog
+from fedunlearn.storage.forget_request import ForgetRequest
+from fedunlearn.storage.rounds import RoundLog
 from tests.hospitals import Hospitals, patients
 
 HOLDS = {
@@ -29,7 +29,7 @@ def run(project):
 @pytest.mark.parametrize("method", ["lmcleaner", "retrain"])
 def test_a_hold_that_waited_behind_another_request_can_be_undone(project, run, hold, method):
     alone = project.train().forget("e", method=method)
-    first, held = run.submit(Ask(clients=["e"], method=method)), run.submit(Ask(**hold, hold=True))
+    first, held = run.submit(ForgetRequest(clients=["e"], method=method)), run.submit(ForgetRequest(**hold, hold=True))
     assert run.wait(held.id).model_after != run.wait(first.id).model_after
     restored = run.restore(held.id)
     assert RoundLog(run.folder).cohort(5)["d"].rows == RoundLog(project.train().folder).cohort(5)["d"].rows
@@ -37,7 +37,7 @@ def test_a_hold_that_waited_behind_another_request_can_be_undone(project, run, h
 
 
 def test_a_hold_that_fails_bars_nobody(project, run):
-    held, rows = run.submit(Ask(clients=["e"], method="retrain", hold=True)), project.rows["c"]
+    held, rows = run.submit(ForgetRequest(clients=["e"], method="retrain", hold=True)), project.rows["c"]
     project.write(c=None)
     assert run.wait(held.id).state == "failed" and set(run.status().clients.values()) == {"active"}
     project.write(c=rows)
@@ -113,10 +113,10 @@ def test_what_is_erased_for_good_cannot_be_put_on_hold(run):
 
 
 def test_rows_may_be_asked_for_while_their_client_s_erasure_waits(run):
-    client, rows = run.submit(Ask(clients=["e"])), run.submit(Ask(clients=["e"], samples=["1"]))
+    client, rows = run.submit(ForgetRequest(clients=["e"])), run.submit(ForgetRequest(clients=["e"], samples=["1"]))
     assert run.wait(rows.id).details["covered_by"] == [client.id]
 
 
 def test_a_receipt_says_when_its_model_also_lacks_what_a_waiting_request_names(run):
-    first, second = run.submit(Ask(clients=["e"], method="retrain")), run.submit(Ask(clients=["d"]))
+    first, second = run.submit(ForgetRequest(clients=["e"], method="retrain")), run.submit(ForgetRequest(clients=["d"]))
     assert second.id in " ".join(run.wait(first.id).qualifications)

@@ -7,7 +7,7 @@ import pytest
 
 import fedunlearn
 from fedunlearn.data.sources import open_source
-from fedunlearn.ledger.ask import Ask
+from fedunlearn.storage.forget_request import ForgetRequest
 from tests.hospitals import PURGE, Hospitals, files_with, patients
 
 MARKER = "a-rare-diagnosis"
@@ -33,12 +33,12 @@ def export_all(run, project):
 def test_an_exact_erasure_takes_the_leaver_s_label_and_scaling_with_it(tmp_path, way, pooled):
     project = with_leaver(tmp_path, pooled=pooled, **WAYS[way][0])
     run, never = project.train(), project.twin(c=None).train()
-    assert MARKER in run.status().classes and run.folder.brief.data.columns != never.folder.brief.data.columns
+    assert MARKER in run.status().classes and run.folder.config.data.columns != never.folder.config.data.columns
     receipt = run.forget("c", method=WAYS[way][1])
     assert (receipt.guarantee, receipt.qualifications) == ("exact", ())
     assert receipt.model_after == project.excluding("c").model_sha256
     assert way != "retrain" or receipt.model_after == never.model_sha256  # a purge run's roster sets its groups
-    assert run.folder.brief.data == never.folder.brief.data and run.verify().ok
+    assert run.folder.config.data == never.folder.config.data and run.verify().ok
     assert files_with(MARKER, run.path) == files_with(MARKER, export_all(run, project)) == []
 
 
@@ -99,7 +99,7 @@ def test_a_split_source_loses_the_erased_rows_part_in_the_schema(tmp_path):
     project.write(c=patients("c", 1, (MARKER,)))
     run = project.train(data__test_share=0)
     source = open_source(run.folder.settings)
-    owner = next(client for client in "01" if "c-p0" in source.holding(client, run.folder.brief.data).train.ids)
+    owner = next(client for client in "01" if "c-p0" in source.client_data(client, run.folder.config.data).train.ids)
     receipt = run.forget(owner, samples=["c-p0"], method="retrain")
     assert receipt.model_after == project.excluding(rows={owner: ["c-p0"]}, data__test_share=0).model_sha256
     assert files_with(MARKER, run.path) == []
@@ -118,7 +118,7 @@ def test_undoing_a_hold_brings_the_schema_back_and_a_suppression_follows_its_cla
 def test_an_erasure_in_the_middle_of_training_changes_the_schema_for_the_rest(tmp_path, tampered):
     def ask_in_round_three(message, context, call_next):
         if '"round":3' in message.content["fields"]["json"]:
-            fedunlearn.Run(project.home / "live").submit(Ask(clients=["c"], method="retrain"))
+            fedunlearn.Run(project.home / "live").submit(ForgetRequest(clients=["c"], method="retrain"))
         return call_next(message, context)
 
     project = with_leaver(tmp_path, data__test="transfer.csv")
@@ -136,7 +136,7 @@ def test_what_a_client_s_error_quotes_is_shown_and_never_stored(tmp_path, tamper
 
     project = Hospitals(tmp_path / "project", **settings)
     run = fedunlearn.Run(project.train().path, tampered(quote))
-    request = run.submit(Ask(clients=["e"], method="retrain"))
+    request = run.submit(ForgetRequest(clients=["e"], method="retrain"))
     if fault == "a cell":
         project.write(b=[*project.rows["b"], *patients("typo", 1, (MARKER,))])
     assert 'client "b"' in run.wait(request.id).error and MARKER in caplog.text

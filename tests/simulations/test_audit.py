@@ -5,13 +5,13 @@ import pytest
 import torch
 
 import fedunlearn
-from fedunlearn.ledger.request import Target
-from simulations.demo import EXPERIMENT
-from simulations.engines.local import local_grid
-from simulations.studies.material import Material
-from simulations.studies.panel import Panel
-from simulations.studies.references import Retrainer
-from strategies.loop import Loop
+from fedunlearn.simulations.audit.reference_models import ReferenceModels
+from fedunlearn.simulations.audit.retraining import Retrainer
+from fedunlearn.simulations.audit.splits import EvalSplits
+from fedunlearn.simulations.backends.local import LocalBackend
+from fedunlearn.simulations.demo import EXPERIMENT
+from fedunlearn.storage.request import Target
+from fedunlearn.strategies.loop import Loop
 
 TARGETS = [Target(clients=["3"])]
 
@@ -23,11 +23,11 @@ def poisoned(tmp_path_factory):
 
 def test_an_unchanged_and_a_wrecked_model_are_flagged_and_a_second_retrain_passes(poisoned):
     retrainer = Retrainer(poisoned.folder)
-    panel = Panel(retrainer, Material(poisoned.folder, TARGETS), poisoned.model())
+    references = ReferenceModels(retrainer, EvalSplits(poisoned.folder, TARGETS), poisoned.model())
     wrecked = poisoned.model()
     torch.nn.init.zeros_(wrecked[1].weight)
     unchanged, broken, second = (
-        panel.judge("", model) for model in (poisoned.model(), wrecked, retrainer.train(TARGETS, order_seed=99))
+        references.judge("", model) for model in (poisoned.model(), wrecked, retrainer.train(TARGETS, order_seed=99))
     )
     assert unchanged.findings["lesson"].verdict == unchanged.verdict == "outside the noise"
     assert broken.findings["test_accuracy"].verdict == broken.verdict == "outside the noise"
@@ -79,7 +79,7 @@ def test_a_running_server_has_its_sites_score_the_served_model(train, client_fil
     run.forget("a", replay=0)
     as_deployed(run)
     assert run.audit().accuracy is None
-    with ThreadPoolExecutor() as pool, run.folder.hold(), local_grid(run.folder) as grid:
-        found, loop = pool.submit(run.audit), Loop(run.folder, grid)
+    with ThreadPoolExecutor() as pool, run.folder.locked(), LocalBackend(run.folder) as backend:
+        found, loop = pool.submit(run.audit), Loop(run.folder, backend)
         wait_for(lambda: loop.serve() or found.done())
     assert found.result().accuracy > 0.8

@@ -8,9 +8,9 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 import fedunlearn
-from fedunlearn.ledger.ask import Ask
-from simulations.demo import EXPERIMENT
-from simulations.studies.contest import Ground
+from fedunlearn.simulations.demo import EXPERIMENT
+from fedunlearn.simulations.studies.seed_comparison import TrainedRun
+from fedunlearn.storage.forget_request import ForgetRequest
 
 ROOT = Path(__file__).parents[2]
 RIVALS = ["none", "fine-tune", "federaser", "not", "pga", "fedosd", "fedquit"]
@@ -39,7 +39,7 @@ def test_every_method_runs_and_each_rival_weakens_the_backdoor(tmp_path):
 
 def test_a_rival_promises_nothing_and_leaves_the_erasure_owed(run, train):
     with pytest.raises(fedunlearn.Refused, match="for comparisons"):
-        run.admission.submit(Ask(clients=["1"], method="not"), asked_by="client:1")
+        run.admission.submit(ForgetRequest(clients=["1"], method="not"), asked_by="client:1")
     assert run.forget("1", method="not").guarantee == "none" and run.status().clients["1"] == "barred"
     assert run.forget("1", method="retrain").model_after == train(exclude="1").model_sha256
 
@@ -55,7 +55,7 @@ def test_seeds_on_ray_equal_seeds_in_turn_with_a_method_from_outside(cli, tmp_pa
 
 
 def test_an_interrupted_comparison_goes_on_where_it_stopped(tmp_path, monkeypatch):
-    tried, trial = [], Ground.trial
+    tried, trial = [], TrainedRun.trial
 
     def stop_once(self, method):
         tried.append(method)
@@ -63,7 +63,7 @@ def test_an_interrupted_comparison_goes_on_where_it_stopped(tmp_path, monkeypatc
             raise KeyboardInterrupt
         return trial(self, method)
 
-    monkeypatch.setattr(Ground, "trial", stop_once)
+    monkeypatch.setattr(TrainedRun, "trial", stop_once)
     options = {"out": tmp_path, "methods": ["none", "not"], "seeds": 1}
     with pytest.raises(KeyboardInterrupt):
         fedunlearn.compare(**options, settings=TINY)

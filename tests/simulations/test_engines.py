@@ -1,29 +1,34 @@
 import json
+import multiprocessing
 import os
 import re
 import shutil
-import socket
 import subprocess
 import sys
 import threading
 import tomllib
+from concurrent.futures import wait
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from flwr.app import Context, RecordDict
 
 import fedunlearn
-from fedunlearn import compute, limits
-from fedunlearn.data.omitted import NOTHING
-from fedunlearn.ledger.rounds import RoundLog
-from fedunlearn.settings.definition import Settings, flatten
-from fedunlearn.settings.loading import load
-from simulations.demo import EXPERIMENT
-from simulations.engines.local import local_grid
-from simulations.holdings import Holdings
-from strategies.averaging import Averaging
+import tests.models
+from fedunlearn.core.omitted import NOTHING
+from fedunlearn.methods.purge.learner import Learner
+from fedunlearn.settings.definition import Settings, dotted
+from fedunlearn.settings.loading import load, parse
+from fedunlearn.simulations import flower_config
+from fedunlearn.simulations.backends import pool
+from fedunlearn.simulations.backends.pool import WorkerPool
+from fedunlearn.simulations.backends.worker import Worker
+from fedunlearn.simulations.data_cache import DataCache
+from fedunlearn.simulations.demo import EXPERIMENT
+from fedunlearn.storage.rounds import RoundLog
+from fedunlearn.system import compute, resources
 
 ROOT = Path(__file__).parents[2]
 
@@ -43,31 +48,64 @@ def test_ray_gives_the_same_bytes_for_training_and_for_erasure(train, cli, small
     )
 
 
-def test_forked_workers_share_the_work_and_give_the_same_bytes(train, forking):
+@pytest.mark.parametrize("threads", [0, 1], ids=["forked", "beside another thread"])
+def test_a_pool_shares_the_work_and_gives_the_same_bytes(train, pooling, monkeypatch, threads, wait_for):
+    monkeypatch.setattr(pool, "is_only_thread", lambda: not threads)
+    ready = WorkerPool.ready.fget
+    monkeypatch.setattr(WorkerPool, "ready", property(lambda self: wait_for(lambda: ready(self))))
     settings = {"model__name": "tests.models:Awkward", "local__train": "tests.models:say_where"}
-    forked, alone = train(**settings), train(**settings, workers=1)
-    processes = [{share.loss for share in RoundLog(run.folder).cohort(8).values()} for run in (forked, alone)]
+    pooled, alone = train(**settings), train(**settings, workers=1)
+    logs = RoundLog(pooled.folder), RoundLog(alone.folder)
+    processes = [{stats.loss for n in range(1, 9) for stats in log.cohort(n).values()} for log in logs]
     assert len(processes[0] - processes[1]) == 2 and processes[1] == {os.getpid() % 10**6}
-    assert forked.forget("1", method="retrain").model_after == alone.forget("1", method="retrain").model_after
+    assert pooled.forget("1", method="retrain").model_after == alone.forget("1", method="retrain").model_after
+    assert not multiprocessing.active_children()
 
 
-def test_a_connection_that_was_open_at_the_fork_can_still_be_closed(run, forking):
-    ours, theirs = socket.socketpair()
-    with local_grid(run.folder) as grid, theirs:
-        Averaging(run.folder).run_round(grid, 9, RoundLog(run.folder).checkpoint(8))
-        ours.close()
-        theirs.settimeout(30)
-        assert theirs.recv(1) == b""
+def test_a_process_with_another_thread_is_not_forked(run, pooling):
+    stop = threading.Event()
+    (thread := threading.Thread(target=stop.wait)).start()
+    try:
+        with closing(WorkerPool(Worker(), 2, run.folder.config)) as started:
+            assert not started.forked
+    finally:
+        stop.set()
+        thread.join()
+
+
+def test_code_that_a_new_interpreter_cannot_import_stays_in_this_process(train, pooling, monkeypatch):
+    monkeypatch.setattr(pool, "is_only_thread", lambda: False)
+    ready = WorkerPool.ready.fget
+    monkeypatch.setattr(WorkerPool, "ready", property(lambda self: wait(self._started) and ready(self)))
+    monkeypatch.setitem(sys.modules, "in_a_notebook", tests.models)
+    assert (
+        train(model__name="in_a_notebook:tiny").model_sha256
+        == train(model__name="tests.models:tiny", workers=1).model_sha256
+    )
+
+
+def test_teachers_and_students_run_in_other_processes_and_give_the_same_bytes(train, pooling, monkeypatch, tmp_path):
+    def fit(learner, *arguments):
+        (tmp_path / f"{learner._role} {os.getpid()}").touch()
+        real(learner, *arguments)
+
+    real, settings = Learner.fit, {"strategy": "purge", "purge__teacher_epochs": 9, "purge__student_epochs": 9}
+    alone = train(**settings, workers=1)
+    monkeypatch.setattr(pool, "is_only_thread", lambda: True)  # only a fork has the patch
+    monkeypatch.setattr(Learner, "fit", fit)
+    assert train(**settings).model_sha256 == alone.model_sha256
+    for role in ("teacher", "student"):
+        assert len({path.name for path in tmp_path.glob(f"{role} *")} - {f"{role} {os.getpid()}"}) == 2
 
 
 def test_a_worker_lets_go_of_rows_past_its_share_of_memory(run, monkeypatch):
     def held(client):
-        return holdings(run.folder.brief, Context(0, 0, {"client-id": client, "state": ""}, RecordDict(), {}), NOTHING)
+        return holdings.get(run.folder.config, client, Path(), NOTHING)
 
-    holdings = Holdings()
+    holdings = DataCache()
     first = held("0")
     assert held("1") is not None and held("0") is first
-    monkeypatch.setattr(limits, "memory", lambda: 1000)
+    monkeypatch.setattr(resources, "memory", lambda: 1000)
     assert held("2") is not None and held("0") is not first and held("0").train.x.equal(first.train.x)
 
 
@@ -99,7 +137,8 @@ def test_a_client_that_hangs_dies_or_gives_nan_costs_only_its_own_reply(troubled
         run = fedunlearn.train(out=tmp_path / "run", settings=troubled | {"workers": 1, "exclude": "dies"})
         return assert_went_on(run, tmp_path, "hangs", "nan")
     if engine == "forks":
-        request.getfixturevalue("forking")
+        request.getfixturevalue("pooling")
+        request.getfixturevalue("monkeypatch").setattr(pool, "is_only_thread", lambda: True)
         run = fedunlearn.train(out=tmp_path / "run", settings=troubled)
     else:
         flags = [f"--set={key}={value}" for key, value in troubled.items()]
@@ -109,9 +148,10 @@ def test_a_client_that_hangs_dies_or_gives_nan_costs_only_its_own_reply(troubled
 
 
 def test_flowers_run_config_declares_every_setting_with_the_demos_value():
-    declared = flatten(tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["flwr"]["app"]["config"])
-    demo = load(EXPERIMENT, {}, None, ROOT).settings.dotted()
-    assert {key: declared.get(key) for key in Settings().dotted()} == demo
+    text = (ROOT / "pyproject.toml").read_text()
+    assert flower_config.updated(text) == text, "run `make settings`"
+    declared = dotted(tomllib.loads(text)["tool"]["flwr"]["app"]["config"])
+    assert parse({key: declared[key] for key in Settings().dotted()}) == load(EXPERIMENT, {}, None, ROOT).settings
 
 
 @pytest.fixture
@@ -119,11 +159,11 @@ def flwr_run(tmp_path):
     """A real `flwr run .` in a copy of the project."""
     project = tmp_path / "project"
     for name in ("fedunlearn", "strategies", "clients", "simulations"):
-        shutil.copytree(ROOT / name, project / name, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(ROOT / name, project / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
     shutil.copy(ROOT / "pyproject.toml", project)
 
     def flwr_run(*arguments):
-        command = [sys.executable, "-m", "simulations.quiet_flwr", "run", ".", "--stream", *arguments]
+        command = [sys.executable, "-m", "fedunlearn.simulations.quiet_flwr", "run", ".", "--stream", *arguments]
         done = subprocess.run(command, cwd=project, capture_output=True, text=True)
         assert done.stdout.endswith("finished:completed\n"), done.stdout + done.stderr
         return done.stdout, fedunlearn.Run(re.search(r"(?:are|is) in (/\S+)", done.stdout)[1])

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 import fedunlearn
-from fedunlearn import quiet
-from fedunlearn.ledger.folder import is_run
-from fedunlearn.ledger.rounds import RoundLog
-from fedunlearn.processes import free_port
+from fedunlearn.storage.folder import is_run
+from fedunlearn.storage.rounds import RoundLog
+from fedunlearn.system import quiet
+from fedunlearn.system.processes import free_port
 
 NODES = """
 import sys
@@ -48,7 +48,7 @@ def test_a_run_on_two_nodes_loses_one_and_ends_with_the_same_bytes(
     log = RoundLog(fedunlearn.Run(out).folder)
 
     def workers(number):
-        return {share.loss for share in log.cohort(number).values()}
+        return {stats.loss for stats in log.cohort(number).values()}
 
     wait_for(lambda: process.poll() is not None or (log.rounds and len(workers(log.rounds)) == 3))
     os.kill(second, signal.SIGKILL)

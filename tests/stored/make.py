@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import get_args
 
 import fedunlearn
-from fedunlearn.ledger.manifest import FORMAT
 from fedunlearn.settings.definition import Settings
+from fedunlearn.storage.manifest import FORMAT
 
 SETTINGS = {"rounds": 5, "data.clients": 5, "data.limit": 300, "model.name": "tests.models:tiny"}
 PURGE = {"purge.students": 2, "purge.teacher-epochs": 2, "purge.student-epochs": 2, "purge.teacher-slices": 1}

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 import fedunlearn
-from fedunlearn.ledger import receipts
-from fedunlearn.ledger.folder import RunFolder
-from fedunlearn.ledger.manifest import FORMAT
-from fedunlearn.ledger.rounds import RoundLog
 from fedunlearn.settings.definition import Settings
+from fedunlearn.storage import receipts
+from fedunlearn.storage.folder import RunFolder
+from fedunlearn.storage.manifest import FORMAT
+from fedunlearn.storage.rounds import RoundLog
 from tests.hospitals import files_with
 
 HERE = Path(__file__).parent
@@ -36,7 +36,7 @@ def test_it_opens_verifies_forgets_and_trains_on(archive, tmp_path):
     assert receipt.model_after != receipt.model_before and receipt.previous == before.head
     settings = run.folder.settings
     if settings.strategy != "purge":
-        for request in run.folder.standing().in_force:
+        for request in run.folder.exclusions().in_force:
             if request.guarantee == "suppressed":
                 run.restore(request.id)
         run.forget("2", method="retrain")

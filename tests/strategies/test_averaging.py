@@ -1,20 +1,22 @@
 import math
+import pickle
 
-import numpy as np
 import pytest
 import torch
-from flwr.app import Array, ArrayRecord, Message
+from flwr.app import ArrayRecord, Message
 from flwr.serverapp.strategy import Strategy
 from hypothesis import given
 from hypothesis import strategies as st
 
 import fedunlearn
-from fedunlearn import wire
-from fedunlearn.ledger.rounds import RoundLog
-from fedunlearn.messages import Trained
-from simulations.engines.local import local_grid
-from strategies.averaging import Averaging
-from strategies.sampling import pick
+from fedunlearn.core.messages import Trained
+from fedunlearn.core.state_dicts import sha256
+from fedunlearn.flower import wire
+from fedunlearn.storage.folder import RunFolder
+from fedunlearn.storage.rounds import RoundLog
+from fedunlearn.strategies.averaging import Averaging
+from fedunlearn.strategies.sampling import pick
+from tests.nodes import Clients
 
 
 def test_a_round_is_the_mean_of_the_clients_weights_by_rows(train, tampered):
@@ -40,19 +42,19 @@ def test_each_optimiser_learns(train, local):
     assert train(local__epochs=3, **{f"local__{key}": value for key, value in local.items()}).status().accuracy > 0.75
 
 
-def test_flowers_own_start_drives_the_strategy_to_the_same_model(run):
-    strategy = Averaging(run.folder)
+def test_flowers_own_start_drives_the_strategy_to_the_same_model(run, tmp_path):
+    folder = RunFolder.create(tmp_path / "flower", run.folder.manifest)
+    strategy = Averaging(folder)
     assert isinstance(strategy, Strategy)
-    with local_grid(run.folder) as grid, fedunlearn.compute.reproducible(run.folder.settings):
-        result = strategy.start(grid, ArrayRecord({"weights": Array(strategy.log.checkpoint(0).weights)}), 8)
-    assert np.array_equal(result.arrays["weights"].numpy(), strategy.log.checkpoint(8).weights)
+    with folder.locked():
+        result = strategy.start(Clients(folder), ArrayRecord(), 8)
+    assert sha256(result.arrays.to_torch_state_dict()) == fedunlearn.Run(folder.path).model_sha256 == run.model_sha256
 
 
-def test_the_same_settings_give_the_same_bytes_whatever_the_order_of_replies(train, monkeypatch):
+def test_the_same_settings_give_the_same_bytes_whatever_the_order_of_replies(train, tampered):
     settings = {"model__name": "tests.models:Awkward", "fraction": 0.6, "rounds": 4}
     first = train(**settings).model_sha256
-    aggregate = Averaging.aggregate_train
-    monkeypatch.setattr(Averaging, "aggregate_train", lambda self, t, replies: aggregate(self, t, replies[::-1]))
+    settings["engine"] = tampered(lambda message, context, call_next: call_next(message, context))
     torch.manual_seed(123)
     assert train(**settings).model_sha256 == first != train(**settings, seed=1).model_sha256
 
@@ -83,7 +85,7 @@ def test_empty_clients_and_lone_rows_do_not_stop_a_batchnorm_run(train, caplog):
     status, cohort = run.status(), RoundLog(run.folder).cohort(1)
     assert status.empty_clients and status.empty_clients[0] in caplog.text and not status.dropped_replies
     assert set(cohort) == set(status.clients) - set(status.empty_clients)
-    assert min(share.rows for share in cohort.values()) == 1
+    assert min(stats.rows for stats in cohort.values()) == 1
 
 
 FAULTS = {
@@ -145,3 +147,9 @@ def test_sampling_gives_every_client_its_share():
     roster = tuple(map(str, range(20)))
     picks = [client for number in range(2000) for client in pick(roster, 0.25, 0, number)]
     assert all(430 < picks.count(client) < 570 for client in roster)
+
+
+def test_the_log_can_be_read_in_another_process(run):
+    log = RoundLog(run.folder)
+    copied, spec = pickle.loads(pickle.dumps(log)), log.layout.weights[0]
+    assert copied.rounds == 8 and copied.updates(3).of(1, spec).equal(log.updates(3).of(1, spec))

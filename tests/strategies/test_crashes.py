@@ -7,12 +7,12 @@ import signal
 import pytest
 
 import fedunlearn
-from fedunlearn.ledger import disk, receipts
-from fedunlearn.ledger.ask import Ask
-from fedunlearn.ledger.folder import is_run
-from fedunlearn.ledger.requests import Requests
-from fedunlearn.ledger.store import Store
-from strategies import pipeline
+from fedunlearn.storage import disk, receipts
+from fedunlearn.storage.folder import is_run
+from fedunlearn.storage.forget_request import ForgetRequest
+from fedunlearn.storage.requests import Requests
+from fedunlearn.storage.store import Store
+from fedunlearn.strategies import pipeline
 
 # Where to die: a function, and after which of its calls.
 STEPS = {
@@ -46,7 +46,7 @@ def die_at(step, path, request_id):
 def test_a_kill_at_any_step_of_an_erasure_ends_in_the_same_one_receipt(run, tmp_path, step):
     expected = fedunlearn.Run(shutil.copytree(run.path, tmp_path / "unbroken")).forget("1")
     old = {artefact.file for artefact in run.folder.store.all() if artefact.key != "0"}
-    request = run.submit(Ask(clients=["1"]))
+    request = run.submit(ForgetRequest(clients=["1"]))
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["simulations.run", "sklearn.datasets", "pytest"])
     process = context.Process(target=die_at, args=(step, run.path, request.id))

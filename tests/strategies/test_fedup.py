@@ -7,21 +7,21 @@ from flwr.app import Message
 from safetensors.torch import load_file
 
 import fedunlearn
-from clients import centroids
-from clients.site import Site
-from fedunlearn import wire
-from fedunlearn.audit.metrics import accuracy
-from fedunlearn.data.omitted import Omitted
+from fedunlearn.clients import fedup
+from fedunlearn.clients.site import Site
+from fedunlearn.core.inference import accuracy
+from fedunlearn.core.omitted import Omitted
+from fedunlearn.core.state_dicts import sha256
 from fedunlearn.data.sources import open_source
-from fedunlearn.fedup.messages import Centroids, Released
-from fedunlearn.ledger.rounds import RoundLog
-from fedunlearn.models.state import sha256
-from simulations.demo import EXPERIMENT
-from simulations.scenarios import scenario
+from fedunlearn.flower import wire
+from fedunlearn.methods.fedup.messages import Centroids, Released
+from fedunlearn.simulations.demo import EXPERIMENT
+from fedunlearn.simulations.scenarios import scenario
+from fedunlearn.storage.rounds import RoundLog
 
 
 def held_out(run):
-    return open_source(run.folder.settings).test(run.folder.brief.data)
+    return open_source(run.folder.settings).test(run.folder.config.data)
 
 
 def predicted(run):
@@ -29,7 +29,7 @@ def predicted(run):
 
 
 def some_rows(run, client):
-    return open_source(run.folder.settings).holding(client, run.folder.brief.data).train.ids[:10]
+    return open_source(run.folder.settings).client_data(client, run.folder.config.data).train.ids[:10]
 
 
 def stored(run, kind):
@@ -38,12 +38,15 @@ def stored(run, kind):
 
 @pytest.mark.parametrize("omitted", [False, True])
 def test_whatever_rows_the_server_sets_aside_a_site_sums_each_of_its_rows_once(run, monkeypatch, tmp_path, omitted):
-    brief, summed, privatise = run.folder.brief, [], centroids.privatise
-    holding, aside = open_source(brief.settings).holding("1", brief.data), tuple(some_rows(run, "1").tolist()) * 2
-    monkeypatch.setattr(centroids, "privatise", lambda exact, *rest: summed.append(exact) or privatise(exact, *rest))
-    site = Site("1", brief, holding, Omitted(rows=aside if omitted else ()), tmp_path / "site", {})
-    centroids.release(site, Centroids(weights=RoundLog(run.folder).checkpoint(8).weights, aside=aside))
-    assert summed[0].counts.sum() == summed[0].lengths.sum() == len(holding.train)
+    config, summed, privatise = run.folder.config, [], fedup.privatise
+    client_data, aside = (
+        open_source(config.settings).client_data("1", config.data),
+        tuple(some_rows(run, "1").tolist()) * 2,
+    )
+    monkeypatch.setattr(fedup, "privatise", lambda exact, *rest: summed.append(exact) or privatise(exact, *rest))
+    site = Site("1", config, client_data, Omitted(rows=aside if omitted else ()), tmp_path / "site", {})
+    fedup.release(site, Centroids(weights=RoundLog(run.folder).checkpoint(8).weights, aside=aside))
+    assert summed[0].counts.sum() == summed[0].lengths.sum() == len(client_data.train)
 
 
 @pytest.mark.parametrize("model", ["mlp", "cnn"])
@@ -151,7 +154,7 @@ def test_what_was_suppressed_can_then_be_erased_for_good(run, train):
 
 def test_during_training_no_budget_is_spent_and_the_class_is_masked_at_once(run):
     run.folder.amend(
-        brief=run.folder.brief.model_copy(update={"settings": run.folder.settings.model_copy(update={"rounds": 9})})
+        config=run.folder.config.model_copy(update={"settings": run.folder.settings.model_copy(update={"rounds": 9})})
     )
     assert "fitted when it ends" in run.forget(label=1).details["note"]
     assert 1 not in predicted(run) and stored(run, "spend") == set()
@@ -190,7 +193,7 @@ def test_clients_with_one_row_or_without_a_class_take_part(train):
     shapes = run.forget(label=1) and {
         run.folder.store.read(a)["counts"].shape for a in run.folder.store.all("centroids")
     }
-    assert shapes == {(20,)} and stored(run, "centroids") == run.folder.standing().eligible
+    assert shapes == {(20,)} and stored(run, "centroids") == run.folder.exclusions().eligible
 
 
 def test_bad_settings_and_a_model_with_no_split_are_refused(train):
@@ -229,10 +232,10 @@ def test_suppressing_backdoored_rows_pushes_the_backdoor_away_and_honest_rows_co
         scenario__name="rows",
         rounds=14,
     )
-    brief, test = run.folder.brief, held_out(run)
-    story, source = scenario(brief.settings, brief.data), open_source(brief.settings)
+    config, test = run.folder.config, held_out(run)
+    story, source = scenario(config.settings, config.data), open_source(config.settings)
     clean, stamped = accuracy(run.model(), test), story.probe(test)
-    honest = run.forget("1", samples=source.holding("1", brief.data).train.ids[:600], method="fedup")
+    honest = run.forget("1", samples=source.client_data("1", config.data).train.ids[:600], method="fedup")
     assert honest.details["pushed_away"] == [] and accuracy(run.model(), stamped) > 0.8
     assert run.forget("3", samples=story.target(source).samples, method="fedup").details["pushed_away"] == [0]
     assert accuracy(run.model(), stamped) < 0.2 and accuracy(run.model(), test) > clean - 0.03

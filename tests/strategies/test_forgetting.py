@@ -5,14 +5,14 @@ import torch
 from safetensors.torch import load_file
 
 import fedunlearn
-from fedunlearn import wire
-from fedunlearn.ledger.ask import Ask
-from fedunlearn.ledger.rounds import RoundLog
-from fedunlearn.lmcleaner import secant
-from fedunlearn.rules import weighted_mean
-from simulations.demo import EXPERIMENT
-from simulations.engines.local import local_grid
-from strategies.loop import Loop
+from fedunlearn.flower import wire
+from fedunlearn.methods.aggregators import weighted_mean
+from fedunlearn.methods.lmcleaner import secant
+from fedunlearn.simulations.backends.local import LocalBackend
+from fedunlearn.simulations.demo import EXPERIMENT
+from fedunlearn.storage.forget_request import ForgetRequest
+from fedunlearn.storage.rounds import RoundLog
+from fedunlearn.strategies.loop import Loop
 from tests.yardstick import Yardstick
 
 
@@ -108,7 +108,7 @@ def test_subtracting_what_is_stored_leaves_no_trace_of_the_client(train, replay)
     run.forget("1", replay=replay)
     log = RoundLog(run.folder)
     for t in range(1, 9):
-        step = weighted_mean(log.updates(t).whole([0, 1, 2, 3]), [share.rows for share in log.cohort(t).values()])
+        step = weighted_mean(log.updates(t).whole([0, 1, 2, 3]), [stats.rows for stats in log.cohort(t).values()])
         assert torch.equal(log.checkpoint(t - 1).weights + step, log.checkpoint(t).weights)
 
 
@@ -167,7 +167,7 @@ def test_the_same_request_twice_gives_one_receipt(run, snapshot):
 
 def test_waiting_requests_share_one_sweep(run):
     together = fedunlearn.Run(shutil.copytree(run.path, run.path.with_name("other"))).forget(["1", "2"])
-    first, second = (run.submit(Ask(clients=[client])) for client in "12")
+    first, second = (run.submit(ForgetRequest(clients=[client])) for client in "12")
     assert run.status().clients["2"] == "barred"
     assert run.wait(first.id).model_after == run.wait(second.id).model_after == together.model_after
     assert run.verify().receipts == 2
@@ -177,7 +177,7 @@ def test_a_reply_that_comes_after_the_request_is_ignored(train, tampered, tmp_pa
     def ask_while_training(message, context, call_next):
         if context.node_config["client-id"] == "1":
             assert '"round":1' in wire.text(message.content, "fields")
-            fedunlearn.Run(tmp_path / "live").submit(Ask(clients=["1"]))
+            fedunlearn.Run(tmp_path / "live").submit(ForgetRequest(clients=["1"]))
         return call_next(message, context)
 
     run = train(out=tmp_path / "live", engine=tampered(ask_while_training))
@@ -201,8 +201,8 @@ def test_with_no_site_online_the_erasure_completes_and_is_followed_up(train, cli
     first = run.forget("a")
     assert (first.client_rounds, first.details["checked"]) == (0, False)
     assert first.details["note"].startswith("Nothing was run again or checked")
-    with run.folder.hold(), local_grid(run.folder) as grid:
-        Loop(run.folder, grid).serve()
+    with run.folder.locked(), LocalBackend(run.folder) as backend:
+        Loop(run.folder, backend).serve()
     unchanged, second = run.status().requests
     assert unchanged == first and (second.action, second.refers_to) == ("follow-up", first.id)
     assert second.details["checked"] and second.client_rounds >= 2 and second.model_after == run.model_sha256

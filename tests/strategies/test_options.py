@@ -8,14 +8,15 @@ import torch
 import torch.nn.functional as F
 
 import fedunlearn
+from fedunlearn.core.trajectory import TrainState
 from fedunlearn.data.sources import open_source
-from fedunlearn.ledger.rounds import RoundLog
-from fedunlearn.lmcleaner.curvature import Curvature
-from fedunlearn.lmcleaner.propagation import Point
-from fedunlearn.lmcleaner.server_rows import ServerRows
+from fedunlearn.methods.lmcleaner.curvature import Curvature
+from fedunlearn.methods.lmcleaner.server_rows import ServerRows
 from fedunlearn.models.building import rebuild
-from simulations.demo import EXPERIMENT
-from strategies.unlearners.lmcleaner.masking import Masking
+from fedunlearn.simulations.demo import EXPERIMENT
+from fedunlearn.storage.request import Request, Target
+from fedunlearn.storage.rounds import RoundLog
+from fedunlearn.strategies.unlearners.lmcleaner.history import History
 from tests.yardstick import Yardstick
 
 
@@ -59,15 +60,16 @@ def test_a_commit_or_the_next_request_ends_the_hold(run, end):
 
 
 def test_noise_is_scaled_to_the_correction_and_composed():
-    start = Point(torch.cat([torch.full((40_000,), 0.01), torch.ones(2)]))
-    noised, record = Masking(1.0, 1e-5, earlier=[3.731]).apply(start, torch.zeros(40_002), size=40_000)
+    start = TrainState(torch.cat([torch.full((40_000,), 0.01), torch.ones(2)]))
+    request = Request(target=Target(clients=["1"]), epsilon=1)
+    noised, record = History(multipliers=[3.731]).add_noise(request, start, torch.zeros(40_002), size=40_000)
     assert (noised.weights - start.weights)[:-2].std().item() == pytest.approx(3.731 * 2, rel=0.03)
-    assert noised.weights[-2:].tolist() == [1, 1] and record["total_epsilon"] == pytest.approx(1.47, abs=0.01)
+    assert noised.weights[-2:].tolist() == [1, 1] and record.total_epsilon == pytest.approx(1.47, abs=0.01)
 
 
 def test_noise_that_would_ruin_the_model_gives_way_to_retraining(run, train, tmp_path):
     slight = fedunlearn.Run(shutil.copytree(run.path, tmp_path / "other"))
-    row = open_source(run.folder.settings).holding("1", run.folder.brief.data).train.ids[0]
+    row = open_source(run.folder.settings).client_data("1", run.folder.config.data).train.ids[0]
     noise = slight.forget("1", samples=[row], epsilon=500).details["noise"]
     assert noise["error_bound"] > 0 and "conditional_on" in noise
     assert run.forget("1", epsilon=1).model_after == train(exclude="1").model_sha256
@@ -82,9 +84,9 @@ def test_curvature_from_data_is_refused_without_rows(run):
 
 def test_the_response_from_rows_is_the_dense_matrix_power(train, client_files):
     run = train(data__source=client_files("a", "b"), model__name="tests.models:Fragile", data__test_share=0, rounds=1)
-    brief, log = run.folder.brief, RoundLog(run.folder)
+    config, log = run.folder.config, RoundLog(run.folder)
     rows, theta, v = (
-        open_source(brief.settings).holding("a", brief.data).train,
+        open_source(config.settings).client_data("a", config.data).train,
         log.checkpoint(0).weights,
         torch.ones(10),
     )
@@ -94,14 +96,16 @@ def test_the_response_from_rows_is_the_dense_matrix_power(train, client_files):
 
     step = torch.eye(10) - 0.1 * (torch.autograd.functional.hessian(loss, theta.double()) + 0.2 * torch.eye(10))
     v[:4] = -1
-    source = ServerRows(log, {"a", "b"}, rebuild(brief), rows, Curvature("exact", 0.2), brief.settings.local)
+    source = ServerRows(
+        log, {"a", "b"}, rebuild(config), rows, Curvature("exact", 0.2), config.settings.local, config.loss()
+    )
     torch.testing.assert_close(v + source.during(range(1, 2))(1)(v), (step.matrix_power(3) @ v.double()).float())
 
 
 def test_each_mode_forgets_with_a_few_rows_on_the_server(tmp_path):
     settings = {"lmcleaner.rows": tmp_path / "rows.npz", "rounds": 20, "seed": 1}
     run = fedunlearn.train(EXPERIMENT, out=tmp_path / "run", settings=settings)
-    test, yardstick = open_source(run.folder.settings).test(run.folder.brief.data), Yardstick(run.folder)
+    test, yardstick = open_source(run.folder.settings).test(run.folder.config.data), Yardstick(run.folder)
     np.savez(tmp_path / "rows.npz", x=test.x[:100], y=test.y[:100])
     before = yardstick.score(run.model())
     for mode in ("ggn", "exact", "low_rank", "diag"):

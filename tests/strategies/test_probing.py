@@ -9,13 +9,13 @@ import pytest
 import torch
 
 import fedunlearn
-from fedunlearn import wire
+from fedunlearn.core.messages import Train, Trained
 from fedunlearn.data.sources import open_source
-from fedunlearn.ledger.rounds import RoundLog
-from fedunlearn.lmcleaner.probes import Probes
-from fedunlearn.messages import Train, Trained
-from simulations.demo import EXPERIMENT
-from simulations.scenarios import scenario
+from fedunlearn.flower import wire
+from fedunlearn.methods.lmcleaner.probes import Probes
+from fedunlearn.simulations.demo import EXPERIMENT
+from fedunlearn.simulations.scenarios import scenario
+from fedunlearn.storage.rounds import RoundLog
 from tests.yardstick import Yardstick
 
 CNN = {"model.name": "cnn", "local.momentum": 0.9, "local.lr": 0.02, "local.epochs": 1}
@@ -55,9 +55,9 @@ def erased(folder, seeds, settings=None, rows=False):
     """For each seed: the receipt, and the scores before it, after it, of the retrain and of a second retrain."""
     for seed in seeds:
         run = fedunlearn.train(EXPERIMENT, out=folder / str(seed), settings={"seed": seed} | (settings or {}))
-        brief, before = run.folder.brief, run.model()
-        own = open_source(brief.settings).holding("3", brief.data).train
-        samples = list(own.ids[scenario(brief.settings, brief.data).chosen(own)]) if rows else None
+        config, before = run.folder.config, run.model()
+        own = open_source(config.settings).client_data("3", config.data).train
+        samples = list(own.ids[scenario(config.settings, config.data).chosen(own)]) if rows else None
         yardstick, receipt = Yardstick(run.folder, samples or ()), run.forget("3", samples=samples)
         yield receipt, *map(yardstick.score, (before, run.model(), yardstick.reference, yardstick.reordered))
 
@@ -117,7 +117,7 @@ def test_rows_are_erased_as_well_and_their_client_stays(tmp_path):
 def test_the_receipt_gives_the_work_that_clients_did_and_effort_bounds_it(copy, training, effort):
     trained = Counter()
     run = copy(training(lambda client, task, reply: trained.update({client: reply.rows})))
-    retraining = 30 * sum(share.rows for client, share in RoundLog(run.folder).cohort(1).items() if client != "3")
+    retraining = 30 * sum(stats.rows for client, stats in RoundLog(run.folder).cohort(1).items() if client != "3")
     planned, receipt = run.forget("3", effort=effort, dry_run=True), run.forget("3", effort=effort)
     assert receipt.client_work == pytest.approx(trained.total() / retraining, abs=1e-4) and "3" not in trained
     assert (effort or 0.1) / 2 < receipt.client_work <= planned.details["client_work"] <= (effort or 0.2)
@@ -242,10 +242,10 @@ class TestAFailedCheck:
 
 @contextmanager
 def only_online(engine, folder, count):
-    with engine(folder) as grid:
-        nodes = list(grid.get_node_ids())[:count]
-        grid.get_node_ids = lambda: nodes
-        yield grid
+    with engine(folder) as backend:
+        clients = backend.online()[:count]
+        backend.online = lambda: clients
+        yield backend
 
 
 class TestWithTooFewClients:

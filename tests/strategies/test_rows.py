@@ -5,11 +5,11 @@ import pytest
 
 import fedunlearn
 from fedunlearn.data.sources import open_source
-from fedunlearn.ledger.rounds import RoundLog
+from fedunlearn.storage.rounds import RoundLog
 
 
 def rows_of(run, client):
-    return open_source(run.folder.settings).holding(client, run.folder.brief.data).train
+    return open_source(run.folder.settings).client_data(client, run.folder.config.data).train
 
 
 def edit(path, keep=slice(None), more=0):

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import fedunlearn
-from fedunlearn.ledger.rounds import RoundLog
+from fedunlearn.storage.rounds import RoundLog
 
 RULES = ["fedavgm", "fedadam", "fedprox", "fedmedian", "fedtrimmedavg"]
 

@@ -7,37 +7,19 @@ from pathlib import Path
 
 import pytest
 import torch
-from flwr.app import ArrayRecord, ConfigRecord, Context, Error, Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import strategy as flower
 from safetensors.torch import load_file
 
 import fedunlearn
-from fedunlearn.ledger.ask import Ask
-from fedunlearn.ledger.folder import is_run
-from strategies.exchange import exchange
-from strategies.grid import ClientGrid, node_id
-from strategies.wrapped.names import Names
+from fedunlearn.flower.exchange import exchange
+from fedunlearn.flower.names import NodeNames
+from fedunlearn.storage.folder import is_run
+from fedunlearn.storage.forget_request import ForgetRequest
+from tests.nodes import Nodes, node_id
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "flower-app"
-
-
-class Nodes(ClientGrid):
-    """An app's nodes in this process. Their ids change with `names`, as Flower's do from run to run."""
-
-    def __init__(self, app, names="abcde"):
-        super().__init__()
-        self.app, self.names = app, list(names)
-
-    def online(self):
-        return self.names
-
-    def deliver(self, messages, timeout):
-        for name, message in messages:
-            try:
-                yield self.app(message, Context(0, 0, {"partition-id": self.names.index(name)}, RecordDict(), {}))
-            except Exception as error:
-                yield Message(Error(2, str(error)), reply_to=message)
 
 
 def app_that_pulls(seen, named=True):
@@ -98,8 +80,8 @@ def test_a_later_run_knows_the_clients_and_reruns_rounds_with_their_own_config(t
             refused()
     with pytest.raises(fedunlearn.FedUnlearnError, match="is waiting"):  # nobody is online between runs
         run.forget("4")
-    with run.folder.hold():
-        run.submit(Ask(clients=["3"], method="retrain"))
+    with run.folder.locked():
+        run.submit(ForgetRequest(clients=["3"], method="retrain"))
     result = start(fedunlearn.wrap(Decaying(), tmp_path), Nodes(app_that_pulls(second), names="vwxyz"))
     assert [request.state for request in run.status().requests] == ["done", "done"]
     assert sorted(second) == sorted(call for call in first if call[1] < 3)
@@ -160,7 +142,7 @@ def test_one_sites_long_error_neither_stops_the_run_nor_fills_the_log(kind, site
 
 def test_a_node_that_left_before_it_gave_its_name_is_asked_again():
     grid = Tampered(lambda name, message, reply: Message(Error(5, "gone"), reply_to=message) if name == "c" else reply)
-    names = Names(grid, 1, {})
+    names = NodeNames(grid, 1)
     assert set(names.online()) == {"0", "1"}
     grid.names, grid.change = list("ab"), lambda name, message, reply: reply
     names.online()
@@ -181,8 +163,8 @@ def test_a_config_with_bytes_is_sent_again_as_it_was(tmp_path):
         fedunlearn.wrap(flower.FedAvg(), tmp_path).start(Tampered(note), arrays, 1, train_config=ConfigRecord(config))
 
     run(config)
-    with (stored := fedunlearn.Run(tmp_path)).folder.hold():
-        stored.submit(Ask(clients=["2"], method="retrain"))
+    with (stored := fedunlearn.Run(tmp_path)).folder.locked():
+        stored.submit(ForgetRequest(clients=["2"], method="retrain"))
     run({})
     assert sent == [config | {"server-round": 1}] * 5
 
@@ -206,7 +188,7 @@ def test_the_quickstart_app_forgets_its_poisoner_under_a_real_flwr_run(tmp_path,
         (net := task.make_net()).load_state_dict(load_file(tmp_path / "m.safetensors"))
         return task.score(net)
 
-    command = [sys.executable, "-m", "simulations.quiet_flwr", "run", ".", "--stream"]
+    command = [sys.executable, "-m", "fedunlearn.simulations.quiet_flwr", "run", ".", "--stream"]
     command += ["--run-config", f"out='{out}' serve='127.0.0.1:0'", "--federation-config", "num-supernodes=5"]
     with subprocess.Popen(command, cwd=project) as flwr:
         try:

@@ -1,34 +1,34 @@
 """One erasure: a sweep, its check, and what its receipt says."""
 
-import logging
 import math
 import statistics
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Literal
 
 import torch
-from flwr.serverapp import Grid
 
-from fedunlearn import draws
-from fedunlearn.compute import finite
+from fedunlearn.core import seeding
+from fedunlearn.core.tensors import finite
 from fedunlearn.errors import FedUnlearnError
-from fedunlearn.ledger.rounds import RoundLog
-from fedunlearn.lmcleaner import quality, schedule
-from fedunlearn.lmcleaner.constants import BLOWN_UP, CALIBRATED_ROUNDS, JUDGES, LOSS_RATIO, MOST_GUESSED
-from fedunlearn.lmcleaner.guessing import Guesses, Responses
-from fedunlearn.lmcleaner.probes import typical_error
-from fedunlearn.messages import Diverge, Diverged
-from fedunlearn.rules import server_rule
-from strategies import calls
-from strategies.averaging import Averaging
-from strategies.qualifications import names
-from strategies.unlearners.base import Candidate
-from strategies.unlearners.lmcleaner.masking import CONDITION, Masking
-from strategies.unlearners.lmcleaner.plan import Plan
-from strategies.unlearners.lmcleaner.rerunning import CheckFailed, Reruns
-from strategies.unlearners.lmcleaner.sweep import Ending, Sweep
-
-logger = logging.getLogger("fedunlearn")
+from fedunlearn.methods.lmcleaner import quality, schedule
+from fedunlearn.methods.lmcleaner.constants import BLOWN_UP, CALIBRATED_ROUNDS, JUDGES, LOSS_RATIO, MAX_GUESSED
+from fedunlearn.methods.lmcleaner.guessing import Guesses, Responses
+from fedunlearn.methods.lmcleaner.messages import MeasureDivergence
+from fedunlearn.methods.lmcleaner.probes import typical_error
+from fedunlearn.methods.lmcleaner.settings import CurvatureMode
+from fedunlearn.storage.request import Request
+from fedunlearn.storage.rounds import RoundLog
+from fedunlearn.strategies import calls
+from fedunlearn.strategies.averaging import Averaging
+from fedunlearn.strategies.backend import Backend
+from fedunlearn.strategies.qualifications import names
+from fedunlearn.strategies.unlearners.base import Candidate, Report
+from fedunlearn.strategies.unlearners.lmcleaner.history import CONDITION, History, Noise
+from fedunlearn.strategies.unlearners.lmcleaner.plan import SweepPlan
+from fedunlearn.strategies.unlearners.lmcleaner.rerunning import CheckFailed, Reruns
+from fedunlearn.strategies.unlearners.lmcleaner.sweep import Ending, Sweep
+from fedunlearn.system.console import logger
 
 DOUBTED = "The log does not vouch for this correction, whose accuracy may be far off. `--method retrain` replaces it."
 STOOD_IN = "No answer came from {} when rounds were run again, so logged updates stood in."
@@ -38,32 +38,59 @@ OWED = (
 )
 
 
+class CorrectionReport(Report, frozen=True):
+    curvature: CurvatureMode
+    from_round: int
+    replayed: int
+    probed: int
+    checked: bool
+    rejected: list[dict[str, Any]]
+    """The attempts that failed their check."""
+    escalated_at: int | None = None
+    absent: list[str] | None = None
+    noise: Noise | None = None
+    agreement: float | None = None
+    loss_ratio: float | None = None
+    estimated_kl: float | None = None
+    guessed: float | None = None
+    vouches: bool | None = None
+    follow_up: Literal["owed"] | None = None
+
+
 @dataclass
 class Erasure:
     strategy: Averaging
-    grid: Grid
-    masking: Masking | None = None
+    backend: Backend
+    request: Request
+    mode: CurvatureMode
     _rows_trained: int = 0
     _rejected: list[dict[str, Any]] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._earlier = History.of(self.strategy.folder)
 
     @property
     def log(self) -> RoundLog:
         return self.strategy.log
 
-    def from_the_log(self, plan: Plan, responses: Responses, note: str) -> Candidate:
-        """With no client's help but the owners'. Its details say whether the log `vouches` for it."""
+    def from_the_log(self, plan: SweepPlan, responses: Responses, note: str, owed: bool = False) -> Candidate | None:
+        """Correct with no client's help but the owners'. One that is `owed` a check needs the log to vouch for it."""
         sweep, size = self._sweep(plan.ending_with(0), responses), self.log.layout.weights_size
         end, logged = self._run(sweep)[:size], self.log.checkpoint(self.log.rounds).weights[:size]
         if end.norm() > BLOWN_UP * logged.norm():
             raise FedUnlearnError("the correction blew up. Let clients run rounds again, or use secant curvature.")
         assert sweep.guesses
         share = quality.guessed_share(sweep.guesses.total, self.log.checkpoint(0).weights[:size], logged)
-        guessed = math.hypot(share, self._earlier().get("guessed", 0.0))  # unchecked doubts add up
-        vouches = guessed <= MOST_GUESSED
+        guessed = math.hypot(share, self._earlier.guessed)  # unchecked doubts add up
+        vouches = guessed <= MAX_GUESSED
         details = {"checked": False, "note": note, "guessed": round(guessed, 4), "vouches": vouches}
-        return self._candidate(sweep, details, [] if vouches else [DOUBTED])
+        if not owed:
+            return self._candidate(sweep, details, [] if vouches else [DOUBTED])
+        return (
+            replace(self._candidate(sweep, details | {"follow_up": "owed"}), outcome="unchecked") if vouches else None
+        )
 
-    def with_clients(self, plan: Plan, responses: Responses | None, escalate: bool) -> Candidate:
+    def with_clients(self, plan: SweepPlan, responses: Responses | None, escalate: bool) -> Candidate:
         """With probes, unless `responses` stand in for them. If the check fails, it may `escalate` to retraining."""
         sweep = self._sweep(plan, responses)
         try:
@@ -82,9 +109,12 @@ class Erasure:
             self._rejected.append({"replayed": sweep.real_rounds, "cause": str(failure)})
         return self.with_clients(plan.all_real(), None, escalate=False)
 
-    def _sweep(self, plan: Plan, responses: Responses | None) -> Sweep:
-        reruns = Reruns(self.strategy, self.grid, plan.cohorts, plan.owners, alone=plan.last == 0 and bool(responses))
-        return Sweep(self.log, plan, reruns, Guesses(responses, plan.rounds) if responses else None, self.masking)
+    def _sweep(self, plan: SweepPlan, responses: Responses | None) -> Sweep:
+        reruns = Reruns(
+            self.strategy, self.backend, plan.cohorts, plan.owners, alone=plan.last == 0 and bool(responses)
+        )
+        add_noise = partial(self._earlier.add_noise, self.request) if self.request.epsilon else None
+        return Sweep(self.log, plan, reruns, Guesses(responses, plan.rounds) if responses else None, add_noise)
 
     def _run(self, sweep: Sweep) -> torch.Tensor:
         try:
@@ -103,67 +133,65 @@ class Erasure:
             raise CheckFailed("no client ran any round again.")
         if sweep.exact or ending is None:
             return details
-        logged, shares = self.log.cohort(ending.done.number), ending.replies.shares
-        now = {client: share.loss for client, share in shares.items()}
-        ratio = quality.loss_ratio({c: s.rows for c, s in shares.items()}, now, {c: logged[c].loss for c in shares})
+        logged, cohort = self.log.cohort(ending.done.number), ending.replies.cohort
+        now = {client: stats.loss for client, stats in cohort.items()}
+        ratio = quality.loss_ratio({c: s.rows for c, s in cohort.items()}, now, {c: logged[c].loss for c in cohort})
         if ratio is not None and ratio > LOSS_RATIO and not sweep.plan.is_all_real:
             raise CheckFailed(f"the clients' loss rose by a factor of {ratio:.2f}.")
-        estimate = self._estimate(sweep, ending)
-        return details | {
-            name: v for name, v in {"loss_ratio": ratio, "estimated_kl": estimate}.items() if v is not None
-        }
+        return details | {"loss_ratio": ratio, "estimated_kl": self._estimate(sweep, ending)}
 
     def _estimate(self, sweep: Sweep, ending: Ending) -> float | None:
         """The KL divergence from retraining, in the circumstances that it is calibrated for."""
         probes, shifted = sweep.probes, len(sweep.plan.cohorts) - sweep.real_rounds
         if not sweep.probed_rounds or sweep.noise or probes.momentum or sweep.real_rounds > CALIBRATED_ROUNDS:
             return None
-        earlier = {} if sweep.plan.repair else self._earlier()
-        if (earlier and "estimated_kl" not in earlier) or (one := self._error_of_a_probe(sweep.plan, ending)) is None:
+        earlier = 0.0 if sweep.plan.repair else self._earlier.estimated_kl  # this one's error adds to it
+        if earlier is None or (one := self._error_of_a_probe(sweep.plan, ending)) is None:
             return None
         agreement = statistics.fmean(probes.agreements)
         own = quality.estimated_kl(one, shifted, sweep.updates_redone, sweep.real_rounds, agreement)
-        return float(f"{own + earlier.get('estimated_kl', 0.0):.2g}")
+        return float(f"{own + earlier:.2g}")
 
-    def _earlier(self) -> dict[str, Any]:
-        """The details of the latest correction that the log still rests on. This one's error adds to its."""
-        details = [r.details for r in self.strategy.folder.requests.all() if "from_round" in r.details]
-        return details[-1] if details and not self.log.is_exact(self.log.rounds) else {}
-
-    def _error_of_a_probe(self, plan: Plan, ending: Ending) -> float | None:
+    def _error_of_a_probe(self, plan: SweepPlan, ending: Ending) -> float | None:
         """How far one probe's typical error moves the outputs, as a KL divergence on retained rows."""
         log, done, replies = self.log, ending.done, ending.replies
         place = {client: position for position, client in enumerate(log.cohort(done.number))}
-        clients = sorted(replies.updates.keys() - plan.gone, key=lambda client: (-replies.shares[client].rows, client))
+        clients = sorted(replies.updates.keys() - plan.gone, key=lambda client: (-replies.cohort[client].rows, client))
         if len(clients) < 3 or self.strategy.folder.manifest.wrapped:  # with two, each would learn the other's
             return None
         responses = log.updates(done.number).whole([place[client] for client in clients]).neg_()
         for response, client in zip(responses, clients, strict=True):
             response += replies.updates[client]
-        rule, tasks = server_rule(log.settings, log.layout, [share.rows for share in done.cohort.values()]), {}
+        rule, tasks = log.aggregator(done.cohort), {}
         for client in clients[:JUDGES]:
-            signs = draws.generator(log.settings.seed, "estimate", client).choice([-1.0, 1.0], len(clients))
-            error = typical_error(responses, [replies.shares[c].rows for c in clients], torch.from_numpy(signs))
-            tasks[client] = Diverge(weights=done.end.weights, other=rule(ending.start, done.updates + error).weights)
-        scores = calls.ask(self.strategy.folder, self.grid, tasks, Diverged).usable.values()
+            signs = seeding.generator(log.settings.seed, "estimate", client).choice([-1.0, 1.0], len(clients))
+            error = typical_error(responses, [replies.cohort[c].rows for c in clients], torch.from_numpy(signs))
+            tasks[client] = MeasureDivergence(
+                weights=done.end.weights, other=rule(ending.start, done.updates + error).weights
+            )
+        scores = calls.ask(self.strategy.folder, self.backend, tasks).usable.values()
         return statistics.fmean(score.kl for score in scores) if scores else None
 
     def _candidate(self, sweep: Sweep, found: dict[str, Any], limits: list[str] | None = None) -> Candidate:
         plan, limits = sweep.plan, list(limits or ())
-        details = {"from_round": plan.rounds.start, "replayed": sweep.real_rounds, "probed": sweep.probed_rounds}
-        optional = {"escalated_at": sweep.escalated_at, "absent": sorted(sweep.reruns.away), "noise": sweep.noise}
+        if self.request.epsilon and not (sweep.exact or sweep.noise):
+            raise FedUnlearnError("the correction that noise would have to cover is gone. Use --method retrain.")
+        report = CorrectionReport(
+            curvature=self.mode, from_round=plan.rounds.start, replayed=sweep.real_rounds, probed=sweep.probed_rounds,
+            escalated_at=sweep.escalated_at, absent=sorted(sweep.reruns.away) or None, noise=sweep.noise,
+            rejected=self._rejected, **found,
+        )  # fmt: skip
+        multipliers = [*self._earlier.multipliers, *([sweep.noise.multiplier] if sweep.noise else [])]
+        history = History(guessed=report.guessed or 0, estimated_kl=report.estimated_kl, multipliers=multipliers)
         limits += [STOOD_IN.format(names(sweep.reruns.away))] if sweep.reruns.away else []
         limits += [f"Epsilon is conditional on {CONDITION}."] if sweep.noise else []
         limits += [OWED.format(sweep.owed_rounds)] if sweep.owed_rounds else []
         work = self._rows_trained / max(1, schedule.work(plan.retraining))
         return Candidate(
             "exact" if sweep.exact else "approximate",
-            sweep.staged,
+            [*sweep.staged, history.stage(self.strategy.folder)],
             client_rounds=math.ceil(round(work * len(plan.retraining), 6)),
             client_work=work,
-            details=details
-            | {name: value for name, value in optional.items() if value}
-            | found
-            | {"rejected": self._rejected},
+            report=report,
             qualifications=limits,
         )

@@ -5,35 +5,32 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
-from flwr.serverapp import Grid
-
-from fedunlearn import compute
 from fedunlearn.data import encoding, files
 from fedunlearn.errors import FedUnlearnError
-from fedunlearn.ledger.folder import RunFolder
-from fedunlearn.ledger.request import Guarantee, Request
-from fedunlearn.ledger.rounds import RoundLog
-from fedunlearn.lmcleaner import schedule
-from fedunlearn.lmcleaner.curvature import Curvature
-from fedunlearn.lmcleaner.guessing import Responses
-from fedunlearn.lmcleaner.pairs import LoggedPairs
-from fedunlearn.lmcleaner.server_rows import ServerRows
-from fedunlearn.losses import loss_function
+from fedunlearn.methods.lmcleaner import schedule
+from fedunlearn.methods.lmcleaner.curvature import Curvature
+from fedunlearn.methods.lmcleaner.guessing import Responses
+from fedunlearn.methods.lmcleaner.pairs import LoggedPairs
+from fedunlearn.methods.lmcleaner.server_rows import ServerRows
+from fedunlearn.methods.lmcleaner.settings import CurvatureMode, LMCleanerOptions
 from fedunlearn.models.building import rebuild
-from fedunlearn.settings.definition import CurvatureMode
-from strategies.averaging import Averaging
-from strategies.calls import ClientsOffline
-from strategies.unlearners.base import Candidate, Unlearner
-from strategies.unlearners.lmcleaner.erasure import Erasure
-from strategies.unlearners.lmcleaner.masking import Masking
-from strategies.unlearners.lmcleaner.plan import Plan
-from strategies.unlearners.lmcleaner.rerunning import is_quorum, rows_by_client
-from strategies.unlearners.retrain import Retrain
+from fedunlearn.storage.folder import RunFolder
+from fedunlearn.storage.request import Guarantee, Request
+from fedunlearn.storage.rounds import RoundLog
+from fedunlearn.strategies.averaging import Averaging
+from fedunlearn.strategies.backend import Backend
+from fedunlearn.strategies.calls import ClientsOffline
+from fedunlearn.strategies.unlearners.base import Candidate, Report, Unlearner
+from fedunlearn.strategies.unlearners.lmcleaner.erasure import Erasure
+from fedunlearn.strategies.unlearners.lmcleaner.plan import SweepPlan
+from fedunlearn.strategies.unlearners.lmcleaner.rerunning import is_quorum, rows_by_client
+from fedunlearn.strategies.unlearners.retrain import Retrain
+from fedunlearn.system import compute
 
 
-class LMCleaner(Unlearner[Averaging]):
+class LMCleanerUnlearner(Unlearner[Averaging]):
     name = "lmcleaner"
-    options = ("effort", "replay", "curvature", "hold", "epsilon", "delta")
+    options, can_hold = LMCleanerOptions, True
     strategy = Averaging
     promise = "approximate"
 
@@ -62,7 +59,7 @@ class LMCleaner(Unlearner[Averaging]):
             )
         if mode == "secant" and not _pairs(folder, request).known(range(touched[0], log.rounds + 1)):
             return "no retained client has two logged rounds to learn curvature from. Let clients probe instead."
-        if request.effort and (plan := Plan.of(folder, request)).least_work() > plan.budget.most:
+        if request.effort and (plan := SweepPlan.of(folder, request)).least_work() > plan.budget.most:
             least = math.ceil(100 * plan.least_work() / schedule.work(plan.retraining)) / 100
             return f"the rounds that must be run again take more than that effort. Raise it to {least:g} or more."
         return None
@@ -73,19 +70,19 @@ class LMCleaner(Unlearner[Averaging]):
     def asks(self, folder: RunFolder, request: Request) -> Mapping[str, range]:
         if not _has_work(folder, request):
             return {}
-        plan = Plan.of(folder, request)
+        plan = SweepPlan.of(folder, request)
         spans = RoundLog(folder).spans(plan.rounds)
         return {client: rounds for client, rounds in spans.items() if request.replay != 0 or client in plan.owners}
 
     def can_spare(self, folder: RunFolder, request: Request, clients: Collection[str]) -> bool:
-        plan = Plan.of(folder, request)
+        plan = SweepPlan.of(folder, request)
         return plan.owners.isdisjoint(clients) and is_quorum(rows_by_client(plan.cohorts), clients)
 
     def plan(self, folder: RunFolder, request: Request) -> dict[str, Any]:
         found = {"rounds_touched": len(RoundLog(folder).rounds_of(request.target.clients or ()))}
         if not _has_work(folder, request):
             return found | {"rounds_rewritten": 0, "client_work": 0}
-        plan, mode = Plan.of(folder, request), _mode(folder, request)
+        plan, mode = SweepPlan.of(folder, request), _mode(folder, request)
         probes = sum(map(schedule.probe_cost, list(plan.cohorts.values())[: -plan.last or None])) if plan.last else 0
         fixed = plan.least_work() + probes * (mode == "probe")
         calm, most = (
@@ -95,7 +92,7 @@ class LMCleaner(Unlearner[Averaging]):
         work = {"client_work": most} | ({"client_work_if_calm": calm} if calm < most else {})
         return found | {"rounds_rewritten": len(plan.rounds)} | work | {"curvature": mode}
 
-    def unlearn(self, strategy: Averaging, grid: Grid, request: Request) -> Candidate:
+    def unlearn(self, strategy: Averaging, backend: Backend, request: Request) -> Candidate:
         folder, log = strategy.folder, strategy.log
         if not _has_work(folder, request):  # an earlier correction may have drawn on the target, and so is not exact
             guarantee: Guarantee = "exact" if log.is_exact(log.rounds) else "approximate"
@@ -104,9 +101,9 @@ class LMCleaner(Unlearner[Averaging]):
                 if request.action == "forget"
                 else "The run has been retrained since."
             )
-            return Candidate(guarantee, details={"note": note})
-        plan, mode = Plan.of(folder, request), _mode(folder, request)
-        erasure = Erasure(strategy, grid, Masking.of(folder, request))
+            return Candidate(guarantee, report=Report(note=note))
+        plan, mode = SweepPlan.of(folder, request), _mode(folder, request)
+        erasure = Erasure(strategy, backend, request, mode)
         responses = None if mode == "probe" or plan.repair or plan.is_all_real else _responses(folder, request, mode)
         if request.replay == 0 and responses:
             candidate = erasure.from_the_log(plan, responses, "Nothing was run again or checked, as asked.")
@@ -114,37 +111,42 @@ class LMCleaner(Unlearner[Averaging]):
             try:
                 candidate = erasure.with_clients(plan, responses, escalate=request.effort is None)
             except ClientsOffline as error:
-                mode, candidate = "secant", _with_nobody(erasure, request, error)
-        if request.epsilon and candidate.guarantee != "exact" and "noise" not in candidate.details:
-            raise FedUnlearnError("the correction that noise would have to cover is gone. Use --method retrain.")
-        return replace(candidate, details={"curvature": mode} | _why_all(folder, request) | dict(candidate.details))
+                candidate = _with_nobody(erasure, request, error)
+        assert candidate
+        return _saying_why_all(candidate, folder, request)
 
     def starts_over(self, folder: RunFolder, request: Request) -> bool:
-        return request.replay != 0 and _has_work(folder, request) and Plan.of(folder, request).is_all_real
+        return request.replay != 0 and _has_work(folder, request) and SweepPlan.of(folder, request).is_all_real
 
-    def start_over(self, strategy: Averaging, grid: Grid, request: Request) -> Candidate | None:
+    def start_over(self, strategy: Averaging, backend: Backend, request: Request) -> Candidate | None:
         """Where it would run every round again anyway, it may as well do so under the new schema."""
         try:
-            candidate = Retrain().start_over(strategy, grid, request)
+            candidate = Retrain().start_over(strategy, backend, request)
         except FedUnlearnError:  # a client is away, and its logged updates can stand in under the old schema alone
             return None
-        return candidate and replace(candidate, details=_why_all(strategy.folder, request) | dict(candidate.details))
+        return _saying_why_all(candidate, strategy.folder, request)
 
 
-def _why_all(folder: RunFolder, request: Request) -> dict[str, Any]:
-    by_choice = request.replay is None and not request.asks_for_work and Plan.of(folder, request).is_all_real
-    return {"note": "A correction would have saved little here, so every round was run again."} if by_choice else {}
+def _saying_why_all(candidate: Candidate, folder: RunFolder, request: Request) -> Candidate:
+    by_choice = request.replay is None and not request.asks_for_work and SweepPlan.of(folder, request).is_all_real
+    if candidate.report.note or not by_choice:
+        return candidate
+    note = "A correction would have saved little here, so every round was run again."
+    return replace(candidate, report=candidate.report.model_copy(update={"note": note}))
 
 
 def _with_nobody(erasure: Erasure, request: Request, error: ClientsOffline) -> Candidate:
     """From the log alone where the log vouches for the result, to be repaired later. Otherwise the request waits."""
     pairs = _pairs(erasure.strategy.folder, request)
-    plan = Plan.of(erasure.strategy.folder, request.but(replay=0))
+    plan = SweepPlan.of(erasure.strategy.folder, request.but(replay=0))
     if not (request.waits_for or request.epsilon or plan.owners or plan.repair) and pairs.known(plan.rounds):
-        candidate = erasure.from_the_log(plan, pairs, f"Nothing was run again or checked: {error}")
-        if candidate.details["vouches"]:
-            return replace(candidate, details={**candidate.details, "follow_up": "owed"})
-    raise ClientsOffline(f"{error} The log alone does not vouch for a correction.")
+        erasure.mode = "secant"
+        if candidate := erasure.from_the_log(plan, pairs, f"Nothing was run again or checked: {error}", owed=True):
+            return candidate
+    raise ClientsOffline(
+        f"{error} The log alone does not vouch for a correction. It is served when they return. To erase from the log "
+        "alone all the same, ask with --replay 0."
+    )
 
 
 def _has_work(folder: RunFolder, request: Request) -> bool:
@@ -162,15 +164,13 @@ def _mode(folder: RunFolder, request: Request) -> CurvatureMode:
 
 def _pairs(folder: RunFolder, request: Request) -> LoggedPairs:
     log = RoundLog(folder, compute.device(folder.settings))
-    return LoggedPairs(log, folder.standing().eligible.difference(request.target.clients or ()))
+    return LoggedPairs(log, folder.exclusions().eligible.difference(request.target.clients or ()))
 
 
 def _responses(folder: RunFolder, request: Request, mode: CurvatureMode) -> Responses:
     if mode == "probe" or mode == "secant":
         return _pairs(folder, request)
     settings, log = folder.settings, RoundLog(folder, compute.device(folder.settings))
-    rows = encoding.encode(files.read_inputs(settings.lmcleaner.rows, settings, folder.brief.data), folder.brief.data)
-    model, curvature = rebuild(folder.brief).to(log.device), Curvature(mode, settings.lmcleaner.damping)
-    return ServerRows(
-        log, folder.standing().retained, model, rows, curvature, settings.local, loss_function(folder.brief)
-    )
+    rows = encoding.encode(files.read_inputs(settings.lmcleaner.rows, settings, folder.config.data), folder.config.data)
+    model, curvature = rebuild(folder.config).to(log.device), Curvature(mode, settings.lmcleaner.damping)
+    return ServerRows(log, folder.exclusions().retained, model, rows, curvature, settings.local, folder.config.loss())

@@ -3,18 +3,18 @@
 import math
 from dataclasses import dataclass, replace
 
-from fedunlearn.ledger.folder import RunFolder
-from fedunlearn.ledger.request import Request
-from fedunlearn.ledger.rounds import RoundLog
-from fedunlearn.lmcleaner import schedule
-from fedunlearn.lmcleaner.constants import LAST_ROUNDS
-from fedunlearn.lmcleaner.schedule import Budget, Cohorts
+from fedunlearn.methods.lmcleaner import schedule
+from fedunlearn.methods.lmcleaner.constants import LAST_ROUNDS
+from fedunlearn.methods.lmcleaner.schedule import Cohorts, WorkBudget
+from fedunlearn.storage.folder import RunFolder
+from fedunlearn.storage.request import Request
+from fedunlearn.storage.rounds import RoundLog
 
-UNLIMITED = Budget(math.inf, math.inf)
+UNLIMITED = WorkBudget(math.inf, math.inf)
 
 
 @dataclass(frozen=True)
-class Plan:
+class SweepPlan:
     rounds: range
     """Those that are rewritten."""
     cohorts: Cohorts
@@ -23,7 +23,7 @@ class Plan:
     """Clients whose logged updates are dropped."""
     owners: frozenset[str]
     """Those of them that stay, and so run their rounds again without the forgotten rows."""
-    budget: Budget
+    budget: WorkBudget
     last: int | None
     """How many rounds at the end are real, where the request fixes that."""
     horizon: float
@@ -34,20 +34,20 @@ class Plan:
     """The rounds from the last clean checkpoint."""
 
     @classmethod
-    def of(cls, folder: RunFolder, request: Request) -> "Plan":
+    def of(cls, folder: RunFolder, request: Request) -> "SweepPlan":
         log, target = RoundLog(folder), request.target
         gone = frozenset(target.clients or ()) if request.action == "forget" else frozenset()
         owners, touched = gone if target.samples else frozenset(), log.rounds_holding(gone)
         first = touched[0] if touched else max(log.last_exact(log.rounds) + 1, log.oldest)
-        retained = folder.standing().retained.difference(target.whole_clients)
+        retained = folder.exclusions().retained.difference(target.whole_clients)
         cohorts = {}
         for number in range(max(log.last_exact(first - 1) + 1, log.oldest), log.rounds + 1):
-            if rows := {client: share.rows for client, share in log.cohort(number).items() if client in retained}:
+            if rows := {client: stats.rows for client, stats in log.cohort(number).items() if client in retained}:
                 cohorts[number] = rows
         own = {number: rows for number, rows in cohorts.items() if number >= first}
         budget = schedule.default_budget(own, owners, schedule.work(cohorts))
         if request.effort:
-            budget = Budget(*[request.effort * schedule.work(cohorts)] * 2)
+            budget = WorkBudget(*[request.effort * schedule.work(cohorts)] * 2)
         horizon = touched[-1] + steps if touched and (steps := folder.settings.lmcleaner.horizon) else math.inf
         plan = cls(range(first, log.rounds + 1), own, gone, owners, budget, None, horizon, not touched, cohorts)
         last = LAST_ROUNDS if request.replay is None and request.epsilon else request.replay
@@ -61,13 +61,13 @@ class Plan:
     def is_all_real(self) -> bool:
         return self.last is not None and self.last >= len(self.retraining)
 
-    def ending_with(self, last: int) -> "Plan":
+    def ending_with(self, last: int) -> "SweepPlan":
         """Real rounds may reach back before the target's first, into those that earlier erasures corrected."""
         first = min([self.rounds.start, *list(self.retraining)[::-1][:last]])
         cohorts = {number: rows for number, rows in self.retraining.items() if number >= first}
         return replace(self, rounds=range(first, self.rounds.stop), cohorts=cohorts, last=last)
 
-    def all_real(self) -> "Plan":
+    def all_real(self) -> "SweepPlan":
         return replace(self, budget=UNLIMITED).ending_with(len(self.retraining))
 
     def least_work(self) -> int:

@@ -3,19 +3,18 @@
 from collections.abc import Collection, Set
 from dataclasses import dataclass, field
 
-from flwr.serverapp import Grid
 from torch import Tensor
 
-from fedunlearn.compute import finite
+from fedunlearn.core.failures import Cause, Failure, first_reason
+from fedunlearn.core.tensors import finite
+from fedunlearn.core.trajectory import ClientStats, TrainState
 from fedunlearn.errors import FedUnlearnError
-from fedunlearn.ledger.conditions import Conditions
-from fedunlearn.ledger.rounds import Share
-from fedunlearn.lmcleaner.constants import QUORUM
-from fedunlearn.lmcleaner.propagation import Point
-from fedunlearn.lmcleaner.schedule import Cohorts
-from fedunlearn.messages import DIVERGED
-from strategies import calls
-from strategies.averaging import Averaging
+from fedunlearn.methods.lmcleaner.constants import QUORUM
+from fedunlearn.methods.lmcleaner.schedule import Cohorts
+from fedunlearn.storage.conditions import Conditions
+from fedunlearn.strategies import calls
+from fedunlearn.strategies.averaging import Averaging
+from fedunlearn.strategies.backend import Backend
 
 
 class CheckFailed(FedUnlearnError):
@@ -26,7 +25,7 @@ class CheckFailed(FedUnlearnError):
 class Replies:
     """One round's."""
 
-    shares: dict[str, Share] = field(default_factory=dict)
+    cohort: dict[str, ClientStats] = field(default_factory=dict)
     updates: dict[str, Tensor] = field(default_factory=dict)
     emptied: set[str] = field(default_factory=set)
     """Clients that have no rows left for it, or that have asked to be forgotten meanwhile."""
@@ -36,42 +35,41 @@ class Replies:
 class Reruns:
     """A client that fails once is not asked again, or each round would wait for its timeout."""
 
-    def __init__(self, strategy: Averaging, grid: Grid, cohorts: Cohorts, owners: Set[str], alone: bool) -> None:
+    def __init__(self, strategy: Averaging, backend: Backend, cohorts: Cohorts, owners: Set[str], alone: bool) -> None:
         """`owners` must answer. With `alone`, nobody else is going to be asked."""
-        self._strategy, self._grid, self._owners = strategy, grid, owners
+        self._strategy, self._backend, self._owners = strategy, backend, owners
         self._rows = rows_by_client(cohorts) if not alone else {}
-        self.away = dict.fromkeys(
-            sorted({*self._rows, *owners} - calls.online(grid, {*self._rows, *owners})), "it is offline"
-        )
+        offline = {*self._rows, *owners}.difference(backend.online()) if self._rows or owners else ()
+        self.away = dict.fromkeys(sorted(offline), Failure("it is offline"))
         self.rows_trained = 0
         self._require_enough()
 
-    def ask(self, number: int, start: Point, clients: Collection[str], into: Replies) -> None:
+    def ask(self, number: int, start: TrainState, clients: Collection[str], into: Replies) -> None:
         if not clients:
             return
         if not finite(start.weights):
             raise CheckFailed("the corrected weights are not finite.")
-        done = self._strategy.run_round(self._grid, number, start, clients=clients)
-        into.shares |= done.cohort
+        done = self._strategy.round(number, start, clients=clients).on(self._backend)
+        into.cohort |= done.cohort
         into.updates |= zip(done.cohort, done.updates, strict=True)
-        into.emptied |= set(clients).difference(done.cohort, done.dropped)
+        into.emptied |= set(clients).difference(done.cohort, done.failed)
         into.conditions |= Conditions(done.conditions.machines, changed=done.conditions.changed)
-        self.rows_trained += sum(share.rows for share in done.cohort.values())
-        if any(DIVERGED in reason for reason in done.dropped.values()):
+        self.rows_trained += sum(stats.rows for stats in done.cohort.values())
+        if any(failure.cause is Cause.DIVERGED for failure in done.failed.values()):
             raise CheckFailed("training diverges from the corrected weights.")
-        if done.dropped:
-            self.away |= done.dropped
+        if done.failed:
+            self.away |= done.failed
             self._require_enough()
 
     def _require_enough(self) -> None:
         """Clients that are online and fail are at fault, and waiting would not mend that."""
-        offline = set(self.away).difference(calls.online(self._grid, self.away)) if self.away else set()
+        offline = set(self.away).difference(self._backend.online()) if self.away else set()
         if owners := {client: why for client, why in self.away.items() if client in self._owners}:
             kind = calls.ClientsOffline if offline >= owners.keys() else calls.NoClientAnswered
-            raise kind(f"its logged updates hold those rows, so this needs {calls.first_reason(owners)}.")
+            raise kind(f"its logged updates hold those rows, so this needs {first_reason(owners)}.")
         if not is_quorum(self._rows, self.away):
             kind = calls.NoClientAnswered if is_quorum(self._rows, offline) else calls.ClientsOffline
-            raise kind(f"too few clients answered: {calls.first_reason(self.away)}.")
+            raise kind(f"too few clients answered: {first_reason(self.away)}.")
 
 
 def rows_by_client(cohorts: Cohorts) -> dict[str, int]:

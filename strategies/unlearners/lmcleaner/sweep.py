@@ -1,31 +1,30 @@
 """The sweep: the round log rewritten as it would have been without the target, one round at a time."""
 
-from collections.abc import Set
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Set
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from fedunlearn.ledger.rounds import Round, RoundLog, Share, Shifted
-from fedunlearn.ledger.store import Staged
-from fedunlearn.lmcleaner.guessing import Guesses
-from fedunlearn.lmcleaner.probes import Probes
-from fedunlearn.lmcleaner.propagation import Point
-from fedunlearn.lmcleaner.quality import has_settled
-from fedunlearn.lmcleaner.schedule import Schedule
-from fedunlearn.rules import has_momentum, server_rule, weighted_mean
-from strategies.unlearners.lmcleaner.masking import Masking
-from strategies.unlearners.lmcleaner.plan import Plan
-from strategies.unlearners.lmcleaner.rerunning import Replies, Reruns
+from fedunlearn.core.trajectory import TrainState
+from fedunlearn.methods.aggregators import has_momentum, weighted_mean
+from fedunlearn.methods.lmcleaner.guessing import Guesses
+from fedunlearn.methods.lmcleaner.probes import Probes
+from fedunlearn.methods.lmcleaner.quality import has_slowed
+from fedunlearn.methods.lmcleaner.schedule import Schedule
+from fedunlearn.storage.rounds import Round, RoundLog, Shifted
+from fedunlearn.storage.store import Staged
+from fedunlearn.strategies.unlearners.lmcleaner.history import Noise
+from fedunlearn.strategies.unlearners.lmcleaner.plan import SweepPlan
+from fedunlearn.strategies.unlearners.lmcleaner.rerunning import Replies, Reruns
+from fedunlearn.system.background import Background
 
 
 @dataclass(frozen=True)
 class Ending:
     """The last round that clients ran again."""
 
-    start: Point
+    start: TrainState
     done: Round
     replies: Replies
 
@@ -35,10 +34,10 @@ class Sweep:
     """The target's logged updates are never read. With `guesses`, those take the place of probes."""
 
     log: RoundLog
-    plan: Plan
+    plan: SweepPlan
     reruns: Reruns
     guesses: Guesses | None = None
-    masking: Masking | None = None
+    add_noise: Callable[[TrainState, Tensor, int], tuple[TrainState, Noise]] | None = None
     staged: list[Staged] = field(default_factory=list)
     real_rounds: int = 0
     probed_rounds: int = 0
@@ -48,11 +47,14 @@ class Sweep:
     """The round from which it took all the work that the default allows."""
     owed_rounds: int = 0
     """Rounds whose shift still holds the target's data."""
-    noise: dict[str, Any] | None = None
+    noise: Noise | None = None
     ending: Ending | None = None
 
     def __post_init__(self) -> None:
-        plan, self.probes = self.plan, Probes(self.log.layout.weights_size, has_momentum(self.log.settings))
+        plan, self.probes = (
+            self.plan,
+            Probes(self.log.layout.weights_size, has_momentum(self.log.settings.strategy, self.log.settings.server)),
+        )
         self._stale = {number for number in plan.rounds if _holds(self.log.shifted(number), plan.gone)}
         self._forced = set(plan.rounds) if plan.repair else self._stale
         forced = self._forced if self.guesses is None else set()
@@ -65,30 +67,30 @@ class Sweep:
         """Whether later rounds wear down the error of one that has no probe."""
         first, last, size = self.plan.rounds.start - 1, self.plan.rounds[-1], self.probes.size
         marks = (self.log.checkpoint(number).weights[:size] for number in (first, (first + last) // 2, last))
-        return not self.probes.momentum and has_settled(*marks)
+        return not self.probes.momentum and has_slowed(*marks)
 
-    def run(self) -> Point:
-        point, written = self.log.checkpoint(self.plan.rounds.start - 1), Future[None]()
-        written.set_result(None)
-        with ThreadPoolExecutor(1, "round log") as writer:  # a round is written while the next is corrected
-            for number in self.plan.rounds:
-                done = self._round(number, point)
-                written.result()
-                written, point = writer.submit(self._keep, done, self.exact), done.end
+    def run(self) -> TrainState:
+        state, writer = self.log.checkpoint(self.plan.rounds.start - 1), Background()
+        try:
+            for number in self.plan.rounds:  # a round is written while the next is corrected
+                done = self._round(number, state)
+                writer.submit(self._keep, done, self.exact)
+                state = done.end
                 del done
-            written.result()
-        return point
+        finally:
+            writer.wait()
+        return state
 
     def _keep(self, done: Round, exact: bool) -> None:
         self.staged += self.log.stage(done, exact)
 
-    def _round(self, number: int, start: Point) -> Round:
+    def _round(self, number: int, start: TrainState) -> Round:
         rows, replies, calm = self.plan.cohorts.get(number, {}), Replies(), self.probes.calm
         self._schedule.spent = self.reruns.rows_trained
         real = bool(rows) and self._schedule.is_real(number, calm)
-        if real and self.masking and not self.exact and not self.noise:
+        if real and self.add_noise and not self.exact and not self.noise:
             logged = self.log.checkpoint(number - 1).weights
-            start, self.noise = self.masking.apply(start, logged, self.log.layout.weights_size)
+            start, self.noise = self.add_noise(start, logged, self.log.layout.weights_size)
         v = start.weights - self.log.checkpoint(number - 1).weights
         if real:
             self.reruns.ask(number, start, [client for client in rows if client not in self.reruns.away], replies)
@@ -107,7 +109,7 @@ class Sweep:
             self.escalated_at = number
         return done
 
-    def _probe(self, number: int, start: Point, v: Tensor, replies: Replies) -> list[str]:
+    def _probe(self, number: int, start: TrainState, v: Tensor, replies: Replies) -> list[str]:
         """Ask those whose turn it is, and others in place of any that fail. Owners run the round too."""
         rows, schedule, calm = self.plan.cohorts[number], self._schedule, self.probes.calm
         apart = self.log.shifted(number).apart if number in self._stale and self.guesses is None else frozenset()
@@ -124,13 +126,17 @@ class Sweep:
             asked = schedule.next_in_turn(number, failed, free, calm) if failed else []
         return probers
 
-    def _combined(self, number: int, start: Point, replies: Replies) -> Round:
+    def _combined(self, number: int, start: TrainState, replies: Replies) -> Round:
         """A round that everyone has run again."""
-        cohort = dict(sorted(replies.shares.items()))
+        cohort = dict(sorted(replies.cohort.items()))
         updates = torch.stack([replies.updates[client] for client in cohort]) if cohort else start.weights[None][:0]
-        return Round(number, cohort, updates, self._step(start, cohort, updates), conditions=replies.conditions)
+        return Round(
+            number, cohort, updates, self.log.aggregator(cohort)(start, updates), conditions=replies.conditions
+        )
 
-    def _shifted(self, number: int, start: Point, v: Tensor, replies: Replies, probers: list[str], real: bool) -> Round:
+    def _shifted(
+        self, number: int, start: TrainState, v: Tensor, replies: Replies, probers: list[str], real: bool
+    ) -> Round:
         """Probers get the same shift as the rest. A later probe can then cancel it, when one of them is forgotten."""
         logged, before = self.log.cohort(number), self.log.shifted(number)
         own = [client for client in replies.updates if client not in probers]
@@ -149,7 +155,7 @@ class Sweep:
         elif kept and number <= self.plan.horizon:
             shift, sources = (self.guesses.shift(number, v), sources) if self.guesses else self.probes.predict(v)
             updates += shift
-        cohort = {client: logged[client] for client in kept} | {client: replies.shares[client] for client in own}
+        cohort = {client: logged[client] for client in kept} | {client: replies.cohort[client] for client in own}
         updates = torch.cat([updates, *(replies.updates[client][None] for client in own)]) if own else updates
         apart = before.apart.intersection(kept)
         if not kept or (whole and not apart):
@@ -157,13 +163,8 @@ class Sweep:
         owed = _holds(before, self.plan.gone)
         shifted = Shifted((before.probers - self.plan.gone) | sources, apart.union(own), owed)
         self.exact, self.owed_rounds = self.exact and not kept, self.owed_rounds + owed
-        end = self._step(start, cohort, updates)
+        end = self.log.aggregator(cohort)(start, updates)
         return Round(number, cohort, updates, end, conditions=replies.conditions, shifted=shifted)
-
-    def _step(self, start: Point, cohort: dict[str, Share], updates: Tensor) -> Point:
-        return server_rule(self.log.settings, self.log.layout, [share.rows for share in cohort.values()])(
-            start, updates
-        )
 
 
 def _holds(shifted: Shifted, gone: Set[str]) -> bool:

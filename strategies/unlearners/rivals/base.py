@@ -6,20 +6,21 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from flwr.serverapp import Grid
 from torch import Tensor
 
-from fedunlearn import wire
+from fedunlearn.core.failures import Failure, first_reason
+from fedunlearn.core.messages import RunFunction, Weights
+from fedunlearn.core.state_dicts import fix_statistics
+from fedunlearn.core.tensors import finite
+from fedunlearn.core.trajectory import TrainState
 from fedunlearn.errors import FedUnlearnError
-from fedunlearn.ledger.folder import RunFolder
-from fedunlearn.ledger.request import Request, Target
-from fedunlearn.ledger.rounds import Round, RoundLog
-from fedunlearn.lmcleaner.propagation import Point
-from fedunlearn.messages import Experiment, Outcome
-from fedunlearn.models.state import settle
-from strategies import calls
-from strategies.averaging import Averaging
-from strategies.unlearners.base import Candidate, Unlearner
+from fedunlearn.storage.folder import RunFolder
+from fedunlearn.storage.request import Request, Target
+from fedunlearn.storage.rounds import Round, RoundLog
+from fedunlearn.strategies import calls
+from fedunlearn.strategies.averaging import Averaging
+from fedunlearn.strategies.backend import Backend
+from fedunlearn.strategies.unlearners.base import Candidate, Report, Unlearner
 
 
 @dataclass
@@ -27,7 +28,7 @@ class Lab:
     """What a method may use. Weights are flat vectors, laid out as `log.layout` says. It counts the rounds."""
 
     strategy: Averaging
-    grid: Grid
+    backend: Backend
     target: Target
     client_rounds: float = 0
     _next: int = 0
@@ -49,9 +50,9 @@ class Lab:
         """One round by the retained clients: a new one, or logged round `number` again, for `effort` of the epochs."""
         self._next += number is None
         number, epochs = number or self.log.rounds + self._next, effort * self.log.settings.local.epochs
-        done = self.strategy.run_round(self.grid, number, Point(weights), epochs)
-        if done.dropped and not done.cohort:
-            raise FedUnlearnError(f"every client failed: {calls.first_reason(done.dropped)}.")
+        done = self.strategy.round(number, TrainState(weights), epochs).on(self.backend)
+        if done.failed and not done.cohort:
+            raise FedUnlearnError(f"every client failed: {first_reason(done.failed)}.")
         self.client_rounds += effort
         return done
 
@@ -68,21 +69,22 @@ class Lab:
         `work` is a module-level function that changes the model in place.
         """
         folder, (client,) = self.strategy.folder, self.target.whole_clients
-        task = Experiment(
+        task = RunFunction(
             function=f"{work.__module__}:{work.__name__}",
             weights=weights,
             given=weights[:0] if given is None else given,
             options=options,
         )
-        (reply,) = self.grid.send_and_receive(
-            calls.instructions(folder, {client: task}), timeout=folder.settings.timeout
-        )
-        try:
-            if reply.has_error():
-                raise ValueError(reply.error.reason)
-            return wire.decode(reply.content, Outcome).weights.to(weights.device)
-        except ValueError as error:
-            raise FedUnlearnError(f"the leaving client failed: {error}.") from None
+        result = self.backend.run(folder.config, calls.call(folder, {client: task}).assignments).get(client)
+        if not isinstance(result, Weights) or not finite(result.weights):
+            raise FedUnlearnError(
+                f"the leaving client failed: {result if isinstance(result, Failure) else 'not finite'}."
+            )
+        return result.weights.to(weights.device)
+
+
+class RivalReport(Report, frozen=True):
+    settings: dict[str, Any]
 
 
 class Rival(Unlearner[Averaging]):
@@ -102,24 +104,23 @@ class Rival(Unlearner[Averaging]):
 
     def refusal(self, folder: RunFolder, request: Request) -> str | None:
         log = RoundLog(folder)
-        if folder.manifest.deployed or not request.asked_by.startswith("user:") or request.target.transfer_rows:
+        if folder.manifest.deployed or not request.asked_by.startswith("user:"):
             return "it is for comparisons in a simulation, and erases nothing."
         if self.needs_leaver and len(request.target.whole_clients) != 1:
             return "it forgets one whole client."
         return "it needs a trained run with its whole round log." if log.oldest > 1 or not log.rounds else None
 
     def asks(self, folder: RunFolder, request: Request) -> Mapping[str, range]:
-        return dict.fromkeys(folder.standing().eligible, range(0))
+        return dict.fromkeys(folder.exclusions().eligible, range(0))
 
-    def unlearn(self, strategy: Averaging, grid: Grid, request: Request) -> Candidate:
-        lab = Lab(strategy, grid, request.target)
-        weights = settle(self.forget(lab).detach().clone(), lab.log.layout)
-        staged = lab.log.stage_result(Point(weights, lab.log.checkpoint(lab.log.rounds).state))
-        details: dict[str, Any] = {"settings": vars(self), "note": "A method for comparison: nothing was erased."}
+    def unlearn(self, strategy: Averaging, backend: Backend, request: Request) -> Candidate:
+        lab = Lab(strategy, backend, request.target)
+        weights = fix_statistics(self.forget(lab).detach().clone(), lab.log.layout)
+        staged = lab.log.stage_result(TrainState(weights, lab.log.checkpoint(lab.log.rounds).optimizer))
         return Candidate(
             "none",
             [staged],
             client_rounds=math.ceil(lab.client_rounds),
             client_work=lab.client_rounds / lab.log.rounds,
-            details=details,
+            report=RivalReport(settings=vars(self), note="A method for comparison: nothing was erased."),
         )

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from fedunlearn.models.state import settle
-from fedunlearn.rules import weighted_mean
-from strategies.unlearners.rivals.base import Lab, Rival
+from fedunlearn.core.state_dicts import fix_statistics
+from fedunlearn.methods.aggregators import weighted_mean
+from fedunlearn.strategies.unlearners.rivals.base import Lab, Rival
 
 
 @dataclass
@@ -22,8 +22,10 @@ class FedEraser(Rival):
             if not new.cohort:
                 continue
             old = log.updates(number).whole([list(log.cohort(number)).index(client) for client in new.cohort])
-            for span in (log.layout.spans[slot] for slot in log.layout.weights):
+            for span in (log.layout.spans[spec] for spec in log.layout.weights):
                 length = new.updates[:, span].norm(dim=1, keepdim=True).clamp(min=1e-12)
                 new.updates[:, span] *= old[:, span].norm(dim=1, keepdim=True) / length
-            weights = settle(weights + weighted_mean(new.updates, [s.rows for s in new.cohort.values()]), log.layout)
+            weights = fix_statistics(
+                weights + weighted_mean(new.updates, [s.rows for s in new.cohort.values()]), log.layout
+            )
         return weights

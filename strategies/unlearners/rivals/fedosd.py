@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from fedunlearn.models.state import settle
-from strategies.unlearners.rivals.base import Lab, Rival
+from fedunlearn.core.state_dicts import fix_statistics
+from fedunlearn.strategies.unlearners.rivals.base import Lab, Rival
 
 
 @dataclass
@@ -31,7 +31,7 @@ class FedOSD(Rival):
             for update in updates[:, :size]:
                 back = (update @ away).clamp(max=0) / away.square().sum().clamp(min=1e-30)
                 update.copy_(_same_length(update - back * away, update))
-            weights = settle(weights + updates.mean(0), lab.log.layout) if len(updates) else weights
+            weights = fix_statistics(weights + updates.mean(0), lab.log.layout) if len(updates) else weights
         return weights
 
 

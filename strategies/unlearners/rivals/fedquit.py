@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from strategies.unlearners.rivals.base import Lab, Rival
+from fedunlearn.strategies.unlearners.rivals.base import Lab, Rival
 
 
 @dataclass

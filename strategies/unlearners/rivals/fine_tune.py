@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from strategies.unlearners.rivals.base import Lab, Rival
+from fedunlearn.strategies.unlearners.rivals.base import Lab, Rival
 
 
 @dataclass

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from strategies.unlearners.rivals.base import Lab, Rival
+from fedunlearn.strategies.unlearners.rivals.base import Lab, Rival
 
 
 @dataclass
@@ -14,6 +14,6 @@ class NoT(Rival):
 
     def forget(self, lab: Lab) -> Tensor:
         weights, layout = lab.weights, lab.log.layout
-        for slot in layout.layers[0]:
-            weights[layout.spans[slot]] *= -1
+        for spec in layout.layers[0]:
+            weights[layout.spans[spec]] *= -1
         return lab.train(weights, lab.share(self.recovery))

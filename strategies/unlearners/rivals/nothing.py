@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from strategies.unlearners.rivals.base import Lab, Rival
+from fedunlearn.strategies.unlearners.rivals.base import Lab, Rival
 
 
 class Nothing(Rival):

@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils import clip_grad_norm_
 
-from fedunlearn.rules import weighted_mean
-from strategies.unlearners.rivals.base import Lab, Rival
+from fedunlearn.core.tensors import flatten, unflatten
+from fedunlearn.methods.aggregators import weighted_mean
+from fedunlearn.strategies.unlearners.rivals.base import Lab, Rival
 
 EPOCHS, CLIP = 5, 5.0
 
@@ -30,7 +31,7 @@ class PGA(Rival):
         cohort, size = log.cohort(log.rounds), log.layout.weights_size
         if client in cohort and len(cohort) > 1:
             models = log.checkpoint(log.rounds - 1).weights + log.updates(log.rounds).whole(list(range(len(cohort))))
-            centre = weighted_mean(models, [0 if name == client else share.rows for name, share in cohort.items()])
+            centre = weighted_mean(models, [0 if name == client else stats.rows for name, stats in cohort.items()])
             own = models[list(cohort).index(client)]
         # A third of the squared distance to a random model: the initial weights, each tensor shuffled.
         start, draw = log.checkpoint(0).weights, torch.Generator().manual_seed(0)
@@ -46,20 +47,15 @@ def ascend(
     model: nn.Module, batches: Iterable[tuple[Tensor, Tensor]], own: Tensor, radius: float, lr: float, stop: float
 ) -> None:
     parameters = [p for p in model.parameters() if p.requires_grad]
-    centre, optimizer = _flat(parameters), torch.optim.SGD(parameters, lr, momentum=0.9)
+    centre, optimizer = flatten(parameters).detach(), torch.optim.SGD(parameters, lr, momentum=0.9)
     for x, y in itertools.chain.from_iterable([batches] * EPOCHS):
         optimizer.zero_grad()
         (-F.cross_entropy(model(x), y)).backward()
         clip_grad_norm_(parameters, CLIP)
         optimizer.step()
-        away = _flat(parameters) - centre
+        away = flatten(parameters).detach() - centre
         weights = centre + away * (radius / away.norm()).clamp(max=1)
-        for parameter, values in zip(parameters, weights.split([p.numel() for p in parameters]), strict=True):
-            parameter.detach().copy_(values.view_as(parameter))
+        for parameter, values in zip(parameters, unflatten(weights, [p.shape for p in parameters]), strict=True):
+            parameter.detach().copy_(values)
         if (weights - own).square().sum() > stop:
             return
-
-
-def _flat(parameters: Iterable[Tensor]) -> Tensor:
-    """Torch's own takes a view, which a channels-last weight does not have."""
-    return torch.cat([parameter.detach().reshape(-1) for parameter in parameters])

@@ -2,8 +2,9 @@ import pytest
 import torch
 from torch import nn
 
-from fedunlearn.audit import attacks
-from fedunlearn.audit.metrics import kl, margins
+from fedunlearn.evaluation import attacks
+from fedunlearn.evaluation.attacks import margins
+from fedunlearn.evaluation.verdicts import kl
 
 
 def test_kl_and_margins_have_their_textbook_values():

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 import fedunlearn
-from fedunlearn.models.state import sha256
+from fedunlearn.core.state_dicts import sha256
 
 
 def test_train_forget_and_status_print_the_documented_json(cli, small_flags, run):

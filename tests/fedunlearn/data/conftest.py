@@ -17,7 +17,7 @@ def load(tmp_path):
         values = {f"data.{key}": value for key, value in data.items()}
         opened = open_source(parse(values | {"data.source": str(source), "model.name": model}), tmp_path)
         survey = opened.survey()
-        return survey.schema, {client: opened.holding(client, survey.schema).train for client in survey.clients}
+        return survey.schema, {client: opened.client_data(client, survey.schema).train for client in survey.clients}
 
     return load
 

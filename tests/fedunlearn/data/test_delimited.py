@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from fedunlearn import Refused
 from fedunlearn.data import files
-from fedunlearn.data.settings import Data
+from fedunlearn.settings.data import Data
 
 
 def european(text):

@@ -24,10 +24,10 @@ def test_it_is_learnt_and_still_predicted_after_a_client_is_forgotten(
     if not (path := shared_data / name).exists():
         pytest.skip(f"{path} is not installed")
     run = train(data__source=path, data__limit=rows, data__partition="iid", rounds=5, model__name=model)
-    before, brief = run.model_sha256, run.folder.brief
+    before, config = run.model_sha256, run.folder.config
     run.forget("3")
     assert run.model_sha256 != before
-    assert brief.data.classes == tuple(classes)
-    table = files.read_inputs(path, brief.settings, brief.data)
-    truth = labels.positions(table, brief.data)
+    assert config.data.classes == tuple(classes)
+    table = files.read_inputs(path, config.settings, config.data)
+    truth = labels.positions(table, config.data)
     assert (run.predict(path).argmax(1) == truth)[-3000:].mean() > least

@@ -8,12 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from fedunlearn.data.client_files import read_holding
+from fedunlearn.core.omitted import NOTHING, Omitted
+from fedunlearn.core.schema import Column, Schema
+from fedunlearn.data.client_data import Unmatched
+from fedunlearn.data.client_files import read_client_data
 from fedunlearn.data.digests import Digests
-from fedunlearn.data.holding import Unmatched
-from fedunlearn.data.omitted import NOTHING, Omitted
 from fedunlearn.data.row_record import RecordFile
-from fedunlearn.data.schema import Column, Schema
 from fedunlearn.errors import Refused
 from fedunlearn.settings.loading import parse
 from tests.hospitals import patients, renamed_wards, respelt_ids, shuffled
@@ -35,7 +35,7 @@ class Site:
         lines = [["patient", "age", "pressure", "ward", "label"], *rows]
         (path := self.folder / "a.csv").write_text("".join(",".join(line[1 - self.ids :]) + "\n" for line in lines))
         values = {"data.test-share": 0, "data.id-column": "patient" * self.ids} | more
-        return read_holding(path, parse(values), SCHEMA, self.state, self.omitted)
+        return read_client_data(path, parse(values), SCHEMA, self.state, self.omitted)
 
     def names(self, *numbers):
         return tuple(f"a-p{number}" if self.ids else str(number) for number in numbers)
@@ -46,10 +46,10 @@ class Site:
 
     def trained_on(self, rows):
         """Which of `rows` a new round takes, by the ids that they were made with."""
-        holding = self.read(rows)
-        holding.check()
-        holding.save(2)
-        kept = ~np.isin(holding.train.ids, self.omitted.rows)
+        client_data = self.read(rows)
+        client_data.check()
+        client_data.save(2)
+        kept = ~np.isin(client_data.train.ids, self.omitted.rows)
         return sorted(row[0].lower() for row, keep in zip(rows, kept, strict=True) if keep)
 
 
@@ -165,9 +165,9 @@ def test_equal_rows_are_told_apart_by_which_was_forgotten(tmp_path):
     site, twice = Site(tmp_path, ids=False), [*ROWS, ROWS[3]]
     site.read(twice).save(2)
     site.omitted = Omitted(rows=("3",))
-    holding = site.read(without(twice, 3))
-    holding.check(range(1, 3))
-    assert holding.train.ids[-1] == "20"
+    client_data = site.read(without(twice, 3))
+    client_data.check(range(1, 3))
+    assert client_data.train.ids[-1] == "20"
 
 
 def test_a_row_number_means_the_file_as_it_was_while_only_forgotten_rows_have_left_it(numbered):
@@ -185,9 +185,9 @@ def test_ids_that_were_dealt_again_keep_the_forgotten_row_out_and_are_refused_in
     site = Site(tmp_path, ids=True)
     site.forget(3)
     renumbered = [[f"a-p{number}", *row[1:]] for number, row in enumerate(ROWS[1:])]
-    holding = site.read(renumbered)
-    assert np.flatnonzero(np.isin(holding.train.ids, site.omitted.rows)).tolist() == [2]
-    assert "another row's" in holding.problem(["a-p7"])
+    client_data = site.read(renumbered)
+    assert np.flatnonzero(np.isin(client_data.train.ids, site.omitted.rows)).tolist() == [2]
+    assert "another row's" in client_data.problem(["a-p7"])
 
 
 def test_a_respelt_id_names_its_row_in_a_request(tmp_path):
@@ -200,9 +200,9 @@ def test_a_respelt_id_names_its_row_in_a_request(tmp_path):
 
 def test_without_the_key_the_record_confirms_no_row(site, monkeypatch):
     site.forget(3)
-    stored, holding = RecordFile(site.state).path.read_bytes(), site.read(ROWS)
-    digests = Digests.of(holding.contents.rows, holding.train.x, ["age", "pressure", "ward"])
-    assert not any(value.tobytes() in stored for value in (*digests.whole, *digests.sketches, *holding.train.keys))
+    stored, client_data = RecordFile(site.state).path.read_bytes(), site.read(ROWS)
+    digests = Digests.of(client_data.contents.rows, client_data.train.x, ["age", "pressure", "ward"])
+    assert not any(value.tobytes() in stored for value in (*digests.whole, *digests.sketches, *client_data.train.keys))
     key = shutil.move(site.folder / "row-key", site.folder / "elsewhere")
     with pytest.raises(Refused, match="FEDUNLEARN_ROW_KEY"):
         site.read(ROWS)
@@ -222,9 +222,9 @@ def test_an_image_keeps_its_identity_when_a_namesake_comes_or_goes(namesake_at_f
         (tmp_path / "all" / name).parent.mkdir(parents=True, exist_ok=True)
         Image.new("L", (8, 8)).save(tmp_path / "all" / name)
     given = (parse({"data.test-share": 0}), load(tmp_path / "all")[0], tmp_path / "sites" / "a", NOTHING)
-    before = read_holding(tmp_path / "all", *given)
+    before = read_client_data(tmp_path / "all", *given)
     before.save(1)
     namesake = tmp_path / "all/dog/1.png"
     namesake.unlink() if namesake_at_first else Image.new("L", (8, 8)).save(namesake)
-    after = read_holding(tmp_path / "all", *given).train.keys.tolist()
+    after = read_client_data(tmp_path / "all", *given).train.keys.tolist()
     assert after[0] == before.train.keys[0] and len(set(after)) == len(after)

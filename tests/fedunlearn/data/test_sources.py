@@ -59,7 +59,7 @@ def test_a_small_alpha_gives_each_class_to_few_clients():
 def test_test_transfer_and_clients_rows_do_not_overlap():
     source = open_source(parse({"strategy": "purge", "data.limit": 300}))
     survey = source.survey()
-    groups = [source.holding(client, survey.schema).train for client in survey.clients]
+    groups = [source.client_data(client, survey.schema).train for client in survey.clients]
     groups += [source.test(survey.schema), source.transfer(survey.schema)]
     assert sorted(int(name) for rows in groups for name in rows.ids) == list(range(300))
     assert len(groups[-2]) == 60
@@ -68,7 +68,7 @@ def test_test_transfer_and_clients_rows_do_not_overlap():
 def test_a_split_file_that_has_changed_is_refused(load, write, patients):
     schema = load(write("a.csv", patients()))[0]
     with pytest.raises(Refused, match="has changed since training"):
-        open_source(parse({"data.source": str(write("a.csv", patients(seed=1)))})).holding("0", schema)
+        open_source(parse({"data.source": str(write("a.csv", patients(seed=1)))})).client_data("0", schema)
 
 
 def test_file_names_are_client_ids_as_text_and_clutter_is_ignored(load, write, patients, tmp_path):
@@ -84,7 +84,7 @@ def test_awkward_client_ids_labels_and_record_ids_stay_text(train, write, patien
     rows = [[*row[:3], f"={row[3]}", owners[n % 6], f"@{n}"] for n, row in enumerate(rows)]
     path = write("all.csv", [[*header, "site", "record"], *rows])
     run = train(tmp_path / "in" / "run", data__source=path, data__partition="site", data__id_column="record", rounds=3)
-    assert [column.name for column in run.folder.brief.data.columns] == header[:3]
+    assert [column.name for column in run.folder.config.data.columns] == header[:3]
     run.forget(["../x", "007"])
     assert run.status().clients == {name: "forgotten" if name in ("../x", "007") else "active" for name in owners}
     assert sorted(path.name for path in (*tmp_path.iterdir(), *run.path.parent.iterdir())) == ["all.csv", "in", "run"]

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedunlearn import Refused
+from fedunlearn.core.schema import Schema
 from fedunlearn.data import encoding, scaling, source
-from fedunlearn.data.schema import Schema
 from fedunlearn.settings.loading import parse
 
 

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fedunlearn.core.schema import WORDS, Tokens
 from fedunlearn.data import text
-from fedunlearn.data.schema import WORDS, Tokens
 
 
 def ids(*texts, length=8):

@@ -1,5 +1,4 @@
 import math
-import secrets
 
 import numpy as np
 import pytest
@@ -9,8 +8,9 @@ from hypothesis import strategies as st
 from scipy.stats import kstest, norm
 
 import fedunlearn
-from clients.budget import Budget
-from fedunlearn.fedup import mixture, release
+from fedunlearn.clients.budget import PrivacyBudget
+from fedunlearn.methods.fedup import mixture, release
+from fedunlearn.methods.noise import GaussianMechanism
 
 ROW = st.tuples(st.lists(st.floats(width=32), min_size=3, max_size=3), st.integers(0, 2))
 
@@ -36,34 +36,34 @@ def test_the_sensitivity_is_reached_so_no_noise_is_wasted():
 
 def test_the_noise_is_gaussian_with_the_calibrated_spread():
     zeros = release.Sums(*torch.zeros(4, 50_000, dtype=torch.float64))
-    noised = release.privatise(zeros, 2.0, np.random.default_rng(0).bytes)
+    noised = release.privatise(zeros, GaussianMechanism(2.0, np.random.default_rng(0).bytes))
     for name, part in vars(noised).items():
         standard = part * release.WEIGHTS[name] / (2.0 * release.sensitivity())
         assert standard.std().item() == pytest.approx(1, abs=0.015) and kstest(standard, "norm").pvalue > 0.001
-    assert not torch.equal(*(release.privatise(zeros, 2.0, secrets.token_bytes).sums for _ in range(2)))
+    assert not torch.equal(*(release.privatise(zeros, GaussianMechanism(2.0)).sums for _ in range(2)))
 
 
 @pytest.mark.parametrize("epsilon", [0.1, 1.0, 4.0, 8.0])
 def test_the_reported_epsilon_is_no_less_than_the_exact_gaussian_formula_gives(tmp_path, epsilon):
     for releases in (1, 2, 3):
-        spend = Budget(tmp_path, 99, 99, 1e-5).spend(epsilon, 1e-5)
+        spend = PrivacyBudget(tmp_path, 99, 99, 1e-5).spend(epsilon, 1e-5)
         mu, total = math.sqrt(releases) / spend.multiplier, spend.total_epsilon
         assert 0.99e-5 < norm.cdf(mu / 2 - total / mu) - math.exp(total) * norm.cdf(-mu / 2 - total / mu) <= 1e-5
         assert releases > 1 or total <= epsilon
 
 
 def test_spend_survives_a_restart_and_a_release_past_the_cap_is_refused(tmp_path, snapshot):
-    assert [Budget(tmp_path, 7, 4, 1e-5).spend(4, 1e-5).number for _ in range(2)] == [0, 1]
+    assert [PrivacyBudget(tmp_path, 7, 4, 1e-5).spend(4, 1e-5).number for _ in range(2)] == [0, 1]
     files = snapshot(tmp_path)
     with pytest.raises(fedunlearn.Refused, match="past its budget of 7"):
-        Budget(tmp_path, 7, 4, 1e-5).spend(4, 1e-5)
+        PrivacyBudget(tmp_path, 7, 4, 1e-5).spend(4, 1e-5)
     assert snapshot(tmp_path) == files
 
 
 @pytest.mark.parametrize("asked", [(4.1, 1e-5), (1, 1e-3)])
 def test_a_server_that_asks_for_weaker_privacy_is_refused(tmp_path, asked):
     with pytest.raises(fedunlearn.Refused, match="allows a release at most"):
-        Budget(tmp_path, 99, 4, 1e-5).spend(*asked)
+        PrivacyBudget(tmp_path, 99, 4, 1e-5).spend(*asked)
 
 
 CENTRES = 30 * torch.eye(3, 8) - 5
@@ -74,7 +74,7 @@ def pool_of(clients, centres):
     for _ in range(clients):
         labels = torch.randint(2, (2000,), generator=draw)
         exact = release.summarise(centres[labels] + 2 * torch.randn(2000, 8, generator=draw), labels, 3, 1)
-        pool.add(release.privatise(exact, 1.0, rng.bytes), 1.0)
+        pool.add(release.privatise(exact, GaussianMechanism(1.0, rng.bytes)), 1.0)
     return pool
 
 

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import fedunlearn
-from fedunlearn.fedup.split import find_split
+from fedunlearn.core.features import find_split
 
 X = torch.rand(2, 1, 8, 8, generator=torch.Generator().manual_seed(0))
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fedunlearn
-from fedunlearn.ledger.store import client_source
+from fedunlearn.storage.store import client_source
 
 
 def test_only_the_owner_can_read_a_run(train):
@@ -26,7 +26,7 @@ def test_a_newer_format_is_refused_by_its_version(run):
 
 
 def test_a_second_trainer_is_refused(run, train):
-    with run.folder.hold(), pytest.raises(fedunlearn.Refused, match="another process"):
+    with run.folder.locked(), pytest.raises(fedunlearn.Refused, match="another process"):
         train(out=run.path, rounds=9)
     assert run.folder.settings.rounds == 8
 
@@ -52,5 +52,5 @@ def test_erasure_follows_what_was_made_from_what(run):
         store.replace([store.stage("d", 1, tensors, ["b/x/y"])], erased=[client_source("x")])
     assert store.get("a", 1)
     store.replace([], erased=[client_source("x")])
-    store.sweep()
+    store.delete_unnamed()
     assert sorted(path.name[0] for path in store.folder.glob("?-*")) == ["c"]

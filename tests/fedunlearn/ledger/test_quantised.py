@@ -3,13 +3,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedunlearn.ledger.quantised import StoredUpdates, quantise
-from fedunlearn.models.layout import Layout, Slot
+from fedunlearn.core.layout import Layout, TensorSpec
+from fedunlearn.storage.quantised import StoredUpdates, quantise
 
 
 def layout_of(*shapes):
-    slots = [Slot(names=[f"t{i}"], shape=shape, dtype="float32") for i, shape in enumerate([*shapes, (2,)])]
-    return Layout(weights=slots[:-1], statistics=slots[-1:], frozen_sha256="")
+    specs = [TensorSpec(names=[f"t{i}"], shape=shape, dtype="float32") for i, shape in enumerate([*shapes, (2,)])]
+    return Layout(weights=specs[:-1], statistics=specs[-1:], frozen_sha256="")
 
 
 def round_trip(updates, layout):
@@ -27,8 +27,8 @@ def test_the_error_is_under_one_step_and_statistics_are_kept_whole(shapes, clien
     updates = scale * torch.randn(clients, layout.size, generator=torch.Generator().manual_seed(0))
     decoded = round_trip(updates, layout)
     assert torch.equal(decoded[:, -2:], updates[:, -2:])
-    for slot in layout.weights:
-        span = layout.spans[slot]
+    for spec in layout.weights:
+        span = layout.spans[spec]
         assert ((decoded - updates)[:, span].abs() <= updates[:, span].abs().amax(1, keepdim=True) / 126).all()
 
 

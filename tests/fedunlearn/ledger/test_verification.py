@@ -9,7 +9,7 @@ import pytest
 from cryptography.hazmat.primitives.serialization import load_pem_public_key
 
 import fedunlearn
-from fedunlearn.ledger.ask import Ask
+from fedunlearn.storage.forget_request import ForgetRequest
 
 
 @pytest.fixture
@@ -121,7 +121,7 @@ def test_a_well_formed_edit_of_the_ledger_is_noticed(run, sql):
 
 
 def test_a_request_that_is_marked_as_applied_without_being_so_is_never_signed(run):
-    request = run.submit(Ask(clients=["1"], method="retrain"))
+    request = run.submit(ForgetRequest(clients=["1"], method="retrain"))
     run.folder.requests.save(request.but(state="running", model_after=run.model_sha256))
     with pytest.raises(fedunlearn.FedUnlearnError, match="was applied"):
         run.wait(request.id)

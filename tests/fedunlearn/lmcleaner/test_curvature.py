@@ -4,8 +4,9 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
+from fedunlearn.core.tensors import flatten
 from fedunlearn.errors import Refused
-from fedunlearn.lmcleaner.curvature import MODES, Curvature, Objective, flatten
+from fedunlearn.methods.lmcleaner.curvature import MODES, Curvature, Objective
 
 
 def objective_of(model, loss):

@@ -1,15 +1,15 @@
 import pytest
 import torch
 
-from fedunlearn.lmcleaner import secant
-from fedunlearn.models.layout import Layout, Slot
+from fedunlearn.core.layout import Layout, TensorSpec
+from fedunlearn.methods.lmcleaner import secant
 
 WEIGHT, BIAS = (
-    Slot(names=["l.weight"], shape=(3, 4), dtype="float32"),
-    Slot(names=["l.bias"], shape=(3,), dtype="float32"),
+    TensorSpec(names=["l.weight"], shape=(3, 4), dtype="float32"),
+    TensorSpec(names=["l.bias"], shape=(3,), dtype="float32"),
 )
 LAYOUT = Layout(
-    weights=[WEIGHT, BIAS], statistics=[Slot(names=["n.mean"], shape=(2,), dtype="float32")], frozen_sha256=""
+    weights=[WEIGHT, BIAS], statistics=[TensorSpec(names=["n.mean"], shape=(2,), dtype="float32")], frozen_sha256=""
 )
 
 
@@ -48,7 +48,7 @@ def test_updates_that_never_change_mean_no_curvature():
 
 def test_a_row_of_a_table_that_no_retained_client_touches_keeps_its_whole_correction():
     layout = Layout(
-        weights=[Slot(names=["e.weight"], shape=(2000, 4), dtype="float32")], statistics=[], frozen_sha256=""
+        weights=[TensorSpec(names=["e.weight"], shape=(2000, 4), dtype="float32")], statistics=[], frozen_sha256=""
     )
     du = draw(8, 2000, 4).index_fill(1, torch.tensor(7), 0)
     shift = fitted(du, layout=layout).response(5)(torch.ones(8000)).view(2000, 4).norm(dim=1)

@@ -3,11 +3,11 @@ import torch
 from torch import nn
 
 from fedunlearn import Refused
+from fedunlearn.core import state_dicts
+from fedunlearn.core.schema import Schema
 from fedunlearn.data.encoding import example
-from fedunlearn.data.schema import Schema
-from fedunlearn.models import state
 from fedunlearn.models.building import build
-from fedunlearn.models.settings import Model
+from fedunlearn.settings.model import Model
 
 IMAGES = [(8, 8), (1, 28, 28), (32, 32, 3), (3, 21, 50), (3, 224, 168), (2, 2)]
 OWN = """
@@ -51,7 +51,7 @@ def test_a_text_model_ignores_padding_and_takes_any_token_id(name, tmp_path):
 
 
 def test_initial_weights_depend_on_the_seed_alone(tmp_path):
-    first, again, other = (state.sha256(build("mlp", TABLE, tmp_path, seed).state_dict()) for seed in (1, 1, 2))
+    first, again, other = (state_dicts.sha256(build("mlp", TABLE, tmp_path, seed).state_dict()) for seed in (1, 1, 2))
     assert first == again != other
 
 

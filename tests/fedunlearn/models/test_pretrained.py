@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from fedunlearn import Refused, hub
-from fedunlearn.data.schema import Schema
+from fedunlearn import Refused
+from fedunlearn.core.schema import Schema
 from fedunlearn.models.building import build
-from fedunlearn.models.settings import Model, located
+from fedunlearn.settings.model import Model, located
+from fedunlearn.system import hub
 
 transformers = pytest.importorskip("transformers")
 
@@ -40,7 +41,7 @@ def reviews(tmp_path):
 @pytest.mark.parametrize(("tune", "sent"), [("head", 0), ("adapters", 2 * 2 * 2 * 16 * 8), ("layers", 2224)])
 def test_only_what_trains_is_logged_and_a_client_can_be_forgotten(tune, sent, bert, reviews, train):
     run = train(model__name=bert, model__tune=tune, **reviews)
-    assert run.folder.brief.layout.size == HEAD + sent
+    assert run.folder.config.layout.size == HEAD + sent
     assert run.forget("1").state == "done"
     assert run.predict(["the film was awful", "very superb"]).argmax(1).tolist() == [0, 1]
 
@@ -75,7 +76,7 @@ def test_an_image_encoder_takes_images_of_any_size(train, tmp_path):
     )
     (tmp_path / "vit" / "preprocessor_config.json").write_text('{"size": {"height": 16, "width": 16}}')
     run = train(model__name=located("hf:vit", tmp_path), rounds=1, data__limit=100)
-    assert run.folder.brief.layout.size == 10 * (16 + 1)
+    assert run.folder.config.layout.size == 10 * (16 + 1)
     assert run.predict(np.zeros((3, 8, 8), np.float32)).shape == (3, 10)
 
 

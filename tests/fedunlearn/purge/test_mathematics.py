@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from fedunlearn.purge.ensemble import Ensemble
-from fedunlearn.purge.jitter import Jitter
-from fedunlearn.purge.plan import Plan, speedup
-from fedunlearn.purge.settings import Purge
+from fedunlearn.methods.purge.ensemble import Ensemble
+from fedunlearn.methods.purge.jitter import Jitter
+from fedunlearn.methods.purge.plan import TeachingPlan, speedup
+from fedunlearn.methods.purge.settings import PurgeSettings
 
 
 @given(
@@ -20,7 +20,10 @@ from fedunlearn.purge.settings import Purge
     st.integers(1, 3),
 )
 def test_a_student_rolls_back_to_the_first_slice_whose_labellers_change(others, client, labels, slices):
-    plan, others = Plan(tuple("abcde"), Purge(students=1, slices=slices, labels=labels), 0), others - {client}
+    plan, others = (
+        TeachingPlan(tuple("abcde"), PurgeSettings(students=1, slices=slices, labels=labels), 0),
+        others - {client},
+    )
     changed = [n for n in range(5 * slices) if plan.labellers(0, n, others) != plan.labellers(0, n, others | {client})]
     assert plan.first_labelled(0, client, others) == plan.first_labelled(0, client, others | {client}) == changed[0]
 
@@ -28,7 +31,7 @@ def test_a_student_rolls_back_to_the_first_slice_whose_labellers_change(others, 
 @given(st.integers(1, 40), st.integers(1, 50))
 def test_groups_share_out_the_roster_evenly(teachers, students):
     roster = tuple(map(str, range(teachers)))
-    groups = Plan(roster, Purge(students=students), 0).groups
+    groups = TeachingPlan(roster, PurgeSettings(students=students), 0).groups
     assert tuple(itertools.chain(*groups)) == roster and len(groups) == min(teachers, students)
     assert max(map(len, groups)) - min(map(len, groups)) <= 1
 
@@ -36,7 +39,7 @@ def test_groups_share_out_the_roster_evenly(teachers, students):
 @given(st.integers(1, 32), st.integers(1, 8), st.integers(1, 8))
 def test_the_formula_is_the_work_counted_slice_by_slice(students, chunks, slices):
     work = np.arange(1, chunks * slices + 1)
-    mean_request = np.mean([work[slot * slices :].sum() for slot in range(chunks)])
+    mean_request = np.mean([work[spec * slices :].sum() for spec in range(chunks)])
     assert speedup(students, chunks, slices) == pytest.approx(students * work.sum() / mean_request)
 
 

@@ -3,7 +3,7 @@
 import os
 import subprocess
 
-from fedunlearn.ledger import tokens
+from fedunlearn.storage import tokens
 from tests.fedunlearn.service.test_service import service
 
 CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance,ignored_auth"

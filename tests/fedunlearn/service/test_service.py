@@ -16,10 +16,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from safetensors.torch import load
 
 import fedunlearn
-from fedunlearn.ledger import tokens
-from fedunlearn.models.state import sha256
-from fedunlearn.service import gate
+from fedunlearn.core.state_dicts import sha256
+from fedunlearn.service import access
 from fedunlearn.service.listener import listening
+from fedunlearn.storage import tokens
 
 OPERATOR = {"FEDUNLEARN_TOKEN": "the-operators-token"}
 
@@ -112,13 +112,13 @@ def test_a_clients_token_covers_its_own_erasure_until_it_is_revoked(run, http, c
 
 
 def test_a_large_body_is_refused_whether_or_not_it_declares_its_length(http):
-    body = b" " * (gate.MOST_BYTES + 1)
+    body = b" " * (access.MAX_BYTES + 1)
     for content in (body, iter([body])):
         assert http.post("/v1/requests", content=content).status_code == 413
 
 
 def test_a_flood_of_wrong_tokens_is_slowed_and_locks_nobody_out(http, monkeypatch):
-    monkeypatch.setattr(gate, "CLIENT_RATE", 1)
+    monkeypatch.setattr(access, "CLIENT_RATE", 1)
     assert {http.get("/v1/status", headers=bearer("wrong")).status_code for _ in range(50)} == {401, 429}
     assert http.get("/v1/status").status_code == 200
 

@@ -20,6 +20,7 @@ SETTINGS = {
     "purge.transfer-share": 0.3,
     "purge.teacher-epochs": 2,
     "purge.student-epochs": 2,
+    "workers": 1,  # so that tests can watch the work
 }
 
 
@@ -51,10 +52,10 @@ def copy(_purged_once, tmp_path):
 @pytest.fixture(scope="session")
 def ids(_purged_once):
     """The record ids of each client, and of the transfer set."""
-    brief = _purged_once.folder.brief
-    source = open_source(brief.settings)
-    held = {client: source.holding(client, brief.data).train for client in _purged_once.folder.manifest.clients}
-    return {name: rows.ids.tolist() for name, rows in (held | {"transfer": source.transfer(brief.data)}).items()}
+    config = _purged_once.folder.config
+    source = open_source(config.settings)
+    held = {client: source.client_data(client, config.data).train for client in _purged_once.folder.manifest.clients}
+    return {name: rows.ids.tolist() for name, rows in (held | {"transfer": source.transfer(config.data)}).items()}
 
 
 @pytest.fixture

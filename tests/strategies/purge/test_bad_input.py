@@ -6,8 +6,8 @@ import torch
 from flwr.app import Message
 
 import fedunlearn
-from fedunlearn import wire
-from fedunlearn.purge.messages import Taught
+from fedunlearn.flower import wire
+from fedunlearn.methods.purge.messages import Taught
 
 
 def test_more_students_than_teachers_become_one_each(purge, caplog):

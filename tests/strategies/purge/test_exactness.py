@@ -6,8 +6,8 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 import fedunlearn
-from fedunlearn.ledger.ask import Ask
-from fedunlearn.purge.lesson import Lesson
+from fedunlearn.storage.forget_request import ForgetRequest
+from fedunlearn.strategies.purge.student import StudentJob
 
 CLIENTS = st.sampled_from("012345")  # "6" stays, so that there is always a model
 ROWS = st.lists(st.integers(0, 999), min_size=1, max_size=4)
@@ -35,13 +35,13 @@ def test_any_sequence_of_requests_equals_never_having_had_the_data(
         named = {ids[owner][pick % len(ids[owner])] for pick in picks}
         if kind == "client":
             clients.add(owner)
-            ask = Ask(clients=[owner])
+            ask = ForgetRequest(clients=[owner])
         elif kind == "rows":
             rows[owner] = rows.get(owner, set()) | named
-            ask = Ask(clients=[owner], samples=named)
+            ask = ForgetRequest(clients=[owner], samples=named)
         else:
             transfer_rows |= named
-            ask = Ask(transfer_rows=named)
+            ask = ForgetRequest(transfer_rows=named)
         request = run.submit(ask)
         if not together:
             run.wait(request.id)
@@ -93,13 +93,13 @@ def test_retrain_does_all_the_work_for_the_same_bytes(copy, ids):
 @pytest.fixture
 def lessons(monkeypatch):
     """Each student and slice that is trained from here on."""
-    given, real = [], Lesson.__call__
+    given, real = [], StudentJob.__call__
 
     def record(lesson):
         given.extend((lesson.student, number) for number in lesson.slices)
         return real(lesson)
 
-    monkeypatch.setattr(Lesson, "__call__", record)
+    monkeypatch.setattr(StudentJob, "__call__", record)
     return given
 
 
@@ -128,13 +128,17 @@ def test_a_dry_run_changes_nothing_and_gives_the_real_work(copy, ids, snapshot):
 
 def test_requests_that_wait_together_retrain_each_student_once(copy, ids, lessons):
     run = copy()
-    asks = [Ask(clients=["2"]), Ask(clients=["4"], samples=ids["4"][:2]), Ask(clients=["1"], samples=ids["1"][:2])]
+    asks = [
+        ForgetRequest(clients=["2"]),
+        ForgetRequest(clients=["4"], samples=ids["4"][:2]),
+        ForgetRequest(clients=["1"], samples=ids["1"][:2]),
+    ]
     run.wait([run.submit(ask) for ask in asks][-1].id)
     assert lessons == [(0, 2), (0, 3), (0, 4), (0, 5), (1, 2), (1, 3)]
 
 
 def test_the_student_is_out_of_the_served_model_while_it_retrains(copy, without, monkeypatch):
-    run, seen, real = copy(), [], Lesson.__call__
+    run, seen, real = copy(), [], StudentJob.__call__
     rest = without("012").model_sha256
 
     def look(lesson):
@@ -142,7 +146,7 @@ def test_the_student_is_out_of_the_served_model_while_it_retrains(copy, without,
         seen.append((status.details["students_served"], status.model_sha256))
         return real(lesson)
 
-    monkeypatch.setattr(Lesson, "__call__", look)
+    monkeypatch.setattr(StudentJob, "__call__", look)
     run.forget("1")
     assert seen == [([1, 2], rest)] * 4
     assert run.status().details == {

@@ -11,11 +11,11 @@ from flwr.app import ArrayRecord
 from safetensors.torch import load_file
 
 import fedunlearn
-from fedunlearn.ledger.folder import RunFolder
-from fedunlearn.models.state import sha256
-from simulations.engines.local import local_grid
-from strategies.publishing import publish
-from strategies.purge.strategy import Distillation
+from fedunlearn.core.state_dicts import sha256
+from fedunlearn.storage.folder import RunFolder
+from fedunlearn.strategies.publishing import publish
+from fedunlearn.strategies.purge.strategy import Distillation
+from tests.nodes import Clients
 
 DIGITS = Path(__file__).parents[3] / "simulations" / "experiments" / "purge-digits.toml"
 TOKEN = "a-token-that-is-long-enough-for-an-operator"
@@ -54,8 +54,8 @@ def test_flowers_own_loop_can_drive_the_strategy(copy, tmp_path):
     folder = RunFolder.create(tmp_path / "flower", reference.folder.manifest)
     strategy = Distillation(folder)
     strategy.prepare()
-    with local_grid(folder) as grid:
-        strategy.start(grid, ArrayRecord(), num_rounds=strategy.progress()[1])
+    with folder.locked():
+        strategy.start(Clients(folder), ArrayRecord(), num_rounds=strategy.progress()[1])
     assert fedunlearn.Run(folder.path).model_sha256 == reference.model_sha256
 
 
@@ -75,7 +75,7 @@ def test_recomputing_finds_a_student_that_was_not_really_retrained(copy, cli):
     run.forget("4")
     assert run.verify(recompute=True).ok
     publish(run.folder, [store.stage("student", 1, kept)])
-    store.sweep()
+    store.delete_unnamed()
     assert run.verify().ok
     assert "student 1 is not what its stored soft labels give" in cli("verify", run.path, "--recompute", code=1)
 

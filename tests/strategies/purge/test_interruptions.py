@@ -8,14 +8,14 @@ from functools import partial
 import pytest
 
 import fedunlearn
-from fedunlearn.ledger import disk
-from fedunlearn.ledger.ask import Ask
-from fedunlearn.ledger.request import Request, Target
-from fedunlearn.purge.learner import Learner
-from fedunlearn.purge.lesson import Lesson
-from simulations.engines.local import local_grid
-from strategies.loop import Loop
-from strategies.purge.strategy import Distillation
+from fedunlearn.methods.purge.learner import Learner
+from fedunlearn.simulations.backends.local import LocalBackend
+from fedunlearn.storage import disk
+from fedunlearn.storage.forget_request import ForgetRequest
+from fedunlearn.storage.request import Request, Target
+from fedunlearn.strategies.loop import Loop
+from fedunlearn.strategies.purge.strategy import Distillation
+from fedunlearn.strategies.purge.student import StudentJob
 
 
 def die_after(writes, path, settings):
@@ -56,7 +56,7 @@ def test_a_killed_request_is_finished_once_and_serves_nothing_of_its_target_mean
     copy, ids, without, tensors_on_disk, writes
 ):
     run = copy()
-    request = run.submit(Ask(clients=["0"], samples=ids["0"][:9]))
+    request = run.submit(ForgetRequest(clients=["0"], samples=ids["0"][:9]))
     kill(writes, run.path, {})
     assert run.status().details["students_served"] == [1, 2] and run.verify().ok
     receipt, fresh = run.wait(request.id), without(rows={"0": ids["0"][:9]})
@@ -67,16 +67,16 @@ def test_a_killed_request_is_finished_once_and_serves_nothing_of_its_target_mean
 @pytest.mark.parametrize("step", [2, 10], ids=["among teachers", "among students"])
 def test_requests_in_the_middle_of_training_are_exact(purge, ids, without, tensors_on_disk, monkeypatch, step):
     fresh = without("1", {"0": ids["0"][:3], "6": ids["6"][:3]}, ids["transfer"][:3])
-    asks = [Ask(clients=[client], samples=ids[client][:3]) for client in "06"]
-    asks += [Ask(clients=["1"]), Ask(transfer_rows=ids["transfer"][:3])]
-    real, steps = Distillation.advance, []
+    asks = [ForgetRequest(clients=[client], samples=ids[client][:3]) for client in "06"]
+    asks += [ForgetRequest(clients=["1"]), ForgetRequest(transfer_rows=ids["transfer"][:3])]
+    real, steps = Distillation.training, []
 
-    def advance(strategy, grid):
-        steps.append(real(strategy, grid))
+    def after_a_step(strategy):
+        steps.append(strategy)
         for ask in asks if len(steps) == step else ():
             fedunlearn.Run(strategy.folder.path).submit(ask)
 
-    monkeypatch.setattr(Distillation, "advance", advance)
+    monkeypatch.setattr(Distillation, "training", lambda self, on: real(self, on).then(lambda _: after_a_step(self)))
     run = purge()
     assert [request.state for request in run.status().requests] == ["done"] * 4
     assert run.model_sha256 == fresh.model_sha256 and tensors_on_disk(run) == tensors_on_disk(fresh)
@@ -109,16 +109,16 @@ def test_rows_that_a_site_does_not_know_void_the_request_even_once_some_were_lef
     copy, ids, without, tensors_on_disk, monkeypatch, as_deployed
 ):
     run, fresh = copy(), without(rows={"1": ids["1"][:1]})
-    good = run.submit(Ask(clients=["1"], samples=ids["1"][:1]))
+    good = run.submit(ForgetRequest(clients=["1"], samples=ids["1"][:1]))
     # As in a deployment, where only the site can tell.
     target = Target(clients=["1"], samples=[ids["1"][5], "no such row"])
     bad = run.folder.requests.save(Request(run=good.run, target=target, method="purge", guarantee="exact"))
     as_deployed(run)
-    real = Lesson.__call__
+    real = StudentJob.__call__
 
     def serve():
-        with run.folder.hold(), local_grid(run.folder) as grid:
-            Loop(run.folder, grid).serve()
+        with run.folder.locked(), LocalBackend(run.folder) as backend:
+            Loop(run.folder, backend).serve()
 
     def interrupted(lesson):
         if run.folder.requests.get(bad.id).error:
@@ -126,7 +126,7 @@ def test_rows_that_a_site_does_not_know_void_the_request_even_once_some_were_lef
         return real(lesson)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Lesson, "__call__", interrupted)
+        patch.setattr(StudentJob, "__call__", interrupted)
         serve()
     serve()
     receipt = run.folder.requests.get(bad.id)

@@ -10,8 +10,8 @@ from sklearn.datasets import load_digits
 from torch import nn
 from torch.nn.functional import cross_entropy, kl_div
 
-from fedunlearn.lmcleaner.steps import LMCleaner
-from fedunlearn.lmcleaner.steps.stability import stabilise
+from fedunlearn.online import LMCleaner
+from fedunlearn.online.stability import stabilise
 
 OPTIMIZERS = {
     "sgd": lambda p: torch.optim.SGD(p, lr=0.1),

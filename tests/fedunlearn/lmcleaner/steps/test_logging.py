@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from fedunlearn.errors import Refused
-from fedunlearn.lmcleaner.steps import LMCleaner
+from fedunlearn.online import LMCleaner
 
 
 def noisy():

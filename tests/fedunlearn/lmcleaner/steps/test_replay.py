@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from fedunlearn.errors import Refused
-from fedunlearn.lmcleaner.steps import LMCleaner
+from fedunlearn.online import LMCleaner
 
 pytestmark = pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler")
 

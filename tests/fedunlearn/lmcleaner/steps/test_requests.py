@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fedunlearn.errors import NotFound, Refused
-from fedunlearn.privacy import noise_multiplier, total_epsilon
+from fedunlearn.methods.privacy import noise_multiplier, total_epsilon
 
 
 def test_requests_from_other_threads_are_served_between_steps(loop):

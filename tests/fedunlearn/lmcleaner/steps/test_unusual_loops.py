@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from fedunlearn.errors import Refused
-from fedunlearn.lmcleaner.steps import LMCleaner
+from fedunlearn.online import LMCleaner
 
 OPTIMIZERS = {
     "momentum": partial(torch.optim.SGD, lr=0.02, momentum=0.9),

@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from fedunlearn.lmcleaner.steps import LMCleaner
+from fedunlearn.online import LMCleaner
 
 
 def build():

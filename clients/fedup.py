@@ -1,0 +1,41 @@
+"""Releasing private class centroids for FedUP."""
+
+import secrets
+from dataclasses import replace
+
+import numpy as np
+
+from fedunlearn.clients.budget import PrivacyBudget
+from fedunlearn.clients.site import Site
+from fedunlearn.core import seeding
+from fedunlearn.core.features import find_split
+from fedunlearn.core.rows import joined
+from fedunlearn.data.encoding import example
+from fedunlearn.methods.fedup.messages import Centroids, Released
+from fedunlearn.methods.fedup.release import privatise, summarise
+from fedunlearn.methods.noise import GaussianMechanism
+
+
+def release(site: Site, task: Centroids) -> Released:
+    asked, schema, rows = site.settings.fedup, site.config.data, site.kept(site.data.train)
+    split = find_split(site.model(task.weights), example(schema), asked.split, "fedup.split")
+    classes = len(schema.classes)
+    if task.aside:  # whatever the server asks, a row is summed once: the noise is made for no more
+        own = site.data.train.without((), site.omitted.classes)
+        aside = own.take(np.isin(own.ids, task.aside))
+        rows, classes = joined([rows.without(task.aside), replace(aside, y=aside.y + classes)]), 2 * classes
+    exact = summarise(split.features(rows.x), rows.y, classes, asked.centroids)
+    # A real site has limits of its own. The server knows the run's seed, and could subtract noise drawn from it.
+    real = "privacy-budget" in site.node
+    limits = [site.node[f"privacy-{name}"] for name in ("budget", "epsilon", "delta")] if real else None
+    spend = PrivacyBudget(site.folder, *map(float, limits or (asked.budget, asked.epsilon, asked.delta))).spend(
+        asked.epsilon, asked.delta
+    )
+    entropy = (
+        secrets.token_bytes if real else seeding.generator(site.settings.seed, "privacy", site.id, spend.number).bytes
+    )
+    noised = privatise(exact, GaussianMechanism(spend.multiplier, entropy))
+    return Released(**vars(noised), multiplier=spend.multiplier, spent=spend.total_epsilon, seeded=not real)
+
+
+HANDLERS = {Centroids: release}

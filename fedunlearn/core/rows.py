@@ -1,0 +1,44 @@
+"""Rows as a model receives them."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fedunlearn.core import seeding
+
+
+@dataclass(frozen=True)
+class Rows:
+    x: Tensor
+    y: Tensor
+    """Positions in the schema's class list."""
+    ids: NDArray[np.str_]
+    keys: seeding.Keys
+    """What a row's draws depend on. It follows from the record id that the row first had, not from its place."""
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    def take(self, rows: NDArray[Any]) -> "Rows":
+        index = torch.from_numpy(np.flatnonzero(rows) if rows.dtype == bool else rows).to(self.x.device)
+        return Rows(self.x.index_select(0, index), self.y[index], self.ids[rows], self.keys[rows])
+
+    def without(self, ids: Collection[str], classes: Collection[int] = ()) -> "Rows":
+        if not ids and not classes:
+            return self
+        return self.take(~np.isin(self.ids, list(ids)) & ~np.isin(self.y.numpy(), list(classes)))
+
+
+def joined(parts: Iterable[Rows]) -> Rows:
+    xs, ys, ids, keys = zip(*((part.x, part.y, part.ids, part.keys) for part in parts), strict=True)
+    return Rows(torch.cat(xs), torch.cat(ys), np.concatenate(ids), np.concatenate(keys))
+
+
+def sample(rows: Rows, most: int) -> Rows:
+    """The same rows each time, in an order that owes nothing to their classes."""
+    return rows.take(seeding.order(rows.keys, "sample")[:most])

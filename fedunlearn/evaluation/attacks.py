@@ -1,0 +1,94 @@
+"""Attempts to find the forgotten data again."""
+
+import copy
+
+import torch
+import torch.nn.functional as F
+from sklearn.linear_model import RidgeClassifier
+from sklearn.metrics import roc_auc_score, roc_curve
+from sklearn.preprocessing import scale
+from torch import Tensor, nn
+
+from fedunlearn.core.features import Overlaid, find_split
+from fedunlearn.core.optimizer_settings import Local
+from fedunlearn.core.optimizers import optimizer
+from fedunlearn.core.rows import Rows
+from fedunlearn.errors import Refused
+
+MAX_STEPS, RELEARNING_ROWS = 50, 64
+
+
+def membership(members: Tensor, others: Tensor) -> tuple[float, float]:
+    """A threshold on a score that is higher for members: its AUC, and its true positive rate at 1% false.
+
+    >>> membership(torch.tensor([3.0, 1.0]), torch.tensor([2.0, 0.0]))
+    (0.75, 0.5)
+    """
+    truth, scores = [1] * len(members) + [0] * len(others), torch.cat([members, others]).nan_to_num()
+    false, true, _ = roc_curve(truth, scores)
+    return float(roc_auc_score(truth, scores)), float(true[false <= 0.01].max())
+
+
+def likelihood_ratios(margins: Tensor, member: Tensor) -> Tensor:
+    """U-LiRA (Hayes et al., arXiv 2403.01218). Both are shadow runs × rows.
+
+    Each run in turn is the one attacked. The others give each row's mean margin where it was trained on and then
+    forgotten, and where it was never seen. The variance is pooled over rows, as few runs cannot give each its own.
+    """
+    ratios = torch.empty_like(margins)
+    for run in range(len(margins)):
+        others = (torch.arange(len(margins)) != run)[:, None]
+        densities = []
+        for side in (member & others, ~member & others):
+            mean = (margins * side).sum(0) / side.sum(0).clamp(min=1)
+            spread = (margins - mean)[side].std().clamp(min=1e-6)
+            densities.append(-(((margins[run] - mean) / spread) ** 2) / 2 - spread.log())
+        ratios[run] = densities[0] - densities[1]
+    return ratios
+
+
+def relearning_steps(model: nn.Module, rows: Rows, old_loss: float, lr: float) -> int:
+    """Steps of gradient descent on the forgotten rows until their loss is about as low as it once was."""
+    model = copy.deepcopy(weights_of(model)).eval()
+    parameters: list[Tensor] = [p for p in model.parameters() if p.requires_grad]
+    update = optimizer(parameters, Local(lr=lr))
+    for step in range(MAX_STEPS):
+        loss = F.cross_entropy(model(rows.x), rows.y)
+        if loss <= 1.1 * old_loss:
+            return step
+        update(torch.autograd.grad(loss, parameters, allow_unused=True))
+    return MAX_STEPS
+
+
+def probe_accuracy(model: nn.Module, forgotten: Rows, retained: Rows) -> float | None:
+    """A new linear classifier on the features, fitted on retained rows and half of the forgotten ones, and scored on
+    the other half. None where the model has no one layer of features."""
+    if len(forgotten) < 2:
+        return None
+    try:
+        split = find_split(weights_of(model), retained.x[:2])
+    except Refused:
+        return None
+    features = scale(split.features(torch.cat([retained.x, forgotten.x])).double().nan_to_num(0, 0, 0).numpy())
+    labels, held = torch.cat([retained.y, forgotten.y]).numpy(), len(forgotten) // 2
+    return float(RidgeClassifier(10.0).fit(features[:-held], labels[:-held]).score(features[-held:], labels[-held:]))
+
+
+@torch.no_grad()
+def in_8_bits(model: nn.Module) -> nn.Module:
+    """Rounding can undo a correction that is small beside the weights."""
+    model = copy.deepcopy(model)
+    for weight in (p for p in model.parameters() if p.dim() > 1):
+        step = weight.abs().max().clamp(min=1e-30) / 127
+        weight.copy_((weight / step).round() * step)
+    return model
+
+
+def weights_of(model: nn.Module) -> nn.Module:
+    """Whoever has the file can take a mask or a filter off."""
+    return model.unfiltered() if isinstance(model, Overlaid) else model
+
+
+def margins(scores: Tensor, y: Tensor) -> Tensor:
+    """Compute the log-odds of the true class, which is the loss on a scale where it is about Gaussian."""
+    return scores.gather(1, y[:, None])[:, 0] - scores.scatter(1, y[:, None], -torch.inf).logsumexp(1)

@@ -1,0 +1,1 @@
+"""The mathematics of each method, on tensors alone. `table` lists the methods."""

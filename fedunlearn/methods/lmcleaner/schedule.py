@@ -1,0 +1,151 @@
+"""Who runs which logged round again, within a budget of client work. Work is counted in rows trained on."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass
+
+from fedunlearn.methods.lmcleaner import constants as c
+
+Cohorts = Mapping[int, Mapping[str, int]]
+"""For each round that has retained clients, in order, the rows of each."""
+
+
+@dataclass(frozen=True)
+class WorkBudget:
+    most: float
+    calm: float
+    """What is spent for as long as the probes agree."""
+
+
+def work(cohorts: Cohorts) -> int:
+    return sum(sum(rows.values()) for rows in cohorts.values())
+
+
+def probe_cost(rows: Mapping[str, int]) -> float:
+    """On average, where turns go in proportion to rows.
+
+    >>> probe_cost({"a": 30, "b": 10})
+    25.0
+    """
+    return sum(count**2 for count in rows.values()) / max(1, sum(rows.values()))
+
+
+def default_budget(cohorts: Cohorts, owners: Set[str], retraining: int) -> WorkBudget:
+    """`owners` run all their rounds again, as their updates hold the rows that go. Retraining costs `retraining`."""
+    whole, size = work(cohorts), sum(map(len, cohorts.values())) / max(1, len(cohorts))
+    owed = sum(count for rows in cohorts.values() for client, count in rows.items() if client in owners)
+    if len(cohorts) <= c.LAST_ROUNDS:
+        most = calm = float(whole)
+    elif size < c.FEW_CLIENTS:
+        most = calm = min(whole, owed + sum(map(probe_cost, cohorts.values())) + c.LAST_ROUNDS * whole / len(cohorts))
+    else:
+        others = min(c.CALM_EFFORT, c.CLIENTS_A_ROUND / size) * whole
+        calm = min(whole, owed + max(others / 2, min(others, c.EFFORT * whole - owed)))
+        most = max(calm, min(c.EFFORT, c.CLIENTS_A_ROUND / size) * whole)
+    return WorkBudget(math.inf, math.inf) if most >= c.NEARLY_RETRAINING * retraining else WorkBudget(most, calm)
+
+
+class Schedule:
+    """The work that is left is spread evenly over the rounds that are left, less what the last rounds will take."""
+
+    def __init__(
+        self,
+        cohorts: Cohorts,
+        budget: WorkBudget,
+        owners: Set[str] = frozenset(),
+        forced: Set[int] = frozenset(),
+        last: int | None = None,
+    ) -> None:
+        """Rounds in `forced` are probed before any other. `last` fixes how many rounds at the end are real."""
+        self._cohorts, self._budget, self._owners, self._forced, self._last = cohorts, budget, owners, forced, last
+        self._rounds, self._place = list(cohorts), {number: place for place, number in enumerate(cohorts)}
+        self._whole = _from_each_on(sum(rows.values()) for rows in cohorts.values())
+        self._owed = _from_each_on(sum(rows.get(client, 0) for client in owners) for rows in cohorts.values())
+        costs = {number: probe_cost(self._others(number)) for number in cohorts}
+        self._probes = _from_each_on(cost * (number not in forced) for number, cost in costs.items())
+        self._forced_probes = _from_each_on(cost * (number in forced) for number, cost in costs.items())
+        self._turns: dict[str, float] = defaultdict(float)
+        self._credit, self.spent = 0.5, 0
+
+    def is_real(self, number: int, calm: bool) -> bool:
+        """Whether everyone runs this round again."""
+        place = self._place[number]
+        if self._last is not None:
+            return place >= len(self._rounds) - self._last
+        left = self._allowed(calm) - self.spent
+        return self._whole[place] <= left or (
+            place >= self._ending(calm) and self._whole[place] <= self._budget.most - self.spent
+        )
+
+    def probes(self, number: int, calm: bool, probed: int) -> int:
+        """How many clients probe a round that is not real, after `probed` rounds. It is called once for each."""
+        place, end, forced = self._place[number], self._ending(calm), number in self._forced
+        cost = probe_cost(self._others(number))
+        if not cost or math.isinf(self._budget.most):
+            return int(bool(cost))
+        if number == self._rounds[-1]:  # too large to be real, so all that is left goes to a sample of it
+            return max(1, int(self._spare(number, calm) / cost))
+        spare = self._spare(number, calm) - (self._forced_probes[place] - self._forced_probes[max(place, end)])
+        self._credit += max(0.0, spare) / max(cost, self._probes[place] - self._probes[max(place, end)]) * (not forced)
+        count = 0 if forced else int(self._credit)
+        self._credit -= count
+        testing = probed < c.HISTORY and self._budget.calm < self._budget.most  # to learn early whether it is calm
+        return max(count, forced or testing)
+
+    def choose(self, number: int, count: int, among: Collection[str], calm: bool) -> list[str]:
+        """Whose turn it is. Turns go round in proportion to rows, which makes the probes' mean the cohort's."""
+        rows = self._others(number)
+        total = sum(rows.values())
+        for client, own in rows.items():
+            self._turns[client] += min(1.0, count * own / total)
+        return self.next_in_turn(number, count, among, calm)
+
+    def next_in_turn(self, number: int, count: int, among: Collection[str], calm: bool) -> list[str]:
+        """The same, in place of clients that did not answer. One that the budget cannot pay for keeps its turn."""
+        rows, chosen = self._others(number), list[str]()
+        forced = number in self._forced  # then anyone that it can pay for will do
+        spare = self._spare(number, calm and not forced)
+        in_turn = sorted((client for client in rows if client in among), key=lambda client: -self._turns[client])
+        for client in in_turn if forced else in_turn[:count]:
+            if rows[client] <= spare and len(chosen) < count:
+                chosen.append(client)
+                spare, self._turns[client] = spare - rows[client], self._turns[client] - 1
+        return chosen
+
+    def weights(self, number: int, clients: Sequence[str]) -> list[float]:
+        """Of each prober in the mean response: equal, but for one so large that it has a turn in every round."""
+        rows = self._others(number)
+        return [max(rows[client] / sum(rows.values()), 1 / len(clients)) for client in clients]
+
+    def _others(self, number: int) -> Mapping[str, int]:
+        rows = self._cohorts[number]
+        return {client: own for client, own in rows.items() if client not in self._owners} if self._owners else rows
+
+    def _allowed(self, calm: bool) -> float:
+        return self._budget.calm if calm else self._budget.most
+
+    def _ending(self, calm: bool) -> int:
+        """The place of the first of the last rounds, which are real; one past the end where none is."""
+        count, free = len(self._rounds), self._allowed(calm) - self._owed[0]
+        if self._last is not None:
+            return max(0, count - self._last)
+        costs = [self._whole[place] - self._owed[place] for place in range(max(0, count - c.LAST_ROUNDS), count)]
+        return count - max(sum(cost <= c.LAST_ROUNDS_SHARE * free for cost in costs), costs[-1] <= free / 2)
+
+    def _spare(self, number: int, calm: bool) -> float:
+        """What is left for probes from this round on."""
+        place, end = self._place[number], self._ending(calm)
+        kept = self._whole[end] - self._owed[end]
+        if end == len(self._rounds) and number != self._rounds[-1] and self._last is None:
+            kept = c.LAST_ROUNDS_SHARE * (self._allowed(calm) - self._owed[0])
+        return self._allowed(calm) - self.spent - self._owed[place] - kept
+
+
+def _from_each_on(values: Iterable[float]) -> list[float]:
+    """
+    >>> _from_each_on([1, 2, 3])
+    [6, 5, 3, 0]
+    """
+    return list(itertools.accumulate(reversed(list(values)), initial=0))[::-1]

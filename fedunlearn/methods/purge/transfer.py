@@ -1,0 +1,48 @@
+"""The transfer set: the server's own rows, on which teachers pass on what they know."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fedunlearn.core import seeding
+from fedunlearn.methods.purge.plan import TeachingPlan
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One student's rows, in the order of their slices.
+
+    A row that is left out stays as a gap of zeros. How a teacher's sums are rounded depends on a row's place in its
+    batch, so the labels that it gave before are the very ones that it would give now.
+    """
+
+    x: Tensor
+    keys: seeding.Keys
+    kept: NDArray[np.bool_]
+
+    @classmethod
+    def of(cls, tensors: Mapping[str, Tensor]) -> "Shard":
+        return cls(tensors["x"], tensors["keys"].numpy().view(np.uint64), tensors["kept"].numpy())
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {"x": self.x, "keys": torch.tensor(self.keys.view(np.int64)), "kept": torch.tensor(self.kept)}
+
+    def without(self, keys: seeding.Keys) -> "Shard":
+        narrowed = replace(self, kept=self.kept & ~np.isin(self.keys, keys))
+        return replace(narrowed, x=narrowed.blank(self.x))
+
+    def blank(self, values: Tensor) -> Tensor:
+        """A copy of something that has an entry for each row, with zeros in the gaps."""
+        return values.index_fill(0, torch.from_numpy(np.flatnonzero(~self.kept)), 0)
+
+
+def shards(plan: TeachingPlan, x: Tensor, keys: seeding.Keys) -> Iterator[Shard]:
+    owners = plan.shard_of(keys)
+    for student in plan.students:
+        rows = np.flatnonzero(owners == student)
+        rows = rows[np.lexsort((keys[rows], plan.slice_of(student, keys[rows])))]
+        yield Shard(x[torch.from_numpy(rows)], keys[rows], np.ones(len(rows), bool))

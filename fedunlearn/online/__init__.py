@@ -1,0 +1,7 @@
+"""LMCleaner for the steps of one trainer: delete batches or samples from any PyTorch loop while it runs."""
+
+from fedunlearn.online.audit import Audit
+from fedunlearn.online.cleaner import LMCleaner
+from fedunlearn.online.correction import Correction
+
+__all__ = ["Audit", "Correction", "LMCleaner"]

@@ -1,0 +1,63 @@
+"""A logged optimiser step as a pure function. PyTorch's own optimiser does the arithmetic, on copies."""
+
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from fedunlearn.core.tensors import flatten, unflatten
+from fedunlearn.core.trajectory import TrainState
+from fedunlearn.online.log import Entry
+from fedunlearn.online.training import Training
+
+
+class OptimizerRule:
+    def __init__(self, training: Training) -> None:
+        self._training = training
+        # Kernels round by alignment and strides, so only copies laid out like the originals give their bits.
+        self._parameters = [torch.empty_like(training.ranks.local(p.detach())) for p in training.parameters]
+        groups = [{"params": [self._parameters[i] for i in group]} for group in training.groups]
+        self._optimizer = type(training.optimizer)(groups)  # type: ignore[call-arg]
+
+    @torch.no_grad()
+    def __call__(self, entry: Entry, point: TrainState, gradient: Tensor) -> TrainState:
+        if entry.gradient is not None:
+            point = self._step(entry, point, gradient)
+        if entry.noise is None:
+            return point
+        return TrainState(point.weights + entry.noise.to(point.weights), point.optimizer)
+
+    def trajectory(self, point: TrainState, entries: Iterable[Entry]) -> Iterator[TrainState]:
+        """`θ[s]` before each logged step and after the last, rebuilt from the logged gradients."""
+        yield point
+        for entry in entries:
+            point = self(entry, point, logged_gradient(entry, point.weights))
+            yield point
+
+    def _step(self, entry: Entry, point: TrainState, gradient: Tensor) -> TrainState:
+        optimizer, parameters = self._optimizer, self._parameters
+        for parameter, piece in zip(parameters, unflatten(point.weights, self._training.shapes), strict=True):
+            parameter.copy_(piece)
+        optimizer.state.clear()
+        for name, value in point.optimizer.items():
+            place, key = name.split(".")
+            parameter = parameters[int(place)]
+            optimizer.state[parameter][key] = torch.empty_like(value if key == "step" else parameter).copy_(value)
+        for group, logged in zip(optimizer.param_groups, entry.groups, strict=True):
+            group.update(logged, params=group["params"])
+        for i, piece in enumerate(unflatten(gradient, self._training.shapes)):
+            parameters[i].grad = None if i in entry.unused else torch.empty_like(parameters[i]).copy_(piece)
+        if entry.max_norm is not None:
+            norm = torch.nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
+            torch.nn.utils.clip_grads_with_norm_(parameters, entry.max_norm, self._training.ranks.total_norm(norm))
+        optimizer.step()
+        state = {
+            f"{i}.{key}": value
+            for i, parameter in enumerate(parameters)
+            for key, value in optimizer.state.get(parameter, {}).items()
+        }
+        return TrainState(flatten(parameters), state)
+
+
+def logged_gradient(entry: Entry, like: Tensor) -> Tensor:
+    return torch.zeros_like(like) if entry.gradient is None else entry.gradient.unpack(like)

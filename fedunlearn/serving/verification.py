@@ -1,0 +1,105 @@
+"""Checking one receipt, or a whole run, against a public key."""
+
+import json
+import sqlite3
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+from pydantic import BaseModel
+
+from fedunlearn.errors import Damaged, FedUnlearnError, Refused
+from fedunlearn.storage import receipts
+from fedunlearn.storage.folder import RunFolder
+from fedunlearn.storage.store import client_source
+from fedunlearn.system import resources
+
+
+class Verification(BaseModel, frozen=True):
+    ok: bool
+    problems: list[str]
+    receipts: int
+    files: int = 0
+    head: str
+    """The hash of the last receipt. Kept elsewhere, it shows later that none up to it was changed or removed."""
+
+
+def verify_receipt(path: Path, key: Ed25519PublicKey) -> Verification:
+    try:
+        receipt = dict(json.loads(resources.read_text(path, 128 * resources.MIB)))
+    except (OSError, ValueError, TypeError, RecursionError) as error:
+        raise Refused(f"cannot read a receipt from {path}: {error}.") from None
+    problems = list(_signature_problems(receipt, key))
+    return Verification(ok=not problems, problems=problems, receipts=1, head=receipts.digest(receipt))
+
+
+def verify_run(folder: RunFolder, key: Ed25519PublicKey, head: str | None = None) -> Verification:
+    """`head` is one that an earlier verdict gave."""
+    try:
+        with folder.database.transaction(write=False):
+            stored = [dict(json.loads(body)) for body in folder.requests.bodies()]
+            signed = [r for r in stored if r.get("signature") or r.get("state") not in ("queued", "running")]
+            problems = [problem for receipt in signed for problem in _signature_problems(receipt, key)]
+            problems += [
+                f"receipt {r.get('id')} is of another run." for r in signed if r.get("run") != folder.config.run
+            ]
+            problems += _chain_problems(folder, signed, head)
+            problems += _file_problems(folder)
+            problems += [] if problems else _state_problems(folder)
+            problems += folder.seal_problems(key)
+            files, last = sum(a.file is not None for a in folder.store.all()), folder.database.fact("head")
+            return Verification(
+                ok=not problems, problems=problems, receipts=len(signed), files=files, head=last or receipts.FIRST
+            )
+    except (sqlite3.DatabaseError, Damaged) as error:
+        problem = str(error) if isinstance(error, Damaged) else f"{folder.database.path} is damaged: {error}."
+        return Verification(ok=False, problems=[problem], receipts=0, head="")
+
+
+def _signature_problems(receipt: dict[str, Any], key: Ed25519PublicKey) -> Iterator[str]:
+    if not receipts.signed_by(receipt, key):
+        yield f"receipt {receipt.get('id')} was edited, or was not signed with this key."
+
+
+def _chain_problems(folder: RunFolder, signed: list[dict[str, Any]], known_head: str | None) -> Iterator[str]:
+    digests = {receipts.FIRST, *map(receipts.digest, signed)}
+    links = [receipt.get("previous") for receipt in signed]
+    for receipt in signed:
+        if receipt.get("previous") not in digests:
+            yield f"the receipt before {receipt.get('id')} was removed or edited."
+    if len(set(links)) < len(links):
+        yield "the chain of receipts forks."
+    if (folder.database.fact("head") or receipts.FIRST) not in digests.difference(links):
+        yield "the last receipt was removed or edited."
+    if known_head and known_head not in digests:
+        yield f"no receipt has the hash {known_head}: the chain was cut back or rewritten."
+
+
+def _file_problems(folder: RunFolder) -> Iterator[str]:
+    for artefact in folder.store.all():
+        try:
+            if artefact.file:
+                folder.store.checked_path(artefact)
+        except FedUnlearnError as error:
+            yield str(error)
+    # A live or interrupted process leaves files that are not named yet, and sweeps them before it signs.
+    if not folder.is_locked() and not folder.requests.waiting():
+        newest = folder.database.path.stat().st_mtime_ns
+        for path in folder.store.strays():
+            if path.stat().st_mtime_ns < newest:
+                yield f"{path} is not named in the ledger, and may hold old state. The next train or forget deletes it."
+
+
+def _state_problems(folder: RunFolder) -> Iterator[str]:
+    from fedunlearn.core.state_dicts import sha256  # a lone receipt is checked without torch
+    from fedunlearn.serving.served import served
+
+    model, recorded = served(folder), folder.database.fact("served")
+    withdrawing = recorded and recorded["sha256"] is None and folder.requests.waiting()
+    if recorded and not withdrawing and sha256(model.tensors) != recorded["sha256"]:
+        yield "the stored model is not the one whose hash the ledger gives."
+    for request in folder.exclusions().erasures:
+        for client in request.target.whole_clients if request.state == "done" else ():
+            if remains := folder.store.made_from(client_source(client)):
+                yield f'receipt {request.id} says that client "{client}" is erased, but {remains[0]} was made from it.'

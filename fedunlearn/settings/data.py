@@ -1,0 +1,52 @@
+"""The `[data]` settings."""
+
+import re
+from typing import Annotated, Literal, TypeGuard
+
+from pydantic import Field
+
+from fedunlearn.core.limits import MAX_CLIENTS
+from fedunlearn.core.section import AS_LIST, IS_PATH, MAY_CHANGE, Count, Location, Names, Section, Text
+
+FLOWER_DATASETS = "flwr:"
+
+
+class Data(Section):
+    source: Annotated[str, IS_PATH] = "digits"
+    test: Location = None
+    test_share: float = Field(0.2, ge=0, lt=1)
+    id_column: Text = None
+    limit: Count = None
+    clients: int = Field(10, ge=1, le=MAX_CLIENTS)
+    partition: str = Field("dirichlet", min_length=1)
+    alpha: float = Field(0.5, gt=0)
+    label: Text = None
+    features: Names = ()
+    ignore: Names = ()
+    categories: Names = ()
+    text: Names = ()
+    header: Literal["auto", "yes", "no"] = "auto"
+    decimal: Literal["auto", ".", ","] = "auto"
+    classes: Names = ()
+    shape: Annotated[tuple[Annotated[int, Field(ge=1, lt=10**8)], ...], AS_LIST] = ()
+    kind: Literal["auto", "float", "pixels", "integer"] = "auto"
+    reference: Location = None
+    unmatched_rows: Annotated[Literal["stop", "accept"], MAY_CHANGE] = "stop"
+
+    @property
+    def owner_column(self) -> str | None:
+        """The column that says whose each row is, if the source is split by one."""
+        return None if self.partition in ("dirichlet", "iid") else self.partition.removeprefix("column:")
+
+
+def is_function(source: str) -> bool:
+    """
+    >>> is_function("task:load"), is_function("flwr:mnist"), is_function("ward:a.csv")
+    (True, False, False)
+    """
+    return bool(re.fullmatch(r"[\w.]+:\w+", source)) and not source.startswith(FLOWER_DATASETS)
+
+
+def is_path(source: str | None) -> TypeGuard[str]:
+    """Whether a source or test setting names a file or folder, and so resolves from the experiment's folder."""
+    return bool(source and source != "digits" and not source.startswith(FLOWER_DATASETS) and not is_function(source))

@@ -1,0 +1,36 @@
+"""What every client is told about a run."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pydantic import BaseModel
+
+from fedunlearn.core.layout import Layout
+from fedunlearn.core.schema import Schema
+from fedunlearn.settings.definition import Settings
+from fedunlearn.system import plugins
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from fedunlearn.core.task import Task
+
+
+class RunConfig(BaseModel, frozen=True):
+    run: str
+    """A random id, so that receipts and clients' own records cannot be taken for another run's."""
+    settings: Settings
+    home: Path
+    data: Schema
+    layout: Layout
+
+    @property
+    def task(self) -> "Task":
+        from fedunlearn.core.task import CLASSIFICATION  # reading a run folder does not import torch
+
+        return CLASSIFICATION
+
+    def loss(self) -> "Callable[[Tensor, Tensor], Tensor]":
+        """Find the loss that the run trains with: the user's own, or else the task's."""
+        return plugins.load(name, self.home) if (name := self.settings.local.loss) else self.task.loss

@@ -1,0 +1,63 @@
+"""Exports, predictions and reports that were written inside a run folder. They hold the model, so they go with it."""
+
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from fedunlearn.errors import Refused
+from fedunlearn.storage import disk, receipts, row_key, tokens
+from fedunlearn.storage.folder import LEDGER, LOCK, MANIFEST, REPORT, SITES, STORE, RunFolder
+
+OWN = (
+    MANIFEST,
+    LEDGER,
+    LOCK,
+    STORE,
+    SITES,
+    receipts.PRIVATE_KEY,
+    receipts.PUBLIC_KEY,
+    row_key.FILE,
+    tokens.OPERATOR_FILE,
+)
+
+
+def announce(folder: RunFolder, path: Path) -> None:
+    """Note a file that is about to be written, if it lies in the run folder."""
+    if not (path := path.resolve()).is_relative_to(folder.path):
+        return
+    name = path.relative_to(folder.path)
+    if name.parts[0] in OWN:
+        raise Refused(f"cannot write {path}: {name.parts[0]} is the run's own. Name another place.")
+    with folder.database.transaction():
+        folder.database.set_fact("outputs", sorted({*(folder.database.fact("outputs") or ()), str(name)}))
+
+
+def delete(folder: RunFolder) -> None:
+    """Delete what was made from an earlier model. Other files are the user's, and stay."""
+    outputs = {REPORT, *(folder.database.fact("outputs") or ())}
+    for path in list(other_files(folder)):
+        if str(path.relative_to(folder.path)) in outputs or _is_export(path):
+            path.unlink()
+            disk.sync(path.parent)
+    folder.database.set_fact("outputs", [])
+
+
+def other_files(folder: RunFolder) -> Iterator[Path]:
+    for entry in folder.path.iterdir():
+        if entry.name.removesuffix("-journal").removesuffix(".partial") not in OWN:
+            inside = entry.rglob("*") if entry.is_dir() and not entry.is_symlink() else [entry]
+            yield from (path for path in inside if path.is_file() and not path.is_symlink())
+
+
+def _is_export(path: Path) -> bool:
+    """By its contents, as one can be renamed, or copied in."""
+    try:
+        if zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:
+                return {"classes.json", "schema.json"} <= {Path(name).name for name in archive.namelist()}
+        with safe_open(path, "numpy") as file:
+            return {"classes", "schema"} <= set(file.metadata() or ())
+    except (SafetensorError, OSError, zipfile.BadZipFile):
+        return False

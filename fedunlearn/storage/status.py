@@ -1,0 +1,49 @@
+"""A run at a glance."""
+
+from typing import Any
+
+from pydantic import BaseModel
+
+from fedunlearn.storage.folder import RunFolder
+from fedunlearn.storage.request import Request
+
+
+class Dropped(BaseModel, frozen=True):
+    round: int
+    client: str
+    reason: str
+
+
+class Status(BaseModel, frozen=True):
+    run: str
+    strategy: str
+    rounds: int
+    """Completed."""
+    model_sha256: str | None
+    accuracy: float | None
+    """Of the served model, where it has been measured."""
+    classes: tuple[int | str, ...]
+    clients: dict[str, str]
+    empty_clients: tuple[str, ...]
+    dropped_replies: list[Dropped]
+    requests: list[Request]
+    details: dict[str, Any]
+    """What is particular to the strategy or the methods in use."""
+
+
+def read(folder: RunFolder) -> Status:
+    with folder.database.transaction(write=False):
+        served, exclusions = folder.database.fact("served") or {}, folder.exclusions()
+        return Status(
+            run=folder.config.run,
+            strategy=folder.settings.strategy,
+            rounds=served.get("rounds", 0),
+            model_sha256=served.get("sha256"),
+            accuracy=served.get("accuracy"),
+            classes=folder.config.data.classes,
+            clients=exclusions.states,
+            empty_clients=folder.manifest.empty,
+            dropped_replies=[record.notes for record in folder.store.all("dropped")],
+            requests=exclusions.requests,
+            details=served.get("details", {}),
+        )

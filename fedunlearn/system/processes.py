@@ -1,0 +1,82 @@
+"""Starting the programs that Flower is made of, and making sure that they end."""
+
+import ctypes
+import os
+import platform
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import IO, Any
+
+from fedunlearn.errors import FedUnlearnError
+
+START_SECONDS, STOP_SECONDS = 60, 5
+PR_SET_PDEATHSIG, M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = 1, -1, -4, -8
+
+_libc = ctypes.CDLL(None)
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def die_with_parent(by: signal.Signals) -> None:
+    _libc.prctl(PR_SET_PDEATHSIG, int(by))
+
+
+@contextmanager
+def child(
+    command: Sequence[str], environment: Mapping[str, str], output: int | IO[Any] | None = None
+) -> Iterator["subprocess.Popen[bytes]"]:
+    """A program in a process group of its own, which ends with the block; on Linux, even if we are killed.
+
+    A pipe takes both of its streams, as `stdout`.
+    """
+    tie = partial(die_with_parent, signal.SIGTERM) if sys.platform == "linux" else None
+    errors = subprocess.STDOUT if output == subprocess.PIPE else output
+    process = subprocess.Popen(command, env=environment, stdout=output, stderr=errors, process_group=0, preexec_fn=tie)
+    try:
+        yield process
+    finally:
+        for ending in (signal.SIGTERM, signal.SIGKILL):
+            with suppress(ProcessLookupError, subprocess.TimeoutExpired):
+                os.killpg(process.pid, ending)
+                process.wait(STOP_SECONDS)
+
+
+def wait_for_port(port: int, process: "subprocess.Popen[bytes] | None" = None) -> None:
+    deadline = time.monotonic() + START_SECONDS
+    while (process is None or process.poll() is None) and time.monotonic() < deadline:
+        with suppress(OSError), socket.create_connection(("127.0.0.1", port), timeout=1):
+            return
+        time.sleep(0.1)
+    raise FedUnlearnError(f"{process.args if process else 'Flower'!r} did not start listening on port {port}.")
+
+
+@contextmanager
+def environment(values: Mapping[str, str]) -> Iterator[None]:
+    """Set environment variables for as long as the block lasts."""
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+def keep_freed_memory() -> None:
+    """Stop the allocator from handing memory back, which costs more than training a small model does.
+
+    It cannot be undone, so it is only for a process that FedUnlearn has to itself.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in ((M_TRIM_THRESHOLD, 2**30), (M_MMAP_MAX, 0), (M_ARENA_MAX, 1)):
+            _libc.mallopt(option, value)

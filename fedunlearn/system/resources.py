@@ -1,0 +1,35 @@
+"""Refusing what is too large before it is read or made."""
+
+import os
+from pathlib import Path
+
+from fedunlearn.errors import Refused
+
+MIB = 2**20
+SPLIT_IT = "Use part of it, or a file for each client."
+
+
+def memory() -> int:
+    """This machine's, in bytes."""
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def size(count: float) -> str:
+    """
+    >>> size(2.5e9), size(40_000)
+    ('2,500.0 MB', '0.0 MB')
+    """
+    return f"{count / 1e6:,.1f} MB"
+
+
+def require_memory(needed: int, what: str, cure: str) -> None:
+    if needed > memory():
+        raise Refused(f"{what} needs {size(needed)} of memory, and this machine has {size(memory())}. {cure}")
+
+
+def read_text(path: Path, max_bytes: int) -> str:
+    """Raises what `Path.read_text` does."""
+    with path.open("rb") as file:
+        if len(data := file.read(max_bytes + 1)) > max_bytes:
+            raise Refused(f"{path} is larger than the {max_bytes // MIB} MiB that such a file may be.")
+    return data.decode("utf-8-sig")

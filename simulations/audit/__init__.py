@@ -1,0 +1,1 @@
+"""Measuring a run's erasures against retraining."""

@@ -1,0 +1,82 @@
+"""The retrains that models are judged against."""
+
+import tempfile
+import time
+from pathlib import Path
+
+from torch import nn
+
+from fedunlearn.evaluation.results import Curve, Seed, Trial
+from fedunlearn.evaluation.verdicts import RetrainTest
+from fedunlearn.simulations.audit.retraining import Retrainer
+from fedunlearn.simulations.audit.splits import EvalSplits
+from fedunlearn.storage.folder import RunFolder
+from fedunlearn.storage.rounds import Round, RoundLog
+from fedunlearn.storage.store import Store
+from fedunlearn.system import compute
+
+REORDERED, INDEPENDENT = 4, 2
+"""Retrains for the noise floor, and from other initial weights."""
+TOOK_HOLD = 0.1
+"""How far above the retrain's a lesson must be for its removal to show anything."""
+
+
+class ReferenceModels:
+    """`before` is the model that saw the targets, where there is one. `quick` takes three retrains fewer."""
+
+    def __init__(self, retrainer: Retrainer, splits: EvalSplits, before: nn.Module | None, quick: bool = False) -> None:
+        self._folder, evaluator, targets = retrainer.folder, splits.evaluator(before), splits.targets
+        self.curve, self.retrained_curve = splits.curve, Curve()
+        reordered, independent = (REORDERED - 1, 0) if quick else (REORDERED, INDEPENDENT)
+        if not self._folder.settings.averages:  # it is exact, and has no gap for a noise floor to excuse
+            reordered = independent = 0
+        with compute.reproducible(self._folder.settings):
+            started = time.perf_counter()
+            self.retrained = retrainer.train(targets, splits.tracing(self.retrained_curve))
+            self._seconds = time.perf_counter() - started
+            self.test = RetrainTest(
+                evaluator,
+                evaluator.read(self.retrained),
+                [evaluator.read(retrainer.train(targets, order_seed=n + 1)) for n in range(reordered)],
+                [
+                    evaluator.outputs(retrainer.train(targets, order_seed=n + 1, init_seed=n + 1))
+                    for n in range(independent)
+                ],
+                evaluator.read(before) if before else None,
+                self._folder.config.data.classes,
+            )
+            self.before = self.test.judge("before", before) if before else None
+
+    def judge(self, method: str, model: nn.Module, **more: object) -> Trial:
+        with compute.reproducible(self._folder.settings):
+            return self.test.judge(method, model).model_copy(update=more)
+
+    def seed(self, trials: list[Trial], before_curve: Curve) -> Seed:
+        before = self.before and self.before.model_copy(update={"curve": before_curve})
+        lesson = before.findings.get("lesson") if before else None
+        marked = bool(before and before.verdict == "outside the noise")
+        return Seed(
+            seed=self._folder.settings.seed,
+            took_hold=lesson.gap >= TOOK_HOLD if lesson else marked,
+            before=before,
+            retrained_curve=self.retrained_curve,
+            retraining_seconds=self._seconds,
+            trials=trials,
+            log_seconds=log_seconds(self._folder),
+            log_bytes=sum(path.stat().st_size for path in self._folder.store.folder.iterdir()),
+        )
+
+
+def log_seconds(folder: RunFolder) -> float | None:
+    """What the round log adds to training: the last round's updates, encoded and written again, times the rounds."""
+    log = RoundLog(folder)
+    if not folder.settings.averages or log.oldest > log.rounds:
+        return None
+    cohort = log.cohort(log.rounds)
+    last = Round(
+        log.rounds, cohort, log.updates(log.rounds).whole(list(range(len(cohort)))), log.checkpoint(log.rounds)
+    )
+    with tempfile.TemporaryDirectory() as scratch, compute.reproducible(folder.settings):
+        started = time.perf_counter()
+        Store(Path(scratch), folder.database).stage("updates", 0, log.encode(last))
+        return (time.perf_counter() - started) * log.rounds

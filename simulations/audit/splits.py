@@ -1,0 +1,96 @@
+"""The rows that a simulated run's models are measured on."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from torch import nn
+
+from fedunlearn.core import state_dicts
+from fedunlearn.core.inference import accuracy
+from fedunlearn.core.rows import Rows, joined, sample
+from fedunlearn.data.sources import open_source
+from fedunlearn.errors import Refused
+from fedunlearn.evaluation.evaluator import Evaluator
+from fedunlearn.evaluation.results import Curve
+from fedunlearn.models.building import rebuild
+from fedunlearn.simulations.data_cache import client_data
+from fedunlearn.simulations.scenarios import scenario
+from fedunlearn.storage.folder import RunFolder, site_folder
+from fedunlearn.storage.request import Target
+from fedunlearn.storage.rounds import RoundLog
+
+MEASURED_ROWS, CURVE_ROWS = 2000, 500
+
+
+@dataclass
+class EvalSplits:
+    """A run's rows, sorted by what the targets make of them."""
+
+    folder: RunFolder
+    targets: Sequence[Target]
+    retained: dict[str, Rows] = field(default_factory=dict)
+    forgotten: Rows | None = None
+    complete: bool = True
+    """Whether everything that was forgotten is still in the clients' files."""
+
+    def __post_init__(self) -> None:
+        config, exclusions = self.folder.config, self.folder.exclusions()
+        source = open_source(config.settings, config.home)
+        classes = config.data.positions(t.label for t in self.targets if t.label)
+        clients = [c for c, s in exclusions.states.items() if s != "excluded" and c not in self.folder.manifest.empty]
+        gone, held_out = [], []
+        for client, omitted in exclusions.omissions(clients).items():
+            leaves = any(client in t.whole_clients for t in self.targets)
+            try:
+                own = client_data(source, config, client, site_folder(self.folder.path, client), omitted)
+            except Refused:
+                if not leaves:
+                    raise
+                self.complete = False
+                continue
+            rows = own.train.without(self.folder.manifest.excluded_rows.get(client, ()))
+            ids = {row for t in self.targets if t.clients == (client,) for row in t.samples or ()}
+            self.complete &= ids <= {*rows.ids, *own.held_out.ids}
+            kept = sample(rows, 0) if leaves else rows.without(ids, classes)
+            gone.append(sample(rows.without(kept.ids.tolist()), MEASURED_ROWS))
+            if kept:
+                self.retained[client] = sample(kept, max(1, MEASURED_ROWS // len(clients)))
+                held_out.append(own.held_out)
+        self.forgotten = sample(joined(gone), MEASURED_ROWS) or None
+        self.test = sample(source.test(config.data) or joined(held_out), 5 * MEASURED_ROWS)
+        if not self.test:
+            raise Refused(
+                "there are no test rows to measure on. Train with data.test, or with data.test-share above 0."
+            )
+        self._model, self._few = rebuild(config), sample(self.test, CURVE_ROWS)
+
+    def curve(self, folder: RunFolder) -> Curve:
+        """From a run's log, where it is whole."""
+        log = RoundLog(folder)
+        whole = folder.settings.averages and log.oldest == 1
+        return [self._accuracy(log, number) for number in range(log.rounds + 1)] if whole else []
+
+    def tracing(self, curve: Curve) -> Callable[[RunFolder], None]:
+        """Fills `curve` in as a run that keeps no log trains."""
+
+        def watch(folder: RunFolder) -> None:
+            if folder.settings.averages:
+                curve.append(self._accuracy(RoundLog(folder), len(curve)))
+
+        return watch
+
+    def _accuracy(self, log: RoundLog, number: int) -> float:
+        state_dicts.load(self._model, log.checkpoint(number).weights, log.layout)
+        return accuracy(self._model, self._few)
+
+    def evaluator(self, before: nn.Module | None) -> Evaluator:
+        settings = self.folder.settings
+        story = scenario(settings, self.folder.config.data)
+        aimed = any(settings.scenario.client in (t.clients or ()) for t in self.targets)
+        unseen = story.taught(self.test) if aimed else self.test
+        if self.forgotten:  # or else the attack would be telling classes apart, not members
+            unseen = unseen.without((), set(unseen.y.tolist()).difference(self.forgotten.y.tolist()))
+        lr = settings.local.lr if settings.local.optimizer == "sgd" else 0.05
+        return Evaluator(
+            self.test, self.retained, self.forgotten, sample(unseen, MEASURED_ROWS), story.probe(self.test), before, lr
+        )

@@ -1,0 +1,44 @@
+"""The one seam between the server and its clients."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Sequence
+from typing import TypeVar
+
+from fedunlearn.core.messages import Assignment, Results
+from fedunlearn.settings.run_config import RunConfig
+
+T = TypeVar("T")
+
+
+class Backend(ABC):
+    """Runs typed tasks on clients: in this process, on Ray, or over a Flower grid."""
+
+    @abstractmethod
+    def online(self) -> Collection[str]:
+        """List the clients that can be reached now."""
+
+    @abstractmethod
+    def run(self, config: RunConfig, assignments: Sequence[Assignment]) -> Results:
+        """Have each client do its task within the run's timeout. A client has at most one."""
+
+    def ready(self) -> bool:
+        """Say whether enough clients are there to train. Requests are served either way."""
+        return True
+
+    def parallelism(self) -> int:
+        """Say how many long tasks, or jobs of the server's own, can run at once. Workers may start for it."""
+        return 1
+
+    def run_jobs(self, jobs: Sequence[Callable[[], T]]) -> list[T]:
+        """Do work of the server's own, never at a client. A job may be copied to another process."""
+        return [job() for job in jobs]
+
+
+class NobodyOnline(Backend):
+    """The backend of a deployed run in any process but its server."""
+
+    def online(self) -> Collection[str]:
+        return ()
+
+    def run(self, config: RunConfig, assignments: Sequence[Assignment]) -> Results:
+        return {}

@@ -1,0 +1,1 @@
+"""`purge`, and `retrain` on a purge run."""
