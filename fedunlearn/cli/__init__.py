@@ -6,49 +6,34 @@ import sys
 
 import typer
 
-from fedunlearn.cli import (
-    audit,
-    compare,
-    demo,
-    deploy,
-    export,
-    forget,
-    new,
-    predict,
-    restore,
-    serve,
-    status,
-    token,
-    train,
-    verify,
-)
+from fedunlearn.cli import checks, deploy, requests, runs
 from fedunlearn.errors import FedUnlearnError, Refused
 from fedunlearn.system.console import log_to_stderr
 
 app = typer.Typer(
-    help="Train federated models and make them forget.",
+    help="Train federated models and make them requests.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
 for command in (
-    demo.demo,
-    new.new,
-    train.train,
-    forget.forget,
-    restore.restore,
-    restore.commit,
-    status.status,
-    predict.predict,
-    export.export,
-    audit.audit,
-    compare.compare,
-    verify.verify,
-    serve.serve,
-    token.token,
+    checks.demo,
+    runs.new,
+    runs.train,
+    requests.forget,
+    requests.restore,
+    requests.commit,
+    runs.status,
+    runs.predict,
+    runs.export,
+    checks.audit,
+    checks.compare,
+    checks.verify,
+    requests.serve,
+    requests.token,
 ):
-    app.command(cls=forget.WithMethodOptions if command is forget.forget else None)(command)
+    app.command(cls=requests.WithMethodOptions if command is requests.forget else None)(command)
 app.add_typer(deploy.app, name="deploy")
 
 

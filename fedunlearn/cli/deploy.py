@@ -1,4 +1,4 @@
-"""`fedunlearn deploy`."""
+"""The `fedunlearn deploy` commands, which set up and run a federation across machines."""
 
 import sys
 from collections import Counter

@@ -1,4 +1,4 @@
-"""Arguments that several commands take."""
+"""The arguments that several commands take."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 RunPath = Annotated[Path, Argument(metavar="RUN", help="A run folder.")]
 RunOrUrl = Annotated[str, Argument(metavar="RUN", help="A run folder, or a service's URL with FEDUNLEARN_TOKEN set.")]
+RequestId = Annotated[str, Argument(help="As its receipt and `status` show it.")]
 Overrides = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a setting.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 EngineName = Annotated[str, Option(metavar="local|ray", help="Where simulated clients run.")]
@@ -30,7 +31,8 @@ def overrides(settings: list[str] | None) -> dict[str, str]:
 
 
 def key_and_value(setting: str) -> tuple[str, str]:
-    """
+    """Split one `--set` argument, and take any quotes off its value.
+
     >>> key_and_value("local.lr=0.1"), key_and_value('exclude = "3"')
     (('local.lr', '0.1'), ('exclude', '3'))
     """

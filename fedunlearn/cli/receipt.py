@@ -1,4 +1,4 @@
-"""Printing a receipt."""
+"""Prints a receipt for the terminal."""
 
 from typing import TYPE_CHECKING
 

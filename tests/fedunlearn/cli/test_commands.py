@@ -101,6 +101,6 @@ def test_on_a_terminal_forget_asks_first(run):
 
 
 def test_the_core_and_status_need_neither_flower_ray_nor_torch(run):
-    script = "import sys; from fedunlearn.cli.status import status; status(sys.argv[1]); print(*sys.modules)"
+    script = "import sys; from fedunlearn.cli.runs import status; status(sys.argv[1]); print(*sys.modules)"
     imported = subprocess.check_output([sys.executable, "-c", script, run.path], text=True).split()
     assert fedunlearn.__name__ in imported and {"flwr", "ray", "torch"}.isdisjoint(imported)

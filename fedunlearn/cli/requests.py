@@ -1,4 +1,4 @@
-"""`fedunlearn forget`."""
+"""The commands that make or take requests: `forget`, `restore`, `commit`, `serve` and `token`."""
 
 import sys
 from contextlib import redirect_stdout
@@ -9,7 +9,8 @@ import typer
 from typer import Option
 from typer.core import TyperCommand, TyperOption
 
-from fedunlearn.cli.options import EngineName, Json, RunOrUrl, open_federation
+import fedunlearn
+from fedunlearn.cli.options import EngineName, Json, RequestId, RunOrUrl, RunPath, open_federation
 from fedunlearn.cli.receipt import show
 
 
@@ -64,3 +65,40 @@ def forget(
                 typer.confirm(" ".join([question, *(plan.qualifications or ())]), abort=True, err=True)
         receipt = federation.answer(wanted)
     show(receipt, json)
+
+
+def restore(run: RunOrUrl, request_id: RequestId, json: Json = False) -> None:
+    """Lift a suppression, or undo an erasure that is on hold."""
+    with redirect_stdout(sys.stderr):
+        receipt = open_federation(run).restore(request_id)
+    show(receipt, json)
+
+
+def commit(run: RunOrUrl, request_id: RequestId, json: Json = False) -> None:
+    """End an erasure's hold, and delete the old state for good."""
+    show(open_federation(run).commit(request_id), json)
+
+
+def serve(
+    run: RunPath,
+    host: Annotated[str, Option(help="Any address but loopback needs TLS.")] = "127.0.0.1",
+    port: Annotated[int, Option(help="0 picks a free one.")] = 8470,
+    certificate: Annotated[str, Option(metavar="FILE", help="A PEM certificate chain, for TLS.")] = "",
+    key: Annotated[str, Option(metavar="FILE", help="Its private key.")] = "",
+    engine: EngineName = "local",
+) -> None:
+    """Take requests over HTTP for a run that is not training."""
+    fedunlearn.Run(run, engine).serve(f"{host}:{port}", certificate, key)
+
+
+def token(
+    run: RunPath,
+    client: Annotated[str, Option(metavar="ID", help="The client that it is for.")],
+    revoke: Annotated[bool, Option("--revoke", help="End all of that client's tokens instead.")] = False,
+) -> None:
+    """Print a new token with which one client can ask for its own erasure."""
+    from fedunlearn.storage import tokens
+    from fedunlearn.storage.folder import RunFolder
+
+    folder = RunFolder(run)
+    print(f"Tokens revoked: {tokens.revoke(folder, client)}." if revoke else tokens.issue(folder, client))
