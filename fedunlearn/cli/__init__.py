@@ -11,7 +11,7 @@ from fedunlearn.errors import FedUnlearnError, Refused
 from fedunlearn.system.console import log_to_stderr
 
 app = typer.Typer(
-    help="Train federated models and make them requests.",
+    help="Train federated models and make them forget.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

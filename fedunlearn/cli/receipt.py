@@ -33,8 +33,8 @@ def _headline(receipt: "Request") -> str:
     if receipt.action == "commit":
         return f"Committed request {receipt.refers_to}: the old state is erased from disk."
     if receipt.guarantee == "suppressed":
-        cure = "use --method retrain" if receipt.target.label else "ask again without --method"
-        return f"Suppressed, not erased: the weights still hold {receipt.target}. To erase it, {cure}."
+        advice = "use --method retrain" if receipt.target.label else "ask again without --method"
+        return f"Suppressed, not erased: the weights still hold {receipt.target}. To erase it, {advice}."
     share = receipt.client_work
     work = f"{receipt.client_rounds} client rounds" if share is None else f"{share:.0%} of retraining's client work"
     return f"Forgot {receipt.target} with {receipt.method} ({receipt.guarantee}) in {receipt.seconds} s and {work}."
