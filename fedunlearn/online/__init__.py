@@ -1,4 +1,4 @@
-"""LMCleaner for the steps of one trainer: delete batches or samples from any PyTorch loop while it runs."""
+"""LMCleaner for the steps of one trainer, which deletes batches or samples from any PyTorch loop while it runs."""
 
 from fedunlearn.online.audit import Audit
 from fedunlearn.online.cleaner import LMCleaner

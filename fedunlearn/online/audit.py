@@ -9,7 +9,10 @@ from fedunlearn.online.batches import Id
 
 @dataclass(frozen=True)
 class Audit:
-    """`dataclasses.asdict` of it is plain JSON. `v` is the change to the weights, before any noise."""
+    """The record of one deletion.
+
+    `dataclasses.asdict` of it is plain JSON. `v` is the change to the weights, before any noise.
+    """
 
     batches: tuple[Id, ...]
     samples: tuple[Id, ...]

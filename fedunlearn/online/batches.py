@@ -19,7 +19,7 @@ _SCALARS = (str, int, float)
 
 
 def as_ids(ids: Ids) -> tuple[Id, ...]:
-    """Plain ids. The items of a tensor hash by identity, so they would never be found again."""
+    """Convert to plain ids. The items of a tensor hash by identity, so they would never be found again."""
     plain: Any = ids.tolist() if hasattr(ids, "tolist") else ids
     items = tuple(plain) if hasattr(plain, "__iter__") and type(plain) is not str else (plain,)
     return items if _ID_TYPES.issuperset(map(type, items)) else tuple(map(as_id, items))
@@ -34,7 +34,10 @@ def as_id(value: Any) -> Id:
 
 @dataclass(frozen=True)
 class Batch:
-    """`data` is None where it was not kept. `random` and `modes` let dropout draw the same masks again."""
+    """A logged batch.
+
+    `data` is None where it was not kept. `random` and `modes` let dropout draw the same masks again.
+    """
 
     id: Id
     sample_ids: tuple[Id, ...]
@@ -59,7 +62,7 @@ class Batch:
 
 
 def copy_data(data: Any, rows: int) -> Any:
-    """A copy, since loaders reuse their buffers. Where `rows` is not 0, every column must have that many."""
+    """Copy a batch, since loaders reuse their buffers. Where `rows` is not 0, every column must have that many."""
 
     def copy(column: Any) -> Any:
         if rows and len(column) != rows:
@@ -73,7 +76,8 @@ def copy_data(data: Any, rows: int) -> Any:
 
 
 def drop_rows(data: Any, sample_ids: tuple[Id, ...], samples: Set[Id]) -> tuple[Any, tuple[Id, ...]]:
-    """
+    """Return a batch and its ids without the rows of `samples`.
+
     >>> drop_rows({"text": ["a", "b", "c"]}, (7, 8, 9), {8})
     ({'text': ['a', 'c']}, (7, 9))
     """
@@ -88,7 +92,7 @@ def drop_rows(data: Any, sample_ids: tuple[Id, ...], samples: Set[Id]) -> tuple[
 
 
 def _map_columns(change: Callable[[Any], Any], data: Any) -> Any:
-    """A column is a tensor with rows, or a list of strings or numbers."""
+    """Apply `change` to each column. A column is a tensor with rows, or a list of strings or numbers."""
     if isinstance(data, Tensor):
         return change(data) if data.ndim else data.detach().clone()
     if isinstance(data, list | tuple):

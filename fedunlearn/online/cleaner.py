@@ -17,20 +17,19 @@ from fedunlearn.online.batches import Fate, Id, Ids, as_id, as_ids, drop_rows
 from fedunlearn.online.correction import Correction
 from fedunlearn.online.derivatives import Derivatives, Loss
 from fedunlearn.online.eraser import Eraser
-from fedunlearn.online.exits import Lifeline
+from fedunlearn.online.exits import ExitGuard
 from fedunlearn.online.fidelity import check_gradient
-from fedunlearn.online.log import Entry, StepLog
+from fedunlearn.online.log import Entry, StepLog, Storage
 from fedunlearn.online.ranks import Sharded
 from fedunlearn.online.recorder import Recorder
 from fedunlearn.online.requests import DeleteRequest, When, warn
 from fedunlearn.online.settings import CorrectionOptions, CorrectionSettings, check_choice, check_count
-from fedunlearn.online.storage import Storage
 from fedunlearn.online.training import Training
 
 
 @dataclass(frozen=True)
 class Hooks:
-    """Append callbacks to these. The first two get the step's number, and the last gets the request."""
+    """Lists to append callbacks to. The first two get the step's number, and the last gets the request."""
 
     before_step: list[Callable[[int], object]] = field(default_factory=list)
     after_step: list[Callable[[int], object]] = field(default_factory=list)
@@ -86,9 +85,9 @@ class LMCleaner:
                 '`with torch.device("meta"):`, leave it unsharded, and pass it as `unsharded`.'
             )
         self._derivatives = Derivatives(training, training.module if unsharded is None else unsharded, loss, stand_ins)
-        self._recorder = Recorder(training, self._derivatives, storage, torch.device(device or training.device))
-        self._eraser = Eraser(training, self._derivatives, StepLog(window, snapshot_every), settings, check=check)
-        self._lifeline = Lifeline(self, self._eraser.queue)
+        self._recorder = Recorder(self._derivatives, storage, torch.device(device or training.device))
+        self._eraser = Eraser(self._derivatives, StepLog(window, snapshot_every), settings, check=check)
+        self._exit_guard = ExitGuard(self, self._eraser.queue)
         self._registered = 0
         self._unchecked = check
         self._entry: Entry | None = None
@@ -115,11 +114,11 @@ class LMCleaner:
 
     @property
     def deleted_batches(self) -> frozenset[Id]:
-        return self._eraser.deleted.batches
+        return self._eraser.deleted_batches
 
     @property
     def deleted_samples(self) -> frozenset[Id]:
-        return self._eraser.deleted.samples
+        return self._eraser.deleted_samples
 
     def register_step(
         self,
@@ -130,7 +129,7 @@ class LMCleaner:
         weight: float | None = None,
         full_precision: bool = False,
     ) -> Id:
-        """Call this just before each forward pass. It returns the batch's id, by default a count from 0.
+        """Log a batch, just before its forward pass, and return its id, which by default is a count from 0.
 
         `weight` is what the loop multiplies this loss by: by default, 1 over the step's batch count.
         A `batch` of None keeps its data out of the log. An open correction is committed first.
@@ -138,10 +137,10 @@ class LMCleaner:
         eraser = self._eraser
         if not self._handles:
             raise Refused("This LMCleaner was closed, so it would not log the step. Make a new one.")
-        if eraser.trial is not None:
+        if eraser.uncommitted is not None:
             eraser.commit()
         name, samples = self._registered if batch_id is None else as_id(batch_id), as_ids(sample_ids)
-        if name in eraser.deleted.batches or not eraser.deleted.samples.isdisjoint(samples):
+        if name in eraser.deleted_batches or not eraser.deleted_samples.isdisjoint(samples):
             raise Refused(
                 f"Batch {name!r} holds data that was deleted, and training on it would bring it back. Skip the "
                 "ids in `deleted_batches`, and filter rows with `drop_deleted`."
@@ -150,17 +149,17 @@ class LMCleaner:
             raise Refused("A batch that is not kept leaves no curvature. Give the LMCleaner some `stand_ins`.")
         self._recorder.add(eraser.log, batch, name, samples, weight, full_precision)
         self._registered += 1
-        self._lifeline.note_trainer()
+        self._exit_guard.note_training_thread()
         return name
 
     def drop_deleted(self, batch: Any, sample_ids: Ids) -> tuple[Any, tuple[Id, ...]]:
-        """The batch and its ids without the deleted rows. Skip it if no ids are left."""
-        if self._eraser.trial is not None:
+        """Return the batch and its ids without the deleted rows. Skip it if no ids are left."""
+        if self._eraser.uncommitted is not None:
             self._eraser.commit()
         return drop_rows(batch, as_ids(sample_ids), self.deleted_samples)
 
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
-        """PyTorch's function of this name on the trained parameters, with the gradient logged beforehand."""
+        """Clip the trained parameters' gradient as PyTorch's function of this name does, and log it beforehand."""
         return self._recorder.clip(max_norm)
 
     def discard_step(self) -> None:
@@ -199,7 +198,7 @@ class LMCleaner:
         return self.commit()
 
     def compute_correction(self, **options: Unpack[CorrectionOptions]) -> Correction | None:
-        """What serving the waiting requests would do. Nothing changes, and they keep waiting."""
+        """Work out what serving the waiting requests would do. Nothing changes, and they keep waiting."""
         self._check_idle()
         settings, admitted = self._eraser.settings.changed(options), self._eraser.admit(_raise)
         return self._eraser.compute(admitted, settings) if admitted.requests else None
@@ -218,38 +217,37 @@ class LMCleaner:
         self._eraser.rollback()
 
     def compare(self, state_dict: Mapping[str, Tensor]) -> tuple[float, float]:
-        """The distance of the trained weights from a checkpoint's, before and after the open correction."""
-        trial, training = self._eraser.open_trial(), self._training
+        """Measure the distance of the trained weights from a checkpoint's, before and after the open correction."""
+        uncommitted, training = self._eraser.require_uncommitted(), self._training
         for name, parameter in zip(training.names, training.parameters, strict=True):
             if name not in state_dict or state_dict[name].shape != parameter.shape:
                 raise Refused(f"The checkpoint has no {name} of shape {tuple(parameter.shape)}.")
         ranks = training.ranks
         other = ranks.part(flatten(ranks.full(state_dict[name]) for name in training.names).to(training.device))
-        return ranks.norm(trial.before.point.weights - other), ranks.norm(training.weights() - other)
+        return ranks.norm(uncommitted.before.weights - other), ranks.norm(training.weights() - other)
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's log, waiting requests and audit records. Save it with the model and the optimiser."""
+        """Return this rank's log, waiting requests and audit records. Save it with the model and the optimiser."""
         self._check_idle()
         eraser = self._eraser
-        requests = [ticket.request for ticket in eraser.queue.waiting()]
-        return checkpoint.encode(
-            checkpoint.Saved(eraser.log, eraser.audits, requests, self._registered), self._training
-        )
+        requests = [queued.request for queued in eraser.queue.waiting()]
+        return checkpoint.encode(self._training, eraser.log, eraser.audits, requests, self._registered)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> list[Future[Audit]]:
-        """It returns new futures for the requests that were waiting when the state was saved."""
+        """Load a saved state, and return new futures for the requests that were waiting when it was saved."""
         if not self._handles:
             raise Refused("This LMCleaner was closed, so it would never serve the state's requests. Make a new one.")
         self._check_idle()
-        saved = checkpoint.decode(state, self._training, self._eraser.log)
-        if lost := [audit for audit in self.audits if audit not in saved.audits]:
+        log, audits = checkpoint.decode(state, self._training, self._eraser.log)
+        requests, registered = [DeleteRequest(**request) for request in state["requests"]], state["registered"]
+        if lost := [audit for audit in self.audits if audit not in audits]:
             raise Refused(
                 f"That state is from before the deletion at step {lost[0].applied_at}, and would bring the "
                 "data back. Load it into a new LMCleaner, and request the deletion again."
             )
-        self._eraser.restore(saved.log, saved.audits)
-        self._registered = saved.registered
-        return [self._accept(request) for request in saved.requests]
+        self._eraser.restore(log, audits)
+        self._registered = registered
+        return [self._accept(request) for request in requests]
 
     def close(self) -> None:
         """Serve every waiting request, and stop following the optimiser. All ranks must call it."""
@@ -274,18 +272,18 @@ class LMCleaner:
         while self._handles:
             self._handles.pop().remove()
         try:
-            if eraser.trial is not None:
+            if eraser.uncommitted is not None:
                 eraser.commit()
             if serve:
                 if unfinished:
-                    self._skip(self._recorder.given_up() or "discarded")
+                    self._skip(self._recorder.abandoned_fate() or "discarded")
                 if eraser.serve(everything=True) and unfinished:
                     self._training.optimizer.zero_grad()  # one more step on it would bring the data back
         finally:
             eraser.queue.abandon("The LMCleaner was closed by an error or without the other ranks", warn)
 
     def _accept(self, request: DeleteRequest) -> Future[Audit]:
-        self._lifeline.arm()
+        self._exit_guard.arm()
         return self._eraser.queue.put(request)
 
     def _skip(self, fate: Fate) -> None:
@@ -294,17 +292,17 @@ class LMCleaner:
 
     def _check_idle(self) -> None:
         if self._recorder.pending:
-            if (fate := self._recorder.given_up()) is None:
+            if (fate := self._recorder.abandoned_fate()) is None:
                 raise Refused("A step is under way. Finish it with `optimizer.step()`, or call `discard_step()`.")
             self._skip(fate)
-        if self._eraser.trial is not None:
+        if self._eraser.uncommitted is not None:
             raise Refused("A correction is applied but not final. Call `commit()` or `rollback()` first.")
 
     def _before_step(self, _: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if any(map(callable, (*args[1:], *kwargs.values()))):
             raise Refused("LMCleaner cannot log a closure's gradient. Call `backward()`, then `optimizer.step()`.")
         log, self._entry = self._eraser.log, None
-        self._recorder.meet_scaler(log)
+        self._recorder.detect_scaler(log)
         if self._training.is_idle_step():
             self._skip("lost")
             return
@@ -313,8 +311,8 @@ class LMCleaner:
         self._entry = self._recorder.entry(log)
         if self._unchecked:  # a loop that cannot be rerun should fail now, not at its first request
             with self._derivatives.session():
-                check_gradient(self._training, self._derivatives, log, self._entry)
-            self._training.follows_the_loss()  # the scheduler may be gone by the time of a request
+                check_gradient(self._derivatives, log, self._entry)
+            self._training.has_plateau_scheduler()  # the scheduler may be gone by the time of a request
             self._unchecked = False
 
     def _after_step(self, *_: Any) -> None:
@@ -323,7 +321,7 @@ class LMCleaner:
             with eraser.lock:
                 eraser.log.append(entry)
                 self._recorder.reset()
-        if self._training.ranks.any(eraser.queue.is_due(eraser.log.step)) and eraser.trial is None:
+        if self._training.ranks.any(eraser.queue.is_due(eraser.log.step)) and eraser.uncommitted is None:
             eraser.serve()
         if entry is not None:
             for hook in self.hooks.after_step:

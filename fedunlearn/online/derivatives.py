@@ -1,6 +1,6 @@
 """Gradients and curvature of logged steps, at any weights, without disturbing the training run."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fedunlearn.methods.lmcleaner.curvature import Curvature, Objective
 from fedunlearn.methods.lmcleaner.propagation import Response
 from fedunlearn.online.batches import Batch
-from fedunlearn.online.log import Entry
+from fedunlearn.online.log import Buffers, Entry
 from fedunlearn.online.training import Training
 
 Loss = Callable[[Any, Any], Tensor]
@@ -22,17 +22,17 @@ Skip = tuple[int, int]
 
 
 class Derivatives:
-    """Vectors that go in and come out are this rank's part. `model` is never sharded."""
+    """Differentiates the loss of logged steps. Vectors in and out are this rank's part. `model` is never sharded."""
 
     def __init__(self, training: Training, model: nn.Module, loss: Loss, stand_ins: Sequence[Any]) -> None:
-        self._training, self._model, self._loss, self.stand_ins = training, model, loss, stand_ins
+        self.training, self._model, self._loss, self.stand_ins = training, model, loss, stand_ins
         self._modules = list(model.modules())
         self._borrowed: dict[str, Tensor] = {}
 
     @contextmanager
     def session(self) -> Iterator[None]:
-        """Everything below runs inside this, which puts the random state and the modules' modes back."""
-        training = self._training
+        """Put the random state and the modules' modes back after the block. Call the other methods inside it."""
+        training = self.training
         random, modes = training.random(), training.modes()
         if self._model is not training.module:
             training.ranks.release()
@@ -45,14 +45,12 @@ class Derivatives:
             self._borrowed = {}
             self._set(random, modes)
 
-    def gradient(
-        self, entry: Entry, weights: Tensor, buffers: Mapping[str, Tensor], reached: set[int] | None = None
-    ) -> Tensor:
-        """What the loop computes from these batches.
+    def gradient(self, entry: Entry, weights: Tensor, buffers: Buffers, reached: set[int] | None = None) -> Tensor:
+        """Compute the gradient that the loop gets from these batches.
 
         It advances any `buffers` in place, and adds to `reached` the places of the parameters that get a gradient.
         """
-        theta = self._training.ranks.whole(weights)
+        theta = self.training.ranks.whole(weights)
         total = torch.zeros_like(theta)
         for batch in entry.batches:
             objective = self._objective(entry, batch, buffers, batch.scale, reached)
@@ -60,11 +58,11 @@ class Derivatives:
                 total.add_(objective.gradient(theta), alpha=1 / batch.scale)
             elif buffers:
                 _forward(objective, batch, theta)
-        return self._training.ranks.mean(total)
+        return self.training.ranks.mean(total)
 
     def overflows(self, entry: Entry, weights: Tensor) -> set[Skip]:
-        """The entry's skips for which this rank finds no finite loss and gradient."""
-        theta, found = self._training.ranks.whole(weights), set()
+        """Find the entry's skips for which this rank finds no finite loss and gradient."""
+        theta, found = self.training.ranks.whole(weights), set()
         for batch in entry.batches:
             if not batch.counts and batch.data is not None:
                 objective = self._objective(entry, batch, {}, 1.0 if batch.fate == "unused" else batch.scale)
@@ -72,15 +70,15 @@ class Derivatives:
                     found.add((entry.step, batch.attempt))
         return found
 
-    def advance(self, entry: Entry, weights: Tensor, buffers: Mapping[str, Tensor]) -> None:
+    def advance(self, entry: Entry, weights: Tensor, buffers: Buffers) -> None:
         """Move running statistics as this step's forward passes do."""
-        theta = self._training.ranks.whole(weights)
+        theta = self.training.ranks.whole(weights)
         for batch in entry.batches:
             _forward(self._objective(entry, batch, buffers), batch, theta)
 
     def curvature(self, curvature: Curvature, entry: Entry, weights: Tensor, v: Tensor) -> Iterator[Response]:
-        """An operator a batch, built lazily: with gradient accumulation the graphs may not fit together."""
-        theta, start = map(self._training.ranks.whole, (weights, v))
+        """Build an operator for each batch, lazily: with gradient accumulation the graphs may not fit together."""
+        theta, start = map(self.training.ranks.whole, (weights, v))
         return (
             curvature.at(self._objective(entry, batch, {}), theta, start=start, seed=entry.step)
             for batch in entry.batches
@@ -88,17 +86,12 @@ class Derivatives:
         )
 
     def product(self, operators: Iterable[Response], v: Tensor) -> Tensor:
-        whole = self._training.ranks.whole(v)
+        whole = self.training.ranks.whole(v)
         products = map(lambda operator: operator(whole), operators)  # noqa: C417  (a loop would keep a graph)
-        return self._training.ranks.mean(sum(products, torch.zeros_like(whole)))
+        return self.training.ranks.mean(sum(products, torch.zeros_like(whole)))
 
     def _objective(
-        self,
-        entry: Entry,
-        batch: Batch,
-        buffers: Mapping[str, Tensor],
-        scale: float = 1.0,
-        reached: set[int] | None = None,
+        self, entry: Entry, batch: Batch, buffers: Buffers, scale: float = 1.0, reached: set[int] | None = None
     ) -> Objective:
         data = self.stand_ins[entry.step % len(self.stand_ins)] if batch.data is None else batch.data
 
@@ -106,15 +99,15 @@ class Derivatives:
             self._set(batch.random, batch.modes)
             if reached is not None:
                 leaves = dict(model.named_parameters())
-                for i, name in enumerate(self._training.names):
+                for i, name in enumerate(self.training.names):
                     leaves[name].register_hook(partial(_note, reached, i))
             value = batch.weight * self._loss(model, data)
             return value if scale == 1 else value * torch.tensor(scale, device=value.device)
 
-        return Objective(self._model, self._training.names, loss, {**self._borrowed, **buffers})
+        return Objective(self._model, self.training.names, loss, {**self._borrowed, **buffers})
 
     def _set(self, random: tuple[Tensor, ...], modes: tuple[bool, ...]) -> None:
-        self._training.set_random(random)
+        self.training.set_random(random)
         for module, mode in zip(self._modules, modes, strict=True):
             if module.training != mode:
                 module.training = mode

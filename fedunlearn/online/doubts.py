@@ -24,7 +24,10 @@ INHERITED = "The deletion at step {step} had doubts, and it rewrote steps that t
 
 
 def inherited(earlier: Sequence[Audit], begin: int) -> dict[str, int]:
-    """A rewritten step agrees with `loss` whatever the loop did, so checking it again would prove nothing."""
+    """Carry over the doubts of an earlier deletion that rewrote steps after `begin`.
+
+    A rewritten step agrees with `loss` whatever the loop did, so checking it again would prove nothing.
+    """
     steps = [audit.applied_at for audit in earlier if audit.doubts and audit.applied_at > begin]
     return {INHERITED: steps[0]} if steps else {}
 
@@ -32,7 +35,7 @@ def inherited(earlier: Sequence[Audit], begin: int) -> dict[str, int]:
 def about_decisions(
     training: Training, log: StepLog, removal: Removal, before: set[Skip], after: set[Skip]
 ) -> dict[str, int]:
-    """A replay repeats the loop's decisions, which is right only if it would have made them again.
+    """Find the loop's decisions that a replay repeats, but that the loop might not have made without the data.
 
     `before` and `after` are this rank's skips that overflow with the data and without it.
     """
@@ -53,6 +56,6 @@ def about_decisions(
     # A scaler grows after a number of good steps, so it grows later if one of them goes.
     emptied = min(removal.emptied, default=log.step)
     found |= {(step, SCALE) for (_, a), (step, b) in pairwise(uses) if step > emptied and b.scale > a.scale}
-    if training.follows_the_loss():
+    if training.has_plateau_scheduler():
         found.add((first, SCHEDULE))
     return {cause: step for step, cause in sorted(ranks.union(found), reverse=True)}

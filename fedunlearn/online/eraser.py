@@ -1,4 +1,4 @@
-"""The life of a request: admitted, computed, applied, and then committed or rolled back."""
+"""Takes a request through its stages: admitted, computed, applied, and then committed or rolled back."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -10,15 +10,14 @@ from fedunlearn.online.batches import Batch
 from fedunlearn.online.correction import Correction, compute, with_noise
 from fedunlearn.online.derivatives import Derivatives
 from fedunlearn.online.log import GRACE, Snapshot, StepLog
-from fedunlearn.online.removal import Deleted, Removal, check_reach, locate, removal_of
-from fedunlearn.online.requests import DeleteQueue, DeleteRequest, Ticket, settle, warn
+from fedunlearn.online.removal import Removal, check_in_window, locate
+from fedunlearn.online.requests import DeleteQueue, DeleteRequest, QueuedRequest, warn
 from fedunlearn.online.settings import CorrectionSettings
-from fedunlearn.online.training import Training
 
 
 @dataclass(frozen=True)
 class Admitted:
-    tickets: list[Ticket]
+    own: list[QueuedRequest]
     """This rank's share of `requests`."""
     requests: list[DeleteRequest]
     due: bool
@@ -33,15 +32,14 @@ class Uncommitted:
 
 
 class Eraser:
-    """Only `screen` and the queue may be used outside the training thread."""
+    """Serves delete requests from the log. Only `screen` and the queue may be used outside the training thread."""
 
-    def __init__(
-        self, training: Training, derivatives: Derivatives, log: StepLog, settings: CorrectionSettings, *, check: bool
-    ) -> None:
-        self._training, self._derivatives, self.settings, self._check = training, derivatives, settings, check
+    def __init__(self, derivatives: Derivatives, log: StepLog, settings: CorrectionSettings, *, check: bool) -> None:
+        self._training, self._derivatives = derivatives.training, derivatives
+        self.settings, self._check = settings, check
         self.lock = threading.RLock()
         self.queue = DeleteQueue()
-        self.trial: Uncommitted | None = None
+        self.uncommitted: Uncommitted | None = None
         self._revision = 0
         self.restore(log, [])
 
@@ -49,10 +47,10 @@ class Eraser:
         batches = frozenset(batch for audit in audits for batch in audit.batches)
         samples = frozenset(sample for audit in audits for sample in audit.samples)
         with self.lock:
-            self.log, self.audits, self.deleted = log, audits, Deleted(batches, samples)
+            self.log, self.audits, self.deleted_batches, self.deleted_samples = log, audits, batches, samples
         self._revision += 1
-        for ticket in self.queue.waiting():  # its deadline was worked out from the other log
-            ticket.due = 0
+        for queued in self.queue.waiting():  # its deadline was worked out from the other log
+            queued.due = 0
 
     def skip(self, batches: Sequence[Batch]) -> None:
         with self.lock:
@@ -67,8 +65,8 @@ class Eraser:
         try:
             self.apply(self.compute(admitted, self.settings))
         except Exception as error:
-            for ticket in admitted.tickets:
-                settle(ticket, error)
+            for queued in admitted.own:
+                queued.finish(error)
             warn(error)
             if not isinstance(error, Refused):
                 raise
@@ -79,39 +77,38 @@ class Eraser:
     def screen(self, request: DeleteRequest, pending: Sequence[Batch]) -> None:
         """Refuse at once what is sure to be refused. One rank alone cannot know that."""
         if self._training.ranks.size == 1:
-            check_reach(removal_of([request], self.deleted), self.log, pending, self._training.ranks)
+            check_in_window(self._ids([request]), self.log, pending, self._training.ranks)
 
     def admit(self, refuse: Callable[[Refused], None]) -> Admitted:
         """Agree among the ranks on the requests that can be served. One bad request holds up no other."""
         ranks, mine = self._training.ranks, self.queue.waiting()
-        tickets, requests, due, errors = [], [], False, []
-        for rank, theirs in enumerate(ranks.gather([ticket.request for ticket in mine])):
+        own, requests, due, errors = [], [], False, []
+        for rank, theirs in enumerate(ranks.gather([queued.request for queued in mine])):
             for i, request in enumerate(theirs):
-                ticket = mine[i] if rank == ranks.rank else Ticket(request)
+                queued = mine[i] if rank == ranks.rank else QueuedRequest(request)
                 try:
                     steps = self._plan([request]).steps
                 except Refused as error:
-                    settle(ticket, error)
+                    queued.finish(error)
                     errors.append(error)
                     continue
                 if not steps:
-                    settle(ticket, self._audit_that_served(request))
+                    queued.finish(self._audit_that_served(request))
                     continue
-                ticket.due = 0 if request.when == "now" else steps[0] + self.log.window
-                due |= ticket.due <= self.log.step
+                queued.due = 0 if request.when == "now" else steps[0] + self.log.window
+                due |= queued.due <= self.log.step
                 requests.append(request)
-                tickets += [ticket] * (rank == ranks.rank)
+                if rank == ranks.rank:
+                    own.append(queued)
         for refusal in errors:
             refuse(refusal)
-        return Admitted(tickets, requests, due)
+        return Admitted(own, requests, due)
 
     def compute(self, admitted: Admitted, settings: CorrectionSettings) -> Correction:
         removal = self._plan(admitted.requests)
-        correction = compute(
-            self._training, self._derivatives, self.log, removal, settings, self.audits, check=self._check
-        )
+        correction = compute(self._derivatives, self.log, removal, settings, self.audits, check=self._check)
         correction = with_noise(correction, self._training, admitted.requests, self.audits)
-        return replace(correction, revision=self._revision, tickets=admitted.tickets)
+        return replace(correction, revision=self._revision, queued=admitted.own)
 
     def apply(self, correction: Correction) -> None:
         if (correction.revision, correction.log.step) != (self._revision, self.log.step):
@@ -122,31 +119,39 @@ class Eraser:
         except BaseException:  # a half-written model would match neither log
             self._training.write(before)
             raise
-        self.trial = Uncommitted(correction, before)
+        self.uncommitted = Uncommitted(correction, before)
 
     def commit(self) -> Audit:
-        correction = self.open_trial().correction
+        correction = self.require_uncommitted().correction
         self.restore(correction.log, [*self.audits, correction.audit])
-        self.trial = None
-        for ticket in correction.tickets:
-            settle(ticket, correction.audit)
+        self.uncommitted = None
+        for queued in correction.queued:
+            queued.finish(correction.audit)
         return correction.audit
 
     def rollback(self) -> None:
-        self._training.write(self.open_trial().before)
-        self.trial = None
+        self._training.write(self.require_uncommitted().before)
+        self.uncommitted = None
 
-    def open_trial(self) -> Uncommitted:
-        if self.trial is None:
+    def require_uncommitted(self) -> Uncommitted:
+        if self.uncommitted is None:
             raise Refused(
                 "No correction is waiting to be committed. `apply_correction` starts one, and `commit()` or "
                 "the next `register_step` makes it final."
             )
-        return self.trial
+        return self.uncommitted
+
+    def _ids(self, requests: Sequence[DeleteRequest]) -> Removal:
+        """Collect the requests' ids, less those that are gone already."""
+        return Removal(
+            {batch for request in requests for batch in request.batches} - self.deleted_batches,
+            {sample for request in requests for sample in request.samples} - self.deleted_samples,
+            {sample for request in requests if request.whole_batches for sample in request.samples},
+        )
 
     def _plan(self, requests: Sequence[DeleteRequest]) -> Removal:
-        removal, ranks = removal_of(requests, self.deleted), self._training.ranks
-        check_reach(removal, self.log, (), ranks, GRACE)
+        removal, ranks = self._ids(requests), self._training.ranks
+        check_in_window(removal, self.log, (), ranks, GRACE)
         return locate(removal, self.log, ranks)
 
     def _audit_that_served(self, request: DeleteRequest) -> Audit:

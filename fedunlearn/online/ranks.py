@@ -30,19 +30,15 @@ class Ranks:
         return flag
 
     def connected(self) -> bool:
-        """Whether collectives can still be called. This is not one itself."""
+        """Say whether collectives can still be called. This is not one itself."""
         return True
 
     def barrier(self) -> None:
         pass
 
     def mean(self, whole: Tensor) -> Tensor:
-        """This rank's part of the mean of the ranks' whole vectors."""
+        """Return this rank's part of the mean of the ranks' whole vectors."""
         return whole
-
-    def total(self, scalar: Tensor) -> Tensor:
-        """The sum over the parts."""
-        return scalar
 
     def total_norm(self, norm: Tensor) -> Tensor:
         return norm
@@ -54,7 +50,7 @@ class Ranks:
         return whole
 
     def local(self, tensor: Tensor) -> Tensor:
-        """This rank's storage of one of the model's or the optimiser's tensors."""
+        """Return this rank's storage of one of the model's or the optimiser's tensors."""
         return tensor
 
     def full(self, tensor: Tensor) -> Tensor:
@@ -64,14 +60,14 @@ class Ranks:
         """Drop any copies of the weights that would outlive a change to them."""
 
     def dot(self, a: Tensor, b: Tensor) -> float:
-        return self.total(a @ b).item()
+        return (a @ b).item()
 
     def norm(self, part: Tensor) -> float:
         return self.total_norm(part.norm()).item()
 
 
 class Replicated(Ranks):
-    """`DistributedDataParallel`: the same weights everywhere, and different batches."""
+    """The ranks of `DistributedDataParallel`, which have the same weights everywhere, and different batches."""
 
     gradient_writes = 1
 
@@ -101,7 +97,7 @@ class Replicated(Ranks):
 
 
 class Sharded(Replicated):
-    """`fully_shard`: each rank holds, logs and corrects a slice of every parameter."""
+    """The ranks of `fully_shard`, each of which holds, logs and corrects a slice of every parameter."""
 
     gradient_writes = 0
 
@@ -112,8 +108,8 @@ class Sharded(Replicated):
         super().__init__(mesh.get_group(), parameters[0].device)
         self._model, self._parameters = model, parameters
 
-    def total(self, scalar: Tensor) -> Tensor:
-        return self._sum(scalar)
+    def dot(self, a: Tensor, b: Tensor) -> float:
+        return self._sum(a @ b).item()
 
     def total_norm(self, norm: Tensor) -> Tensor:
         return self._sum(norm.square()).sqrt()

@@ -12,26 +12,25 @@ from torch.amp.grad_scaler import GradScaler
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from fedunlearn.errors import Refused
-from fedunlearn.online.attempts import Pending, Reader, Reading, abandoned
+from fedunlearn.online.attempts import FateResolver, Fates, Pending, abandoned
 from fedunlearn.online.batches import Batch, Fate, Id, copy_data
 from fedunlearn.online.derivatives import Derivatives
 from fedunlearn.online.fidelity import gradient_mismatch
-from fedunlearn.online.log import Entry, StepLog
+from fedunlearn.online.log import Entry, StepLog, Storage, pack
 from fedunlearn.online.ranks import Sharded
-from fedunlearn.online.storage import Storage, pack
-from fedunlearn.online.training import Training
 
 _SCALERS_STEP = GradScaler.step.__code__
 
 
 class Recorder:
-    """It only reads and copies, and draws no random numbers, so training keeps every bit."""
+    """Records the step under way. It only copies, and draws no random numbers, so training keeps every bit."""
 
-    def __init__(self, training: Training, derivatives: Derivatives, storage: Storage, device: torch.device) -> None:
-        self._training, self._derivatives, self._storage, self._device = training, derivatives, storage, device
+    def __init__(self, derivatives: Derivatives, storage: Storage, device: torch.device) -> None:
+        self._training = training = derivatives.training
+        self._derivatives, self._storage, self._device = derivatives, storage, device
         self._scaler: GradScaler | None = None
         self._modes = training.modes()
-        self._reader = Reader(training.ranks)
+        self._resolver = FateResolver(training.ranks)
         self.reset()
 
     def reset(self) -> None:
@@ -67,16 +66,10 @@ class Recorder:
     def _note_backward(self) -> None:
         *earlier, last = self.pending
         last.differentiated = True
-        last.afresh = not (any(item.differentiated for item in earlier) and self._training.has_gradient())
+        last.fresh_gradient = not (any(item.differentiated for item in earlier) and self._training.has_gradient())
 
     def add(
-        self,
-        log: StepLog,
-        data: Any,
-        batch_id: Id,
-        sample_ids: tuple[Id, ...],
-        weight: float | None,
-        full_precision: bool,
+        self, log: StepLog, data: Any, name: Id, sample_ids: tuple[Id, ...], weight: float | None, full_precision: bool
     ) -> None:
         if weight is not None and not 0 < weight < math.inf:
             raise Refused(f"A batch's weight must be a finite number above 0, not {weight}.")
@@ -86,13 +79,13 @@ class Recorder:
         if (modes := training.modes()) != self._modes:  # entries share one tuple while it is unchanged
             self._modes = modes
         scale = 1.0 if self._scaler is None else self._scaler.get_scale()
-        batch = Batch(batch_id, sample_ids, data, float(weight or 1), training.random(), self._modes, scale)
+        batch = Batch(name, sample_ids, data, float(weight or 1), training.random(), self._modes, scale)
         self.pending.append(Pending(batch, weighted=weight is not None))
         self._full_precision |= full_precision
         self._unclipped = self._max_norm = None  # any clipping so far was for a step that was skipped
 
-    def meet_scaler(self, log: StepLog) -> None:
-        """A `GradScaler` shows itself only by calling the optimiser, so look for one among the callers."""
+    def detect_scaler(self, log: StepLog) -> None:
+        """Look for a `GradScaler` among the callers, since it shows itself only by calling the optimiser."""
         frame = inspect.currentframe()
         while self._scaler is None and frame is not None:
             if frame.f_code is _SCALERS_STEP:
@@ -121,24 +114,24 @@ class Recorder:
         storage: Storage = "full" if self._full_precision else self._storage
         packed, settings = pack(gradient, storage, self._device), training.settings()
 
-        def entry(reading: Reading) -> Entry:
-            batches, edited = _after_skipped(log, reading), self._was_edited()
+        def entry(fates: Fates) -> Entry:
+            batches, edited = _after_skipped(log, fates), self._was_edited()
             return Entry(log.step, batches, packed, storage, settings, unused, self._max_norm, edited=edited)
 
-        def mismatch(batches: Reading) -> float | None:
+        def mismatch(batches: Fates) -> float | None:
             with self._derivatives.session():
-                return gradient_mismatch(training, self._derivatives, entry(batches), {})
+                return gradient_mismatch(self._derivatives, entry(batches), {})
 
-        return entry(self._reader.read(self.pending, mismatch))
+        return entry(self._resolver.resolve(self.pending, mismatch))
 
-    def abandon(self, log: StepLog, fate: Fate) -> Reading:
+    def abandon(self, log: StepLog, fate: Fate) -> Fates:
         """Give up the step under way. The result is every batch that was skipped since the last step."""
         batches = _after_skipped(log, abandoned(self.pending, fate))
         self.reset()
         return batches
 
-    def given_up(self) -> Fate | None:
-        """The fate of the pending batches if no step can come of them, and None if one may be under way."""
+    def abandoned_fate(self) -> Fate | None:
+        """Give the fate of the pending batches if no step can come of them, and None if one may be under way."""
         training, last = self._training, self.pending[-1]
         if isinstance(training.ranks, Sharded):  # the ranks see different shards, and might not agree
             return None
@@ -146,12 +139,12 @@ class Recorder:
             return None
         if last.differentiated:
             return "lost"
-        alone = Entry(0, (replace(last.batch, fate="unused"),), None, "full", (), (), None)
+        alone = Entry(0, (replace(last.batch, fate="unused"),))
         with self._derivatives.session():
             return "unused" if self._derivatives.overflows(alone, training.weights()) else None
 
 
-def _after_skipped(log: StepLog, batches: Reading) -> Reading:
+def _after_skipped(log: StepLog, batches: Fates) -> Fates:
     if not log.skipped:
         return batches
     offset = 1 + max(batch.attempt for batch in log.skipped)

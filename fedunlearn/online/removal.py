@@ -1,19 +1,12 @@
 """Find the ids of some requests in the log, and say what is left of each step without them."""
 
-from collections.abc import Iterable, Sequence, Set
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Set
+from dataclasses import dataclass, replace
 
 from fedunlearn.errors import NotFound, Refused
 from fedunlearn.online.batches import Batch, Id
 from fedunlearn.online.log import Entry, StepLog
 from fedunlearn.online.ranks import Ranks
-from fedunlearn.online.requests import DeleteRequest
-
-
-@dataclass(frozen=True)
-class Deleted:
-    batches: frozenset[Id] = frozenset()
-    samples: frozenset[Id] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -22,9 +15,9 @@ class Removal:
     samples: Set[Id]
     with_their_batches: Set[Id]
     steps: tuple[int, ...] = ()
-    altered: Set[int] = field(default_factory=frozenset)
+    altered: Set[int] = frozenset()
     """Those of `steps` whose gradient loses something. The others lose only batches that were skipped."""
-    emptied: Set[int] = field(default_factory=frozenset)
+    emptied: Set[int] = frozenset()
     """Steps with no batch left on any rank. They are skipped, as a loop without them would."""
     refeed: tuple[Id, ...] = ()
 
@@ -41,16 +34,7 @@ class Removal:
         return replace(entry, batches=batches, gradient=None if entry.step in self.emptied else entry.gradient)
 
 
-def removal_of(requests: Sequence[DeleteRequest], deleted: Deleted) -> Removal:
-    """The ids alone, less those that are gone already."""
-    return Removal(
-        {batch for request in requests for batch in request.batches} - deleted.batches,
-        {sample for request in requests for sample in request.samples} - deleted.samples,
-        {sample for request in requests if request.whole_batches for sample in request.samples},
-    )
-
-
-def check_reach(removal: Removal, log: StepLog, pending: Iterable[Batch], ranks: Ranks, grace: int = 0) -> None:
+def check_in_window(removal: Removal, log: StepLog, pending: Iterable[Batch], ranks: Ranks, grace: int = 0) -> None:
     """Refuse an id that was never trained on, or that was first trained on before the window."""
     uses = log.uses() + [(log.step, batch) for batch in pending]
     first: dict[tuple[str, Id], int] = {}
@@ -87,13 +71,13 @@ def locate(removal: Removal, log: StepLog, ranks: Ranks) -> Removal:
             f"Deleting part of step {lacking[0]} needs the rest of its data, which was not kept. Name all of "
             "that step's batches, or pass `whole_batches=True`."
         )
-    innocent = {sample for _, batch in hit if removal.drops(batch) for sample in batch.sample_ids}
+    dropped = {sample for _, batch in hit if removal.drops(batch) for sample in batch.sample_ids}
     return replace(
         removal,
         steps=tuple(sorted(steps)),
         altered=altered,
         emptied=altered - {step for step, _ in left},
-        refeed=in_order(ranks.union(innocent - removal.samples)),
+        refeed=in_order(ranks.union(dropped - removal.samples)),
     )
 
 

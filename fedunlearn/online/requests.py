@@ -35,32 +35,39 @@ class DeleteRequest:
 
 
 @dataclass(eq=False)
-class Ticket:
+class QueuedRequest:
     request: DeleteRequest
     future: Future[Audit] = field(default_factory=Future)
     due: int = 0
     """The step count at which the training thread must next look at it."""
 
+    def finish(self, outcome: Audit | BaseException) -> None:
+        with suppress(InvalidStateError):  # cancelled from another thread while it was being served
+            if isinstance(outcome, Audit):
+                self.future.set_result(outcome)
+            else:
+                self.future.set_exception(outcome)
+
 
 class DeleteQueue:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._tickets: list[Ticket] = []
+        self._queued: list[QueuedRequest] = []
         self.closed = False
 
     def put(self, request: DeleteRequest) -> Future[Audit]:
-        ticket = Ticket(request)
+        queued = QueuedRequest(request)
         with self._lock:
             if self.closed:
                 raise Refused("This LMCleaner was closed, so it would never serve the request. Ask before `close()`.")
-            self._tickets.append(ticket)
-        return ticket.future
+            self._queued.append(queued)
+        return queued.future
 
-    def waiting(self) -> list[Ticket]:
-        """In order of arrival. They stay here until they are settled or cancelled."""
+    def waiting(self) -> list[QueuedRequest]:
+        """List the requests in order of arrival. They stay here until they are finished or cancelled."""
         with self._lock:
-            self._tickets = [ticket for ticket in self._tickets if not ticket.future.done()]
-            return list(self._tickets)
+            self._queued = [queued for queued in self._queued if not queued.future.done()]
+            return list(self._queued)
 
     def close(self) -> None:
         with self._lock:
@@ -69,27 +76,19 @@ class DeleteQueue:
     def abandon(self, reason: str, report: Callable[[Refused], None]) -> None:
         """End every future that still waits, and report it, since nobody may be looking at them."""
         self.close()
-        if tickets := self.waiting():
+        if waiting := self.waiting():
             error = Refused(
-                f"{reason}, so the model still holds the data of {[ticket.request for ticket in tickets]!s:.400}. "
+                f"{reason}, so the model still holds the data of {[queued.request for queued in waiting]!s:.400}. "
                 "Load the last checkpoint into a new LMCleaner, and request the deletion again."
             )
-            for ticket in tickets:
-                settle(ticket, error)
+            for queued in waiting:
+                queued.finish(error)
             report(error)
 
     def is_due(self, step: int) -> bool:
-        return bool(self._tickets) and any(ticket.due <= step for ticket in self.waiting())
+        return bool(self._queued) and any(queued.due <= step for queued in self.waiting())
 
 
 def warn(error: Exception) -> None:
     outcome = "was refused" if isinstance(error, Refused) else f"failed with a {type(error).__name__}"
     warnings.warn(f"A delete request {outcome}. {error}", RuntimeWarning, stacklevel=2)
-
-
-def settle(ticket: Ticket, outcome: Audit | BaseException) -> None:
-    with suppress(InvalidStateError):  # cancelled from another thread while it was being served
-        if isinstance(outcome, Audit):
-            ticket.future.set_result(outcome)
-        else:
-            ticket.future.set_exception(outcome)

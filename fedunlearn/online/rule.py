@@ -8,7 +8,7 @@ from torch import Tensor
 from fedunlearn.core.tensors import flatten, unflatten
 from fedunlearn.core.trajectory import TrainState
 from fedunlearn.online.log import Entry
-from fedunlearn.online.training import Training
+from fedunlearn.online.training import Training, named_state
 
 
 class OptimizerRule:
@@ -20,29 +20,23 @@ class OptimizerRule:
         self._optimizer = type(training.optimizer)(groups)  # type: ignore[call-arg]
 
     @torch.no_grad()
-    def __call__(self, entry: Entry, point: TrainState, gradient: Tensor) -> TrainState:
+    def __call__(self, entry: Entry, state: TrainState, gradient: Tensor) -> TrainState:
         if entry.gradient is not None:
-            point = self._step(entry, point, gradient)
+            state = self._step(entry, state, gradient)
         if entry.noise is None:
-            return point
-        return TrainState(point.weights + entry.noise.to(point.weights), point.optimizer)
+            return state
+        return TrainState(state.weights + entry.noise.to(state.weights), state.optimizer)
 
-    def trajectory(self, point: TrainState, entries: Iterable[Entry]) -> Iterator[TrainState]:
-        """`θ[s]` before each logged step and after the last, rebuilt from the logged gradients."""
-        yield point
+    def trajectory(self, state: TrainState, entries: Iterable[Entry]) -> Iterator[TrainState]:
+        """Yield `θ[s]` before each logged step and after the last, rebuilt from the logged gradients."""
+        yield state
         for entry in entries:
-            point = self(entry, point, logged_gradient(entry, point.weights))
-            yield point
+            state = self(entry, state, entry.unpacked(state.weights))
+            yield state
 
-    def _step(self, entry: Entry, point: TrainState, gradient: Tensor) -> TrainState:
+    def _step(self, entry: Entry, state: TrainState, gradient: Tensor) -> TrainState:
         optimizer, parameters = self._optimizer, self._parameters
-        for parameter, piece in zip(parameters, unflatten(point.weights, self._training.shapes), strict=True):
-            parameter.copy_(piece)
-        optimizer.state.clear()
-        for name, value in point.optimizer.items():
-            place, key = name.split(".")
-            parameter = parameters[int(place)]
-            optimizer.state[parameter][key] = torch.empty_like(value if key == "step" else parameter).copy_(value)
+        self._training.load(state, optimizer, parameters)
         for group, logged in zip(optimizer.param_groups, entry.groups, strict=True):
             group.update(logged, params=group["params"])
         for i, piece in enumerate(unflatten(gradient, self._training.shapes)):
@@ -51,13 +45,4 @@ class OptimizerRule:
             norm = torch.nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
             torch.nn.utils.clip_grads_with_norm_(parameters, entry.max_norm, self._training.ranks.total_norm(norm))
         optimizer.step()
-        state = {
-            f"{i}.{key}": value
-            for i, parameter in enumerate(parameters)
-            for key, value in optimizer.state.get(parameter, {}).items()
-        }
-        return TrainState(flatten(parameters), state)
-
-
-def logged_gradient(entry: Entry, like: Tensor) -> Tensor:
-    return torch.zeros_like(like) if entry.gradient is None else entry.gradient.unpack(like)
+        return TrainState(flatten(parameters), named_state(optimizer, parameters))

@@ -1,4 +1,4 @@
-"""How a request is served."""
+"""The settings that say how a request is served."""
 
 import math
 from dataclasses import dataclass, replace
@@ -52,7 +52,7 @@ class CorrectionSettings:
 
     @property
     def undamped(self) -> Curvature:
-        """The damping is added once a step, and not once for each batch of it."""
+        """The curvature without its damping, which is added once a step, and not once for each batch of it."""
         return Curvature(self.mode, 0.0, self.rank, self.probes)
 
 

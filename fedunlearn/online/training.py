@@ -1,7 +1,7 @@
 """The user's model and optimiser, read and written as flat vectors."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -52,8 +52,8 @@ class Training:
         self.buffer_names = [name for name, _ in self.module.named_buffers() if name in saved]
         self._plateau = False
 
-    def follows_the_loss(self) -> bool:
-        """Whether a `ReduceLROnPlateau` has been seen. It leaves no mark on its optimiser, so it is looked for."""
+    def has_plateau_scheduler(self) -> bool:
+        """Say whether a `ReduceLROnPlateau` has been seen. It leaves no mark on its optimiser, so it is looked for."""
         kinds = (ReduceLROnPlateau, *ReduceLROnPlateau.__subclasses__())
         self._plateau = self._plateau or any(
             type(item) in kinds and getattr(item, "optimizer", None) is self.optimizer
@@ -82,15 +82,11 @@ class Training:
                 "them. Call `close()`, and make a new one."
             )
         # A scheduler changes a tensor learning rate in place.
-        return tuple(
-            [
-                {**group, "params": None, "lr": lr.clone() if isinstance(lr := group["lr"], Tensor) else lr}
-                for group in groups
-            ]
-        )
+        rates = [lr.clone() if isinstance(lr := group["lr"], Tensor) else lr for group in groups]
+        return tuple([{**group, "params": None, "lr": lr} for group, lr in zip(groups, rates, strict=True)])
 
     def gradient(self) -> tuple[Tensor, tuple[int, ...]]:
-        """The flat gradient, and the places of the parameters that have none."""
+        """Return the flat gradient, and the places of the parameters that have none."""
         pieces, unused = [], []
         for i, parameter in enumerate(self.parameters):
             if (grad := parameter.grad) is None:
@@ -103,14 +99,14 @@ class Training:
         return flat if scale is None else flat.div_(scale.to(flat)), tuple(unused)
 
     def has_gradient(self) -> bool:
-        """False after `zero_grad`, whether that sets to None or to zero."""
+        """Say whether there is a gradient. There is none after `zero_grad`, whether that sets to None or to zero."""
         return any(gradient.any() for gradient in self._gradients())
 
     def overflowed(self) -> bool:
         return not all(gradient.isfinite().all() for gradient in self._gradients())
 
     def is_idle_step(self) -> bool:
-        """Whether this call of `step()` will change nothing. `GradScaler` leaves a fused optimiser to skip itself."""
+        """Say whether this `step()` will change nothing. `GradScaler` leaves a fused optimiser to skip itself."""
         return bool(getattr(self.optimizer, "found_inf", False)) or all(p.grad is None for p in self.parameters)
 
     def _gradients(self) -> Iterator[Tensor]:
@@ -121,34 +117,41 @@ class Training:
 
     def read(self) -> Snapshot:
         state = {
-            f"{i}.{key}": self.ranks.local(value).to_dense().clone(memory_format=torch.contiguous_format)
-            for i, parameter in enumerate(self.parameters)
-            for key, value in self.optimizer.state.get(parameter, {}).items()
+            name: self.ranks.local(value).to_dense().clone(memory_format=torch.contiguous_format)
+            for name, value in named_state(self.optimizer, self.parameters).items()
             if value is not None
         }
         buffers = {name: self.module.get_buffer(name).clone() for name in self.buffer_names}
-        return Snapshot(TrainState(self.weights(), state), buffers)
+        return Snapshot(self.weights(), state, buffers)
 
     @torch.no_grad()
     def write(self, snapshot: Snapshot) -> None:
         self.ranks.barrier()
         self.ranks.release()
-        for parameter, piece in zip(self.parameters, unflatten(snapshot.point.weights, self.shapes), strict=True):
-            self.ranks.local(parameter).copy_(piece)
-            self.optimizer.state.pop(parameter, None)
-        for name, value in snapshot.point.optimizer.items():
-            i, key = name.split(".")
-            parameter = self.parameters[int(i)]
-            target = torch.empty_like(value if key == "step" else parameter)
-            self.ranks.local(target).copy_(value)
-            self.optimizer.state[parameter][key] = target
+        self.load(snapshot.state, self.optimizer, self.parameters)
         for name, value in snapshot.buffers.items():
             self.module.get_buffer(name).copy_(value)
         self.ranks.barrier()
 
+    def load(self, state: TrainState, optimizer: torch.optim.Optimizer, parameters: Sequence[Tensor]) -> None:
+        """Copy `state` into an optimiser and its parameters: the user's own, or copies of them."""
+        for parameter, piece in zip(parameters, unflatten(state.weights, self.shapes), strict=True):
+            self.ranks.local(parameter).copy_(piece)
+            optimizer.state.pop(parameter, None)
+        for name, value in state.optimizer.items():
+            place, key = name.split(".")
+            parameter = parameters[int(place)]
+            optimizer.state[parameter][key] = target = torch.empty_like(value if key == "step" else parameter)
+            self.ranks.local(target).copy_(value)
+
+
+def named_state(optimizer: torch.optim.Optimizer, parameters: Sequence[Tensor]) -> dict[str, Tensor]:
+    """Name each of the optimiser's tensors by its parameter's place and its key, as in `0.exp_avg`."""
+    return {f"{i}.{key}": value for i, p in enumerate(parameters) for key, value in optimizer.state.get(p, {}).items()}
+
 
 def _unwrap(model: nn.Module) -> nn.Module:
-    """DDP's and `torch.compile`'s wrappers cannot be differentiated twice."""
+    """Take off DDP's and `torch.compile`'s wrappers, which cannot be differentiated twice."""
     if isinstance(model, nn.parallel.DistributedDataParallel):
         return _unwrap(model.module)
     return _unwrap(compiled) if (compiled := getattr(model, "_orig_mod", None)) is not None else model

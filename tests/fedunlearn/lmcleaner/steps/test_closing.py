@@ -154,7 +154,7 @@ def test_dropping_a_cleaner_ends_its_futures_even_if_the_model_lives_on(loop, ca
 
 NEVER_CLOSED = """
 import threading, torch
-from fedunlearn.lmcleaner.steps import LMCleaner
+from fedunlearn.online import LMCleaner
 
 model, loss = torch.nn.Linear(2, 1), lambda model, batch: model(batch).sum()
 optimizer = torch.optim.SGD(model.parameters())

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy, kl_div
 
 from fedunlearn.online import LMCleaner
-from fedunlearn.online.stability import stabilise
+from fedunlearn.online.response import stabilise
 
 OPTIMIZERS = {
     "sgd": lambda p: torch.optim.SGD(p, lr=0.1),
