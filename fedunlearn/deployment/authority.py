@@ -26,7 +26,7 @@ def create(folder: Path) -> None:
     key, name = ec.generate_private_key(ec.SECP256R1()), _named("FedUnlearn deployment authority")
     usage = x509.KeyUsage(False, False, False, False, False, True, True, False, False)  # signs certificates and CRLs
     certificate = (
-        _draft(name, name, key, AUTHORITY_DAYS)
+        _builder(name, name, key, AUTHORITY_DAYS)
         .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
         .add_extension(usage, critical=True)
         .sign(key, hashes.SHA256())
@@ -43,7 +43,7 @@ def certify_server(folder: Path, hosts: Sequence[str]) -> datetime:
     issuer = x509.load_pem_x509_certificate((folder / AUTHORITY).read_bytes()).subject
     key = ec.generate_private_key(ec.SECP256R1())
     certificate = (
-        _draft(_named("FedUnlearn server"), issuer, key, SERVER_DAYS)
+        _builder(_named("FedUnlearn server"), issuer, key, SERVER_DAYS)
         .add_extension(x509.SubjectAlternativeName(map(host_name, dict.fromkeys([*hosts, *LOOPBACK]))), critical=False)
         .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
         .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()), critical=False)
@@ -77,7 +77,7 @@ def _named(name: str) -> x509.Name:
     return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name)])
 
 
-def _draft(
+def _builder(
     subject: x509.Name, issuer: x509.Name, key: ec.EllipticCurvePrivateKey, days: int
 ) -> x509.CertificateBuilder:
     start = datetime.now(UTC) - timedelta(days=1)  # a site's clock may be behind

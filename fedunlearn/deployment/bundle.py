@@ -15,7 +15,7 @@ CONFIG, NODE_KEY = "site.toml", "node.key"
 
 
 def folder_name(client: str) -> str:
-    """Ids are users' text, so only the plainest stand as they are.
+    """Name a client's bundle folder. Ids are users' text, so only the plainest stand as they are.
 
     >>> folder_name("st-mary"), folder_name("../St. Mary's")
     ('st-mary', 'st-mary-s.c16010d0')
@@ -25,7 +25,7 @@ def folder_name(client: str) -> str:
 
 
 def write(path: Path, deployment: Path, config: SiteConfig, private_key: bytes | None) -> None:
-    """Any state of a site that runs from this very folder is kept."""
+    """Write a site's bundle. Any state of a site that runs from this very folder is kept."""
     path.mkdir(parents=True, exist_ok=True, mode=0o700)
     shutil.copyfile(deployment / AUTHORITY, path / AUTHORITY)
     shutil.copytree(deployment / CODE, path / CODE, ignore=LEFT_OUT, dirs_exist_ok=True)

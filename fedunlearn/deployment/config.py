@@ -46,7 +46,7 @@ class ServerConfig(Config):
     """Each client id's public key."""
 
     def quorum(self, sites: int, begun: bool) -> int:
-        """How many of `sites` must be online to train. Unless it is set: all to begin, and most to go on."""
+        """Say how many of `sites` must be online to train. Unless it is set: all to begin, and most to go on."""
         return min(self.min_sites or (sites // 2 + 1 if begun else sites), sites)
 
 
@@ -59,7 +59,7 @@ class SiteConfig(Config):
 
 
 class PrivacyLimits(Config):
-    """A site's own. They are in no bundle, since the server's operator makes those."""
+    """A site's own limits on its privacy loss. They are in no bundle, since the server's operator makes those."""
 
     privacy_budget: float = Field(gt=0)
     privacy_epsilon: float = Field(gt=0)
@@ -67,7 +67,8 @@ class PrivacyLimits(Config):
 
 
 def address(host: object, port: int) -> str:
-    """
+    """Join a host and a port, with brackets around an IPv6 address.
+
     >>> address("fl.example.org", 9092), address("::1", 9092)
     ('fl.example.org:9092', '[::1]:9092')
     """

@@ -1,4 +1,4 @@
-"""The one exchange that comes before a run exists: what a site's data looks like."""
+"""The task that asks a site what its data looks like. It is the one exchange that comes before a run exists."""
 
 from fedunlearn.core.messages import ClientTask, Described
 from fedunlearn.settings.definition import Settings

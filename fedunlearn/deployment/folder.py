@@ -24,7 +24,7 @@ class Deployment:
         self.run = self.path / RUN
 
     def config(self) -> ServerConfig:
-        """As it is now: sites are added while the server runs."""
+        """Read the configuration as it is now, since sites are added while the server runs."""
         return ServerConfig.read(self.path / CONFIG)
 
     def config_stamp(self) -> tuple[int, int]:
@@ -51,8 +51,8 @@ class Deployment:
             for client, file in public_keys.items():
                 _check_id(client, config, replace)
                 private[client], public = (None, keys.read_public(file)) if file else keys.generate()
-                if twin := next((name for name in sites if sites[name] == public and name != client), None):
-                    raise Refused(f'{file} is already the key of "{twin}". Each site needs its own.')
+                if owner := next((name for name in sites if sites[name] == public and name != client), None):
+                    raise Refused(f'{file} is already the key of "{owner}". Each site needs its own.')
                 sites[client] = public
             config = config.checked("site ids", config.model_dump() | {"sites": sites})
             bundles = {client: self.path / BUNDLES / bundle.folder_name(client) for client in public_keys}

@@ -1,4 +1,4 @@
-"""Making a deployment folder, whole or not at all."""
+"""Makes a deployment folder, whole or not at all."""
 
 import shutil
 import tempfile
@@ -22,7 +22,7 @@ def create(
     config: ServerConfig,
     service_port: int,
     sites: Mapping[str, Path | None],
-    include: Sequence[Path] = (),
+    include: Sequence[Path],
 ) -> dict[str, Path]:
     """Make the authority, the certificate, the settings and the bundles, and return where each bundle is."""
     path, settings = path.resolve(), experiment.settings

@@ -15,17 +15,17 @@ from cryptography.hazmat.primitives.serialization import (
 
 from fedunlearn.errors import Refused
 
-HOW = "`ssh-keygen -t ecdsa -b 384 -N '' -f node.key` makes node.key and node.key.pub."
+KEYGEN_HINT = "`ssh-keygen -t ecdsa -b 384 -N '' -f node.key` makes node.key and node.key.pub."
 
 
 def generate() -> tuple[bytes, str]:
-    """The contents of a private key's file, and its public key."""
+    """Make a key, and return the contents of its private file and its public key."""
     key = ec.generate_private_key(ec.SECP384R1())
     return key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, NoEncryption()), _text(key.public_key())
 
 
 def canonical(public: str) -> str:
-    """In one spelling, without any comment, so that equal keys are equal text."""
+    """Spell a public key in one way, without any comment, so that equal keys are equal text."""
     try:
         return _text(load_ssh_public_key(public.strip().encode()))
     except UnsupportedAlgorithm as error:
@@ -36,18 +36,18 @@ def read_public(path: Path) -> str:
     try:
         return canonical(_read(path).decode())
     except ValueError:
-        raise Refused(f"{path} is not an OpenSSH ECDSA public key. {HOW}") from None
+        raise Refused(f"{path} is not an OpenSSH ECDSA public key. {KEYGEN_HINT}") from None
 
 
 def public_of(path: Path) -> str:
     try:
         return _text(load_ssh_private_key(_read(path), None).public_key())
     except (ValueError, TypeError, UnsupportedAlgorithm):
-        raise Refused(f"{path} is not an OpenSSH ECDSA private key without a passphrase. {HOW}") from None
+        raise Refused(f"{path} is not an OpenSSH ECDSA private key without a passphrase. {KEYGEN_HINT}") from None
 
 
 def as_pem(public: str) -> bytes:
-    """How Flower spells a public key."""
+    """Convert a public key to PEM, which is how Flower spells it."""
     return load_ssh_public_key(public.encode()).public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo)
 
 

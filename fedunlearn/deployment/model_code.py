@@ -15,13 +15,13 @@ LEFT_OUT = shutil.ignore_patterns("__pycache__", ".git")
 
 
 def pretrained_folder(settings: Settings) -> Path | None:
-    """Where the server keeps the model's pretrained weights, if they are not from a hub."""
+    """Say where the server keeps the model's pretrained weights, if they are not from a hub."""
     folder = Path(settings.model.pretrained)
     return folder if folder.is_absolute() else None
 
 
 def gather(folder: Path, experiment: Experiment, extra: Sequence[Path]) -> None:
-    """Copy their modules, what they import from the experiment's folder, and `extra`.
+    """Copy the modules of a run's models and functions, what they import from the experiment's folder, and `extra`.
 
     Nothing else is taken, since that folder often holds data.
     """

@@ -1,4 +1,4 @@
-"""nginx, the only program that listens to the sites' network on their port."""
+"""Sets up nginx, the only program that listens to the sites' network on their port."""
 
 import os
 import shutil

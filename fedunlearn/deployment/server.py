@@ -41,15 +41,15 @@ def _start(deployment: Deployment, group: Group) -> None:
 
 
 def _check_certificate(deployment: Deployment) -> None:
-    left, cure = authority.time_left(deployment.path), f"`fedunlearn deploy renew {deployment.path}` makes a new one."
+    left, advice = authority.time_left(deployment.path), f"`fedunlearn deploy renew {deployment.path}` makes a new one."
     if left < timedelta(0):
-        raise Refused(f"the server's certificate has expired. {cure}")
+        raise Refused(f"the server's certificate has expired. {advice}")
     if left < RENEWAL_NOTICE:
-        logger.warning("The server's certificate expires in %d days. %s", left.days, cure)
+        logger.warning("The server's certificate expires in %d days. %s", left.days, advice)
 
 
 def _await_port(config: ServerConfig) -> None:
-    """The programs of a server that was just killed take a moment to follow it."""
+    """Wait until the sites' port is free. The programs of a server that was just killed take a moment to follow it."""
     family = socket.AF_INET6 if config.listen.version == 6 else socket.AF_INET
     deadline = time.monotonic() + STOP_SECONDS
     while True:

@@ -4,6 +4,7 @@ import base64
 import ssl
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -18,12 +19,12 @@ from fedunlearn.errors import Refused
 from fedunlearn.system.console import event, logger
 from fedunlearn.system.processes import free_port
 
-KNOCK_SECONDS = 1.0
+RETRY_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
 class SitePaths:
-    """Where things are on the site's machine. The server names none of them."""
+    """The paths on the site's machine. The server names none of them."""
 
     bundle: Path
     data: Path
@@ -45,19 +46,13 @@ def run(paths: SitePaths, limits: PrivacyLimits) -> None:
     except ssl.SSLError:
         raise Refused(f"{paths.bundle / AUTHORITY} is not a certificate. Copy the bundle again.") from None
     paths.state.mkdir(parents=True, exist_ok=True, mode=0o700)
-
-    def start(group: Group) -> None:
-        _await_server(config, trust)
-        _start(paths, config, limits, group)
-
-    supervise(paths.state, start)
+    supervise(paths.state, partial(_start, paths, config, limits, trust))
 
 
-def _start(paths: SitePaths, config: SiteConfig, limits: PrivacyLimits, group: Group) -> None:
-    places = {"data": paths.data, "state": paths.state, "code": paths.bundle / CODE}
-    node = {"client-id": config.client_id, "runs": ",".join(config.runs)} | {
-        name: str(path) for name, path in places.items()
-    }
+def _start(paths: SitePaths, config: SiteConfig, limits: PrivacyLimits, trust: ssl.SSLContext, group: Group) -> None:
+    _await_server(config, trust)
+    places = {"data": str(paths.data), "state": str(paths.state), "code": str(paths.bundle / CODE)}
+    node = {"client-id": config.client_id, "runs": ",".join(config.runs)} | places
     node_config, port = group.scratch / "node.toml", free_port()
     node_config.write_text(tomli_w.dumps(node | limits.model_dump()), encoding="utf-8")
     # It gives up on an absent server soon, since its own waits grow to 20 s and ours do not.
@@ -71,17 +66,17 @@ def _start(paths: SitePaths, config: SiteConfig, limits: PrivacyLimits, group: G
 
 def _await_server(config: SiteConfig, trust: ssl.SSLContext) -> None:
     headers = {"flwr-public-key": base64.b64encode(keys.as_pem(config.public_key)).decode()}
-    said = None
+    logged = None
     with httpx.Client(base_url=f"https://{config.server}", headers=headers, verify=trust) as server:
-        while reason := _obstacle(server):
-            if reason != said:
+        while reason := _why_unavailable(server):
+            if reason != logged:
                 logger.warning("Waiting for %s: %s", config.server, reason, extra=event("away"))
-            said = reason
-            time.sleep(KNOCK_SECONDS)
+            logged = reason
+            time.sleep(RETRY_SECONDS)
     logger.info('Joining %s as "%s".', config.server, config.client_id, extra=event("joining"))
 
 
-def _obstacle(server: httpx.Client) -> str | None:
+def _why_unavailable(server: httpx.Client) -> str | None:
     try:
         response = server.post("/v1/fleet/knock")
     except httpx.TransportError as error:

@@ -1,4 +1,4 @@
-"""Keeping a group of programs running. When one ends they all start again, since all that matters is on disk."""
+"""Keeps a group of programs running. When one ends they all start again, since all that matters is on disk."""
 
 import os
 import re
@@ -11,7 +11,7 @@ import sysconfig
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -37,7 +37,7 @@ class Group:
     def __init__(self, scratch: Path, stack: ExitStack) -> None:
         self.scratch, self._stack = scratch, stack
         self._running: dict[str, subprocess.Popen[bytes]] = {}
-        self._fragile: set[str] = set()
+        self._restarts_on_error: set[str] = set()
         self._erred: set[str] = set()
         self.secret = scratch / "secret"
         """Without it, other users of the machine could take Flower's tasks, and with them the messages."""
@@ -48,12 +48,12 @@ class Group:
         self._environment |= quiet.SWITCHES | {"FLWR_HOME": str(scratch), "FLWR_LOG_LEVEL": "ERROR", "no_proxy": direct}
 
     def start(self, name: str, command: Sequence[str]) -> None:
-        """Another project's program. What it prints goes into our log."""
+        """Start another project's program. What it prints goes into our log."""
         process = self._running[name] = self._stack.enter_context(child(command, self._environment, subprocess.PIPE))
         threading.Thread(target=self._relay, args=(name, process.stdout), daemon=True).start()
 
     def start_flower(self, name: str, *arguments: object) -> None:
-        """It is left to run no apps, so that no code which reaches it over the network is ever run."""
+        """Start a Flower program that runs no apps, so that no code which reaches it over the network is ever run."""
         program = shutil.which(name, path=os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()]))
         isolation = ["--isolation", "process", "--superexec-auth-secret-file", str(self.secret)]
         self.start(name, [program or name, *isolation, *map(str, arguments)])
@@ -63,15 +63,15 @@ class Group:
         self._running[module] = self._stack.enter_context(child(command, self._environment))
 
     def restart_on_error(self, name: str) -> None:
-        self._fragile.add(name)
+        self._restarts_on_error.add(name)
 
     def first_to_end(self) -> tuple[str, str]:
-        """Its name, and what became of it."""
+        """Wait for a program to end, and return its name and what became of it."""
         while True:
             for name, process in self._running.items():
                 if process.poll() is not None:
                     return name, f"ended with code {process.returncode}"
-                if name in self._fragile and name in self._erred:
+                if name in self._restarts_on_error and name in self._erred:
                     return name, "reported an error"
             time.sleep(0.1)
 
@@ -90,28 +90,31 @@ class Group:
 
 
 def supervise(home: Path, start: Callable[[Group], None]) -> None:
-    """Until interrupted or terminated. Only one supervisor at a time may use the folder `home`."""
+    """Keep a group running until interrupted or terminated. Only one supervisor at a time may use `home`."""
     structure_log()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    pause = 0.0
-    with _alone_in(home), suppress(KeyboardInterrupt):
+    pause, scratch = 0.0, home / "scratch"
+    with _lock(home), suppress(KeyboardInterrupt):
         while True:
-            with _scratch(home / "scratch") as scratch, ExitStack() as stack:
+            shutil.rmtree(scratch, ignore_errors=True)  # left by a kill
+            scratch.mkdir(mode=0o700)
+            with ExitStack() as stack:
+                stack.callback(shutil.rmtree, scratch, ignore_errors=True)
                 group = Group(scratch, stack)
                 start(group)
                 started = time.monotonic()
-                name, fate = group.first_to_end()
+                name, reason = group.first_to_end()
                 if (scratch / REFUSAL).exists():
                     raise Refused((scratch / REFUSAL).read_text())
             pause = 0.5 if time.monotonic() - started > STEADY_SECONDS else min(2 * pause or 0.5, MAX_PAUSE)
             fields = {"event": "restarting", "program": name}
-            logger.warning("%s %s. Starting again in %g s.", name, fate, pause, extra={"fields": fields})
+            logger.warning("%s %s. Starting again in %g s.", name, reason, pause, extra={"fields": fields})
             time.sleep(pause)
 
 
 @contextmanager
 def supervised(secret: Path) -> Iterator[None]:
-    """The frame of one of our own programs: it logs as its supervisor does, and hands any refusal up to it."""
+    """Run the block as one of our own programs: log as its supervisor does, and hand any refusal up to it."""
     log_to_stderr()
     structure_log()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # Flower's way to end it, which shells' `&` turns off
@@ -127,21 +130,8 @@ def supervised(secret: Path) -> Iterator[None]:
         sys.exit(1)
 
 
-@contextmanager
-def _alone_in(home: Path) -> Iterator[None]:
+def _lock(home: Path) -> AbstractContextManager[object]:
     try:
-        lock = FileLock(home / "supervisor.lock", mode=0o600).acquire(timeout=1)
+        return FileLock(home / "supervisor.lock", mode=0o600).acquire(timeout=1)
     except Timeout:
         raise Refused(f"another process is already running from {home}. Stop it first.") from None
-    with lock:
-        yield
-
-
-@contextmanager
-def _scratch(path: Path) -> Iterator[Path]:
-    shutil.rmtree(path, ignore_errors=True)  # left by a kill
-    path.mkdir(mode=0o700)
-    try:
-        yield path
-    finally:
-        shutil.rmtree(path, ignore_errors=True)

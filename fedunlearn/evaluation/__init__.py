@@ -1,1 +1,1 @@
-"""Measuring what a model does, and how far it lies from retraining."""
+"""Measures what a model does, and how far it lies from retraining."""

@@ -1,4 +1,4 @@
-"""Attempts to find the forgotten data again."""
+"""Attacks that try to find the forgotten data again."""
 
 import copy
 
@@ -19,7 +19,7 @@ MAX_STEPS, RELEARNING_ROWS = 50, 64
 
 
 def membership(members: Tensor, others: Tensor) -> tuple[float, float]:
-    """A threshold on a score that is higher for members: its AUC, and its true positive rate at 1% false.
+    """Rate a threshold on a score that is higher for members: its AUC, and its true positive rate at 1% false.
 
     >>> membership(torch.tensor([3.0, 1.0]), torch.tensor([2.0, 0.0]))
     (0.75, 0.5)
@@ -30,7 +30,7 @@ def membership(members: Tensor, others: Tensor) -> tuple[float, float]:
 
 
 def likelihood_ratios(margins: Tensor, member: Tensor) -> Tensor:
-    """U-LiRA (Hayes et al., arXiv 2403.01218). Both are shadow runs × rows.
+    """Compute the scores of U-LiRA (Hayes et al., arXiv 2403.01218). Both arguments are shadow runs × rows.
 
     Each run in turn is the one attacked. The others give each row's mean margin where it was trained on and then
     forgotten, and where it was never seen. The variance is pooled over rows, as few runs cannot give each its own.
@@ -48,7 +48,7 @@ def likelihood_ratios(margins: Tensor, member: Tensor) -> Tensor:
 
 
 def relearning_steps(model: nn.Module, rows: Rows, old_loss: float, lr: float) -> int:
-    """Steps of gradient descent on the forgotten rows until their loss is about as low as it once was."""
+    """Count the steps of gradient descent on the forgotten rows until their loss is about as low as it once was."""
     model = copy.deepcopy(weights_of(model)).eval()
     parameters: list[Tensor] = [p for p in model.parameters() if p.requires_grad]
     update = optimizer(parameters, Local(lr=lr))
@@ -61,8 +61,10 @@ def relearning_steps(model: nn.Module, rows: Rows, old_loss: float, lr: float) -
 
 
 def probe_accuracy(model: nn.Module, forgotten: Rows, retained: Rows) -> float | None:
-    """A new linear classifier on the features, fitted on retained rows and half of the forgotten ones, and scored on
-    the other half. None where the model has no one layer of features."""
+    """Fit a linear classifier on the features of retained rows and half the forgotten ones, and score it on the rest.
+
+    The result is None where the model has no one layer of features.
+    """
     if len(forgotten) < 2:
         return None
     try:
@@ -76,7 +78,7 @@ def probe_accuracy(model: nn.Module, forgotten: Rows, retained: Rows) -> float |
 
 @torch.no_grad()
 def in_8_bits(model: nn.Module) -> nn.Module:
-    """Rounding can undo a correction that is small beside the weights."""
+    """Round a copy of the model to 8 bits, which can undo a correction that is small beside the weights."""
     model = copy.deepcopy(model)
     for weight in (p for p in model.parameters() if p.dim() > 1):
         step = weight.abs().max().clamp(min=1e-30) / 127
@@ -85,7 +87,7 @@ def in_8_bits(model: nn.Module) -> nn.Module:
 
 
 def weights_of(model: nn.Module) -> nn.Module:
-    """Whoever has the file can take a mask or a filter off."""
+    """Take any mask or filter off the model, as whoever has the file can."""
     return model.unfiltered() if isinstance(model, Overlaid) else model
 
 

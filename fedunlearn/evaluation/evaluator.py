@@ -1,4 +1,4 @@
-"""The same measurements, on the same rows, for any model."""
+"""Takes the same measurements, on the same rows, of any model."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from fedunlearn.evaluation.attacks import margins
 class Metric:
     title: str
     rows: str
-    """Which of the exam's rows it is a share of, and so what one row is worth."""
+    """Which of the evaluator's rows it is a share of, and so what one row is worth."""
     of_forgetting: bool = True
     """Or else it measures damage, which the model from before the request need not show."""
 
@@ -38,7 +38,7 @@ METRICS = {
 
 
 @dataclass(frozen=True)
-class Reading:
+class Measurements:
     values: dict[str, float]
     outputs: Tensor
     """Logits on the forgotten rows, for the KL between two models."""
@@ -64,14 +64,14 @@ class Evaluator:
         return joined(self.by_client.values())
 
     def resolution(self, metric: str) -> float:
-        """The least change that it can show."""
+        """Give the least change that a metric can show."""
         rows = getattr(self, METRICS[metric].rows, None)
         return 1 / len(rows) if rows else 1.0
 
     def outputs(self, model: nn.Module) -> Tensor:
         return logits(model, (self.forgotten or self.test).x)
 
-    def read(self, model: nn.Module) -> Reading:
+    def read(self, model: nn.Module) -> Measurements:
         right = (logits(model, self.test.x).argmax(1) == self.test.y).double()
         by_client = {client: accuracy(model, rows) for client, rows in self.by_client.items()}
         values = {
@@ -82,7 +82,7 @@ class Evaluator:
         outputs = self.outputs(model)
         values |= self._on_forgotten(model, self.forgotten, outputs) if self.forgotten else {}
         by_class = {label: float(right[self.test.y == label].mean()) for label in self.test.y.unique().tolist()}
-        return Reading(values, outputs, by_class, by_client)
+        return Measurements(values, outputs, by_class, by_client)
 
     def _on_forgotten(self, model: nn.Module, rows: Rows, outputs: Tensor) -> dict[str, float]:
         values = {

@@ -1,4 +1,4 @@
-"""What an audit or a comparison found. It holds figures, never tensors."""
+"""The results of an audit or a comparison. They hold figures, never tensors."""
 
 from typing import Literal
 
@@ -29,7 +29,7 @@ class Cost(BaseModel, frozen=True):
 
 
 class Trial(BaseModel, frozen=True):
-    """One method on one seed."""
+    """The result of one method on one seed."""
 
     method: str
     verdict: Verdict | None = None
@@ -68,7 +68,7 @@ class Study(BaseModel, frozen=True):
     notes: list[str] = []
 
     def by_method(self) -> dict[str, list[Trial]]:
-        """The model from before the request comes first."""
+        """Group the trials by method. The model from before the request comes first."""
         methods: dict[str, list[Trial]] = {}
         for seed in self.seeds:
             for trial in filter(None, [seed.before, *seed.trials]):

@@ -1,4 +1,4 @@
-"""A study as tables: for the terminal and the report, and as CSV."""
+"""Lays a study out as tables: for the terminal and the report, and as CSV."""
 
 import csv
 import statistics
@@ -32,7 +32,7 @@ COLUMNS: list[tuple[str, Callable[[Trial], float | None], float, int]] = [
 
 
 def summary(study: Study) -> Table:
-    """A row for each method: means over seeds, ± one standard deviation."""
+    """Make a row for each method: means over seeds, ± one standard deviation."""
     methods = study.by_method()
     columns = [c for c in COLUMNS if any(c[1](trial) is not None for trials in methods.values() for trial in trials)]
     rows = [
@@ -56,7 +56,8 @@ def outcome(trials: Sequence[Trial]) -> str:
 
 
 def mean_and_spread(values: Sequence[float | None], factor: float, digits: float) -> str:
-    """
+    """Format the mean of the known values, with their standard deviation where they differ.
+
     >>> mean_and_spread([0.5, None, 0.7], 100, 1)
     '60.0 ± 14.1'
     """
@@ -73,7 +74,7 @@ def as_text(table: Table) -> str:
 
 
 def write_csv(study: Study, path: Path) -> None:
-    """One figure a line, so that any tool can pivot it."""
+    """Write a study with one figure a line, so that any tool can pivot it."""
     with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
         writer.writerow(["seed", "method", "measure", "of", "value", "gap", "noise", "verdict"])

@@ -1,4 +1,4 @@
-"""Judging a model against retrains: is its gap one that another retrain could have shown?"""
+"""Judges a model against retrains: is its gap one that another retrain could have shown?"""
 
 import math
 import statistics
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fedunlearn.core.schema import Label
 from fedunlearn.core.task import CLASSIFICATION
-from fedunlearn.evaluation.evaluator import METRICS, Evaluator, Reading
+from fedunlearn.evaluation.evaluator import METRICS, Evaluator, Measurements
 from fedunlearn.evaluation.results import Finding, Trial, Verdict
 
 FALSE_ALARM = 0.005
@@ -25,41 +25,40 @@ kl = CLASSIFICATION.divergence
 @dataclass(frozen=True)
 class RetrainTest:
     evaluator: Evaluator
-    retrained: Reading
-    reordered: Sequence[Reading]
+    retrained: Measurements
+    reordered: Sequence[Measurements]
     """Retrains that differ from it only in batch order."""
     independent: Sequence[Tensor]
     """The outputs of retrains from other initial weights."""
-    before: Reading | None
+    before: Measurements | None
     classes: Sequence[Label]
 
     def judge(self, method: str, model: nn.Module) -> Trial:
-        reading, reference = self.evaluator.read(model), self.retrained
+        measured, reference = self.evaluator.read(model), self.retrained
         findings = {
-            name: self._finding(name, reading)
+            name: self._finding(name, measured)
             for name in METRICS
-            if name == "kl" or (name in reference.values and name in reading.values)
+            if name == "kl" or (name in reference.values and name in measured.values)
         }
         old_gap = self._value("kl", self.before) if self.before else 0
         pairs = [(a, b) for a in (reference.outputs, *self.independent) for b in self.independent if a is not b]
+        distances = [kl(measured.outputs, other) for other in self.independent]
         return Trial(
             method=method,
             verdict=_overall(findings),
             findings=findings,
             gap_closed=1 - findings["kl"].value / old_gap if old_gap else None,
-            independent_kl=statistics.fmean(kl(reading.outputs, other) for other in self.independent)
-            if pairs
-            else None,
+            independent_kl=statistics.fmean(distances) if pairs else None,
             independent_noise=statistics.fmean(kl(*pair) for pair in pairs) if pairs else None,
-            by_class={str(self.classes[c]): value - reference.by_class[c] for c, value in reading.by_class.items()},
-            by_client={c: value - reference.by_client[c] for c, value in reading.by_client.items()},
+            by_class={str(self.classes[c]): value - reference.by_class[c] for c, value in measured.by_class.items()},
+            by_client={c: value - reference.by_client[c] for c, value in measured.by_client.items()},
         )
 
-    def _value(self, name: str, reading: Reading) -> float:
-        return kl(reading.outputs, self.retrained.outputs) if name == "kl" else reading.values[name]
+    def _value(self, name: str, measured: Measurements) -> float:
+        return kl(measured.outputs, self.retrained.outputs) if name == "kl" else measured.values[name]
 
-    def _finding(self, name: str, reading: Reading) -> Finding:
-        value, reference = self._value(name, reading), self._value(name, self.retrained)
+    def _finding(self, name: str, measured: Measurements) -> Finding:
+        value, reference = self._value(name, measured), self._value(name, self.retrained)
         others = [self._value(name, other) for other in self.reordered]
         limit = KL_MARGIN * max(others, default=0) if name == "kl" else self._limit(name, [reference, *others])
         verdict: Verdict = "within the noise"
@@ -75,7 +74,7 @@ class RetrainTest:
         )
 
     def _limit(self, name: str, values: list[float]) -> float:
-        """A prediction interval for the difference of two retrains, and never less than two rows or steps."""
+        """Compute a prediction interval for the difference of two retrains, never less than two rows or steps."""
         if len(values) < 2:
             return 0.0
         width = float(student.isf(FALSE_ALARM / 2, len(values) - 1)) * math.sqrt(2) * statistics.stdev(values)

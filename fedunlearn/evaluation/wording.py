@@ -8,7 +8,7 @@ from fedunlearn.methods.table import STRATEGIES
 
 
 def verdict(study: Study) -> list[str]:
-    """The first line is the answer."""
+    """Put a study's verdict in sentences, of which the first is the answer."""
     trials = [trial for seed in study.seeds for trial in seed.trials]
     lines = _of_one(trials[0]) if len(trials) == 1 else _of_many(study)
     if idle := [str(seed.seed) for seed in study.seeds if not seed.took_hold and seed.before]:

@@ -1,4 +1,4 @@
-"""What a call must pass before its body is read: a token, a rate, and a size."""
+"""The checks that a call must pass before its body is read: a token, a rate, and a size."""
 
 from dataclasses import dataclass
 
@@ -31,7 +31,7 @@ class Caller:
 class AccessControl:
     def __init__(self, app: ASGIApp, folder: RunFolder, operator_token: str) -> None:
         self._app, self._folder, self._operator_token = app, folder, operator_token
-        self._allowances: dict[Caller | None, RateLimiter] = {}
+        self._limiters: dict[Caller | None, RateLimiter] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["path"] in OPEN:
@@ -40,7 +40,7 @@ class AccessControl:
         request.state.caller = caller = await self._identify(request.headers.get("authorization", ""))
         answer = self._app
         rate = OPERATOR_RATE if caller == Caller() else CLIENT_RATE
-        if not self._allowances.setdefault(caller, RateLimiter(rate * BURST_SECONDS, BURST_SECONDS)).take():
+        if not self._limiters.setdefault(caller, RateLimiter(rate * BURST_SECONDS, BURST_SECONDS)).take():
             answer = JSONResponse({"detail": "too many calls. Try again in a second."}, 429, {"Retry-After": "1"})
         elif caller is None:
             answer = JSONResponse({"detail": "the token is missing or wrong."}, 401, {"WWW-Authenticate": "Bearer"})
@@ -57,7 +57,7 @@ class AccessControl:
 
 
 def _limited(receive: Receive) -> Receive:
-    """Counts what arrives, since a body need not declare its length."""
+    """Limit a body's size by counting what arrives, since a body need not declare its length."""
     received = 0
 
     async def counting() -> Message:

@@ -1,4 +1,4 @@
-"""The routes. They only read the ledger and queue requests; the loop does the work."""
+"""The service's HTTP routes. They only read the ledger and queue requests; the loop does the work."""
 
 from typing import Annotated, Any, Protocol
 
@@ -7,13 +7,13 @@ from fastapi import Request as Call
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from fastapi.security import HTTPBearer
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from pydantic import BaseModel
 
 from fedunlearn.errors import FedUnlearnError, Malformed, NotFound, Refused, first_problem
 from fedunlearn.service.access import AccessControl, Caller
 from fedunlearn.service.federation import RelatedAction
-from fedunlearn.service.metrics import exposition
+from fedunlearn.service.metrics import RunMetrics
 from fedunlearn.serving.output import safetensors_bytes
 from fedunlearn.serving.served import current
 from fedunlearn.storage import status
@@ -145,7 +145,7 @@ def get_model(queue: Queue) -> Response:
 
 @operator.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
 def get_metrics(queue: Queue) -> Response:
-    return Response(exposition(status.read(queue.folder)), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    return Response(generate_latest(RunMetrics(status.read(queue.folder))), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 async def healthz() -> dict[str, str]:

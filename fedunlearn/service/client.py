@@ -1,4 +1,4 @@
-"""A federation behind its service."""
+"""The HTTP client for a federation's service."""
 
 import os
 import ssl
@@ -22,11 +22,14 @@ PATIENCE_SECONDS = 120
 
 
 class Unreachable(FedUnlearnError):
-    """No answer came, or the answer was to come back later."""
+    """The error for a call to which no answer came, or the answer was to come back later."""
 
 
 class Client(Federation):
-    """`token` defaults to `FEDUNLEARN_TOKEN`, and `ca`, a private authority's certificate, to `FEDUNLEARN_CA`."""
+    """A federation that is reached through its service at `url`.
+
+    `token` defaults to `FEDUNLEARN_TOKEN`, and `ca`, a private authority's certificate, to `FEDUNLEARN_CA`.
+    """
 
     def __init__(self, url: str, token: str | None = None, ca: str | Path | None = None) -> None:
         token, ca = (token or os.environ.get(VARIABLE, "")).strip(), ca or os.environ.get(AUTHORITY_VARIABLE)
@@ -50,7 +53,7 @@ class Client(Federation):
         return Request.model_validate_json(self._call("GET", _path(request_id)))
 
     def weights(self) -> bytes:
-        """The served model, as the contents of a safetensors file."""
+        """Fetch the served model, as the contents of a safetensors file."""
         return self._call("GET", "/v1/model")
 
     def submit(self, wanted: ForgetRequest) -> Request:

@@ -1,4 +1,4 @@
-"""What an operator can ask of a federation, whether it is a folder on this machine or a service elsewhere."""
+"""The operations that an operator has on a federation, whether it is a local folder or a service elsewhere."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -65,7 +65,7 @@ class Federation(ABC):
 
     @abstractmethod
     def wait(self, request_id: str) -> Request:
-        """The request, once it is done, has failed, or waits for clients that are away."""
+        """Return the request once it is done, has failed, or waits for clients that are away."""
 
     def _receipt(self, request: Request) -> Request:
         receipt = request if request.finished else self.wait(request.id)

@@ -60,7 +60,7 @@ class Listener:
 
 @contextmanager
 def listening(settings: Settings) -> Iterator[Listener | None]:
-    """The socket that `serve` names, if it names one."""
+    """Open the socket that `serve` names, if it names one."""
     if not settings.serve:
         yield None
         return

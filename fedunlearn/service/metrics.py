@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from prometheus_client import generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric, SummaryMetricFamily
 from prometheus_client.registry import Collector
 
@@ -12,7 +11,7 @@ from fedunlearn.storage.status import Status
 
 
 @dataclass(frozen=True)
-class Figures(Collector):
+class RunMetrics(Collector):
     status: Status
 
     def collect(self) -> Iterator[Metric]:
@@ -28,7 +27,3 @@ class Figures(Collector):
             yield family
         seconds = [request.seconds or 0.0 for request in run.requests if request.finished]
         yield SummaryMetricFamily("fedunlearn_request_seconds", "Work on requests.", len(seconds), sum(seconds))
-
-
-def exposition(status: Status) -> bytes:
-    return generate_latest(Figures(status))

@@ -1,4 +1,4 @@
-"""Filling the page in."""
+"""Fills in the report's page from a study, and writes it."""
 
 import statistics
 from collections.abc import Callable
@@ -45,27 +45,21 @@ def _measures(study: Study) -> Table:
     def cell(name: str, trials: list[Trial]) -> str:
         found = [trial.findings[name] for trial in trials if name in trial.findings]
         outside = sum(finding.verdict == "outside the noise" for finding in found)
-        return (
-            f"{statistics.fmean(f.value for f in found):.3g}{f' ({outside} outside)' * bool(outside)}" if found else ""
-        )
+        suffix = f" ({outside} outside)" if outside else ""
+        return f"{statistics.fmean(f.value for f in found):.3g}{suffix}" if found else ""
 
     rows = [[metric.title, *(cell(name, trials) for trials in methods.values())] for name, metric in METRICS.items()]
     return [["measure", *methods], *(row for row in rows if any(row[1:]))]
 
 
 def _effects(study: Study, title: str, gaps_of: Callable[[Trial], dict[str, float]]) -> Table:
-    methods = study.by_method()
-    names = dict.fromkeys(name for trials in methods.values() for trial in trials for name in gaps_of(trial))
+    methods = {method: [*map(gaps_of, trials)] for method, trials in study.by_method().items()}
+    names = dict.fromkeys(name for seeds in methods.values() for gaps in seeds for name in gaps)
     means = {
-        name: [
-            statistics.fmean([gaps_of(t)[name] for t in trials if name in gaps_of(t)] or [0])
-            for trials in methods.values()
-        ]
+        name: [statistics.fmean([gaps[name] for gaps in seeds if name in gaps] or [0]) for seeds in methods.values()]
         for name in names
     }
-    shown = (
-        list(means)
-        if len(means) <= MAX_TABLE_ROWS
-        else sorted(means, key=lambda name: min(means[name]))[:MAX_TABLE_ROWS]
-    )
+    shown = list(means)
+    if len(shown) > MAX_TABLE_ROWS:
+        shown = sorted(means, key=lambda name: min(means[name]))[:MAX_TABLE_ROWS]
     return [[title, *methods], *([name, *(f"{100 * gap:+.1f}" for gap in means[name])] for name in shown)]

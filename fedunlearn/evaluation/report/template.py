@@ -1,4 +1,4 @@
-"""The page. It is a Python file because Flower's bundles carry no HTML."""
+"""The template of the report's page. It is a Python file because Flower's bundles carry no HTML."""
 
 PAGE = """\
 {%- macro table(rows, label) %}
