@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from fedunlearn.core.schema import plain
 from fedunlearn.data.numbers import MISSING
+from fedunlearn.data.table import distinct_texts
 
 NARROW, WIDE = 24, 64
 FEW = 16
@@ -23,13 +24,13 @@ def width_for(distinct: int) -> int:
 
 def encode(column: pa.ChunkedArray, width: int) -> NDArray[Any]:
     """Each category is `width` signs, of length 2 in all. A missing one is all zeros."""
-    coded = column.cast(pa.large_string()).fill_null("").combine_chunks().dictionary_encode()
-    names = [canonical(name) for name in coded.dictionary.to_pylist()]
+    texts, which = distinct_texts(column)
+    names = [canonical(text) for text in texts]
     digests = b"".join(hashlib.blake2b(name.encode(), digest_size=WIDE // 8).digest() for name in names)
     bits = np.unpackbits(np.frombuffer(digests, np.uint8)).reshape(len(names), WIDE)[:, :width]
     codes = (bits.astype(np.float32) * 2 - 1) * np.float32(2 / width**0.5)
     codes[np.array([name in MISSING for name in names], bool)] = 0
-    return np.asarray(codes[coded.indices.to_numpy()])
+    return np.asarray(codes[which])
 
 
 def canonical(name: str) -> str:

@@ -13,7 +13,7 @@ from fedunlearn.core.rows import Rows
 from fedunlearn.core.schema import Schema, listing
 from fedunlearn.data import encoding, labels
 from fedunlearn.data.row_index import RowIndex, not_among, unknown_rows
-from fedunlearn.data.table import Contents, Table
+from fedunlearn.data.table import Contents
 from fedunlearn.errors import Refused
 from fedunlearn.settings.definition import Settings
 
@@ -143,14 +143,6 @@ class FileData(ClientData):
     def _missing(self, rounds: range) -> NDArray[np.int64]:
         keys, numbers = self.row_index.missing(rounds.start, rounds[-1])
         return numbers[~_held_out(keys, self.settings, self.held_out_share)]
-
-
-def describe_at_start(table: Table, test: Table | None, settings: Settings, ids: Sequence[str]) -> Schema:
-    """A party's description, without the rows and classes that the `exclude` settings name."""
-    labelled = table.only(~np.isin(table.ids, ids)) if ids else table
-    test = test.only(~np.isin(test.ids, ids)) if ids and test and not test.numbered else test
-    excluded = settings.exclude_classes
-    return encoding.describe(labelled.only(~labels.among(labelled, excluded)), settings, [labelled, test])
 
 
 def _held_out(keys: seeding.Keys, settings: Settings, share: float) -> NDArray[np.bool_]:

@@ -8,9 +8,9 @@ from fedunlearn.core.omitted import NOTHING, Omitted
 from fedunlearn.core.rows import Rows
 from fedunlearn.core.schema import Schema
 from fedunlearn.data import encoding, files, folders, labels
-from fedunlearn.data.client_data import FileData, describe_at_start
+from fedunlearn.data.client_data import FileData
 from fedunlearn.data.functions import read_function
-from fedunlearn.data.source import State, Survey, omitted_at_start, reference_schema, test_file
+from fedunlearn.data.source import State, Survey, describe_at_start, reference_schema, test_file, with_row_indexes
 from fedunlearn.data.table import Contents, Table
 from fedunlearn.errors import Refused
 from fedunlearn.settings.data import is_function
@@ -39,22 +39,18 @@ class ClientFiles:
         schema, test_classes = reference_schema(settings), encoding.classes_of([self._test], settings)
         descriptions, all_classes = {}, schema.classes if schema else ()
         if schema is None:
-            descriptions = {
-                client: describe_at_start(own.rows, own.test, settings, excluded_rows.get(client, ()))
-                for client, own in kept.items()
-            }
+            descriptions = {c: describe_at_start(own, settings, excluded_rows.get(c, ())) for c, own in kept.items()}
             tables = [table for own in parties.values() for table in (own.rows, own.test)]
             all_classes = labels.class_list([*encoding.classes_of(tables, settings), *test_classes])
             origins = ((kept[client].rows.origin, described) for client, described in descriptions.items())
             schema = encoding.agree(origins, settings, test_classes, all_classes)
         self.test(schema)
-        row_indexes, empty = {}, []
-        for client, own in kept.items():
-            omitted = omitted_at_start(settings, schema, excluded_rows.get(client, ()))
-            client_data = FileData.of(own, settings, schema, None, omitted, stamps[client])
-            row_indexes[client] = client_data.row_index
-            empty += [] if client_data.train or omitted.rows else [client]
-        return Survey(schema, clients, empty, all_classes, test_classes, descriptions, row_indexes)
+
+        def read(client: str, omitted: Omitted) -> FileData:
+            return FileData.of(kept[client], settings, schema, None, omitted, stamps[client])
+
+        survey = Survey(schema, clients, [], all_classes, test_classes, descriptions)
+        return with_row_indexes(survey, settings, kept, excluded_rows, read)
 
     def client_data(
         self, client: str, schema: Schema, state: Path | None = None, omitted: Omitted = NOTHING

@@ -85,7 +85,8 @@ def _class_like(column: pa.ChunkedArray) -> bool:
 
 def _names(origin: str, name: str, column: pa.ChunkedArray) -> NDArray[np.str_]:
     try:
-        coded = _text(column).fill_null("").combine_chunks().dictionary_encode()
+        text = pc.utf8_trim_whitespace(column.cast(pa.large_string()))
+        coded = text.fill_null("").combine_chunks().dictionary_encode()
     except pa.ArrowException:
         raise Refused(f'{origin}: column "{name}" must hold one number or name a row, not {column.type}.') from None
     if (pc.max(pc.utf8_length(coded.dictionary)).as_py() or 0) > MAX_NAME_LENGTH:
@@ -94,27 +95,17 @@ def _names(origin: str, name: str, column: pa.ChunkedArray) -> NDArray[np.str_]:
     return np.asarray(values[coded.indices.to_numpy()])
 
 
-def _text(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    return pc.utf8_trim_whitespace(column.cast(pa.large_string()))
-
-
 def _inputs(origin: str, cells: pa.Table, taken: set[str], data: Data, named: bool) -> Inputs:
     columns = dict(zip(cells.column_names, cells.columns, strict=True))
-    whole = {
-        name: column
-        for name, column in columns.items()
-        if _nested(column.type) and plain(name) not in taken and wanted(name, data)
-    }
+    usable = [name for name in columns if plain(name) not in taken and wanted(name, data)]
+    whole = [name for name in usable if _nested(columns[name].type)]
     if len(whole) > 1:
-        raise Refused(
-            f"{origin} has several columns of images or lists: {listing([*whole])}. Name one in data.features."
-        )
-    for name, column in whole.items():
-        return _whole_rows(origin, name, column)
+        raise Refused(f"{origin} has several columns of images or lists: {listing(whole)}. Name one in data.features.")
+    if whole:
+        return _whole_rows(origin, whole[0], columns[whole[0]])
     columns = {name: _flat(column) for name, column in columns.items() if not _nested(column.type)}
-    inputs = [column for name, column in columns.items() if plain(name) not in taken and wanted(name, data)]
-    if len(inputs) == 1 and not data.text and _names_images(inputs[0]):
-        return Pictures(np.array([Path(origin).parent / (name or "") for name in inputs[0].to_pylist()], object))
+    if len(usable) == 1 and not data.text and _names_images(files := columns[usable[0]]):
+        return Pictures(np.array([Path(origin).parent / (name or "") for name in files.to_pylist()], object))
     # In a file to predict for, what looks like the label or has its number may be an input, so that is read as one.
     as_written = {plain(name) for name in (*data.text, *data.categories, data.id_column) if name and named}
     text = {

@@ -173,17 +173,12 @@ def _cells(path: Path, separator: str, skip: int, width: int) -> pa.Table:
             f"{path}: row {uneven[0].number - 1} (counting from 0) has {uneven[0].actual_columns} cells, but the table "
             f'has {width} columns. Put quotes round any value that holds "{separator}", and delete any footnotes.'
         ) from None
-    if any(b"\n" in _raw(chunk) for column in table.columns for chunk in column.chunks):
+    if any(b"\n" in bytes(chunk.buffers()[2] or b"") for column in table.columns for chunk in column.chunks):
         _check_quotes(path, separator)
     table = pa.table([pc.utf8_trim_whitespace(column) for column in table.columns], names)
-    filled = pc.not_equal(table[0], "")
-    if pc.all(filled).as_py():
+    if pc.all(pc.not_equal(table[0], "")).as_py():
         return table
     return table.filter(reduce(pc.or_, (pc.not_equal(column, "") for column in table.columns)))
-
-
-def _raw(cells: pa.Array) -> bytes:
-    return bytes(cells.buffers()[2] or b"")
 
 
 def _check_quotes(path: Path, separator: str) -> None:

@@ -15,7 +15,7 @@ from fedunlearn.core.schema import Label, plain
 from fedunlearn.core.seeding import Keys
 from fedunlearn.data import categories, labels
 from fedunlearn.data.numbers import MISSING
-from fedunlearn.data.table import Columns, Pictures, Table
+from fedunlearn.data.table import Columns, Pictures, Table, distinct_texts
 
 PARTS, INPUT_BITS = 12, 48
 LABEL_SHIFT = np.uint64(INPUT_BITS)
@@ -38,7 +38,7 @@ class Digests:
         for count, cells in enumerate(_cells(table, x, columns) if len(table) else (), 1):
             parts[(count - 1) % PARTS] = seeding.mix(parts[(count - 1) % PARTS] ^ cells)
         names, which = labels.distinct(table) if len(table) else ([], np.empty(0, np.intp))
-        whole, sketches = _label_hashes(names)[which], label_tags(names)[which] << LABEL_SHIFT
+        whole, sketches = seeding.keys_for(map(str, names))[which], label_tags(names)[which] << LABEL_SHIFT
         for number, part in enumerate(parts[:count]):
             whole = seeding.mix(whole ^ part)
             bits = INPUT_BITS // min(count, PARTS)
@@ -59,11 +59,7 @@ def alike(ours: Keys, theirs: Keys, parts: int) -> NDArray[np.bool_]:
 
 def label_tags(names: Iterable[Label]) -> Keys:
     """The bits that stand for each label in a sketch."""
-    return _label_hashes(names) >> LABEL_SHIFT
-
-
-def _label_hashes(names: Iterable[Label]) -> Keys:
-    return seeding.keys_for(map(str, names))
+    return seeding.keys_for(map(str, names)) >> LABEL_SHIFT
 
 
 def _cells(table: Table, x: Tensor, columns: Sequence[str]) -> Iterator[Keys]:
@@ -83,11 +79,11 @@ def _column(cells: pa.ChunkedArray) -> Keys:
     """One file may hold as text what another holds as a number."""
     if pa.types.is_floating(cells.type):
         return _bits(cells.to_numpy())
-    coded = cells.fill_null("").combine_chunks().dictionary_encode()
-    names = [categories.canonical(name) for name in coded.dictionary.to_pylist()]
+    texts, which = distinct_texts(cells)
+    names = [categories.canonical(text) for text in texts]
     values = np.array([_number(name) for name in names])
     words = np.isnan(values) & np.array([name not in MISSING for name in names], bool)
-    return np.asarray(np.where(words, seeding.keys_for(names), _bits(values))[coded.indices.to_numpy()])
+    return np.asarray(np.where(words, seeding.keys_for(names), _bits(values))[which])
 
 
 def _number(name: str) -> float:

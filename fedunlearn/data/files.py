@@ -25,10 +25,7 @@ from fedunlearn.system import resources
 READERS: dict[str, Callable[[Path, Data], Contents]] = {
     ".npz": read_npz,
     ".npy": read_npy,
-    ".csv": read_delimited,
-    ".tsv": read_delimited,
-    ".txt": read_delimited,
-    ".data": read_delimited,
+    **dict.fromkeys((".csv", ".tsv", ".txt", ".data"), read_delimited),
     ".parquet": read_parquet,
     ".jsonl": read_json_lines,
 }
@@ -74,13 +71,11 @@ def read_inputs(data: Any, settings: Settings, schema: Schema) -> Table:
         if isinstance(data, Mapping) or hasattr(data, "columns"):
             return from_arrow("the table", pa.table(data), settings.data)
         x = np.atleast_1d(np.asarray(data, object) if schema.tokens and isinstance(data, list) else data)
-        return Table.of("the array", of_texts(x) if x.ndim == 1 and x.dtype.kind in "UO" else _numbers(x))
+        if x.ndim == 1 and x.dtype.kind in "UO":
+            return Table.of("the array", of_texts(x))
+        return Table.of("the array", np.array(x.tolist()) if x.dtype == object else x)
     except (ValueError, TypeError) as error:
         raise Refused(f"cannot take this {type(data).__name__} as rows: {error}") from None
-
-
-def _numbers(x: Any) -> Any:
-    return np.array(x.tolist()) if x.dtype == object else x
 
 
 def _read(name: str | Path, data: Data) -> Contents:

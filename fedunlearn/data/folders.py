@@ -21,7 +21,7 @@ TEST_SPLITS = ("test", "t10k", "validation", "valid", "val", "dev")
 
 def parts(folder: Path) -> list[Path]:
     """The data files in a folder, and the folders that hold data. Anything else is ignored."""
-    found = [path for path in _entries(folder) if _is_data(path) or (_leads_on(path) and _holds_data(path))]
+    found = [path for path in _entries(folder) if _is_part(path)]
     return [path for path in found if not (path.suffix == ".gz" and path.with_suffix("") in found)]
 
 
@@ -101,10 +101,9 @@ def _leads_on(path: Path) -> bool:
     return path.is_dir() and not (path.is_symlink() and path.resolve() in map(Path.resolve, path.parents))
 
 
-def _holds_data(folder: Path) -> bool:
-    return any(
-        _is_image(path) or _is_data(path) or (_leads_on(path) and _holds_data(path)) for path in _entries(folder)
-    )
+def _is_part(path: Path) -> bool:
+    """Say whether it is a data file, or a folder with data or images somewhere in it."""
+    return _is_data(path) or (_leads_on(path) and any(_is_image(inner) or _is_part(inner) for inner in _entries(path)))
 
 
 def _images(folder: Path) -> list[Path]:

@@ -9,7 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from fedunlearn.core.schema import Label, Schema, listing, plain
-from fedunlearn.data.table import Columns, Table
+from fedunlearn.data.table import Columns, Table, distinct_texts
 from fedunlearn.errors import Refused, suggest
 
 WHOLE = re.compile(r"(0|-?[1-9][0-9]{0,17})([.,]0{1,2}|\.0{4,})?")
@@ -25,9 +25,7 @@ def distinct(table: Table) -> tuple[list[Label], NDArray[Any]]:
         raise Refused(table.lacks or f"{table.origin} has no labels.")
     y = table.y.astype(np.uint8) if table.y.dtype.kind == "b" else table.y
     if y.dtype.kind in "US":
-        coded = pa.array(y.astype(str), pa.string())
-        coded = (coded.combine_chunks() if isinstance(coded, pa.ChunkedArray) else coded).dictionary_encode()
-        names, positions = coded.dictionary.to_pylist(), coded.indices.to_numpy()
+        names, positions = distinct_texts(pa.chunked_array(pa.array(y.astype(str), pa.string())))
     else:
         values, positions = np.unique(y, return_inverse=True)
         names = [f"{value:.0f}" if value % 1 == 0 and y.dtype.kind == "f" else str(value) for value in values.tolist()]

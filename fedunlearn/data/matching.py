@@ -10,36 +10,8 @@ from numpy.typing import NDArray
 
 from fedunlearn.core import seeding
 from fedunlearn.core.seeding import Keys
-from fedunlearn.data.digests import alike
-
-Index = NDArray[np.int64]
-Mask = NDArray[np.bool_]
-
-
-@dataclass(frozen=True)
-class Known:
-    """The rows that the client has seen, each with its contents as they last were and as they first were."""
-
-    latest: Keys
-    first: Keys
-    sketches: Keys
-    places: Index
-    """In the file when it was last seen, or -1 for a row that had left it."""
-    forgotten: Mask
-    """Named by a request."""
-    omitted: Mask
-    """Those, and the rows of an erased class. No sketch is kept of any of them."""
-
-
-@dataclass(frozen=True)
-class Found:
-    """The rows of the file."""
-
-    contents: Keys
-    sketches: Keys
-    parts: int
-    by_id: Index | None
-    """The known row that each one's record id names, or -1. None where the file has no ids."""
+from fedunlearn.data.digests import Digests, alike
+from fedunlearn.data.row_record import Index, Mask, Record
 
 
 @dataclass(frozen=True)
@@ -50,17 +22,25 @@ class Match:
     """Whether a row that seems new could be a forgotten one that was edited."""
 
 
-def match(known: Known, found: Found) -> Match:
-    """Contents come before ids and places, as a file can be sorted, renumbered or have its ids respelt."""
-    rows = np.full(len(found.contents), -1)
-    if found.by_id is not None:
-        same = (found.by_id >= 0) & (known.latest[found.by_id] == found.contents)
-        _take(rows, np.flatnonzero(same), found.by_id[same])
-    for contents in (known.latest, known.first):
-        _by_contents(rows, known, contents, found)
+def match(known: Record, found: Digests, by_id: Index | None, forgotten: Mask, omitted: Mask) -> Match:
+    """Match rows by contents before ids and places, as a file can be sorted, renumbered or have its ids respelt.
+
+    `by_id` is the known row that each record id names, or -1; it is None where the file has no ids. `forgotten` marks
+    the known rows that a request named, and `omitted` adds those of an erased class. No sketch is kept of either.
+    """
+    rows = np.full(len(found.whole), -1)
+    if not len(known):
+        return Match(rows)
+    if by_id is not None:
+        same = (by_id >= 0) & (known.fingerprints[by_id] == found.whole)
+        _take(rows, np.flatnonzero(same), by_id[same])
+    for contents in (known.fingerprints, known.first_fingerprints):
+        _by_contents(rows, known, contents, found, omitted)
     if (rows >= 0).all():
         return Match(rows)
-    return _by_place(rows, known, found) if found.by_id is None else _by_id(rows, known, found.by_id)
+    if by_id is None:
+        return _by_place(rows, known, found, forgotten, omitted)
+    return _by_id(rows, known, by_id, forgotten, omitted)
 
 
 def unmatched(rows: Index, count: int) -> Mask:
@@ -70,37 +50,37 @@ def unmatched(rows: Index, count: int) -> Mask:
     return left
 
 
-def _by_contents(rows: Index, known: Known, contents: Keys, found: Found) -> None:
+def _by_contents(rows: Index, known: Record, contents: Keys, found: Digests, omitted: Mask) -> None:
     """Equal rows pair in their order. Where fewer are left, those that should have gone are taken to have."""
     new, old = np.flatnonzero(rows < 0), np.flatnonzero(unmatched(rows, len(contents)))
-    spare = known.omitted | (known.places < 0)
+    spare = omitted | (known.places < 0)
     old = old[np.lexsort((known.places[old], spare[old]))]
-    old = old[_pair(found.contents[new], contents[old])[1]]
+    old = old[_pair(found.whole[new], contents[old])[1]]
     old = old[np.lexsort((old, known.places[old]))]
-    ours, theirs = _pair(found.contents[new], contents[old])
+    ours, theirs = _pair(found.whole[new], contents[old])
     rows[new[ours]] = old[theirs]
 
 
-def _by_id(rows: Index, known: Known, by_id: Index) -> Match:
+def _by_id(rows: Index, known: Record, by_id: Index, forgotten: Mask, omitted: Mask) -> Match:
     left = unmatched(rows, len(known.places))
     edited = np.flatnonzero((rows < 0) & (by_id >= 0) & left[by_id])
     _take(rows, edited, by_id[edited])
     left, there = unmatched(rows, len(known.places)), known.places >= 0
-    lost, retained = (left & there & ~known.omitted).sum(), (there & ~known.omitted).sum()
+    lost, retained = (left & there & ~omitted).sum(), (there & ~omitted).sum()
     respelt = ((rows >= 0) & (by_id != rows)).any()
     # Where other rows have lost their ids, a forgotten one that was also edited would seem new.
-    at_stake = left & known.forgotten & ((there & (lost > 0)) | (2 * lost > retained) | respelt)
+    at_stake = left & forgotten & ((there & (lost > 0)) | (2 * lost > retained) | respelt)
     return Match(rows, bool((rows < 0).any() and at_stake.any()))
 
 
-def _by_place(rows: Index, known: Known, found: Found) -> Match:
+def _by_place(rows: Index, known: Record, found: Digests, forgotten: Mask, omitted: Mask) -> Match:
     """Between two unchanged rows, edited rows stand where they stood, with the forgotten ones or without."""
     there, anchored = known.places >= 0, (rows >= 0) & (known.places[rows] >= 0)
     anchors = known.places[rows[anchored]]
     in_order, last = bool((np.diff(anchors) > 0).all()), len(anchors)
     gaps, known_gaps = np.cumsum(anchored), np.searchsorted(anchors, known.places)
     edits = False
-    for candidates in (there, there & ~known.omitted) if in_order else ():
+    for candidates in (there, there & ~omitted) if in_order else ():
         new, old = np.flatnonzero(rows < 0), np.flatnonzero(unmatched(rows, len(there)) & candidates)
         old = old[np.argsort(known.places[old])]
         surplus = np.bincount(gaps[new], minlength=last + 1) - np.bincount(known_gaps[old], minlength=last + 1)
@@ -108,7 +88,7 @@ def _by_place(rows: Index, known: Known, found: Found) -> Match:
         fits[last] = surplus[last] >= 0  # rows are added at the end
         ours, theirs = _pair(gaps[new].astype(np.uint64), known_gaps[old].astype(np.uint64))
         new, old = new[ours], old[theirs]
-        checked = ~known.omitted[old]
+        checked = ~omitted[old]
         fits[gaps[new[checked & ~alike(found.sketches[new], known.sketches[old], found.parts)]]] = False
         paired = fits[gaps[new]]
         edits |= bool((paired & checked).any())
@@ -117,12 +97,12 @@ def _by_place(rows: Index, known: Known, found: Found) -> Match:
             paired &= (gaps[new] < last) | (new <= ending.max(initial=-1))
         rows[new[paired]] = old[paired]
     unknown, left = rows < 0, unmatched(rows, len(there))
-    if not unknown.any() or not (left & known.forgotten).any():
+    if not unknown.any() or not (left & forgotten).any():
         return Match(rows)
-    vanished, lost = (left & there & known.forgotten).any(), (left & there & ~known.omitted).any()
+    vanished, lost = (left & there & forgotten).any(), (left & there & ~omitted).any()
     at_the_end = in_order and (gaps[unknown] == last).all() and not (left & there & (known_gaps == last)).any()
     # A backup brings a deleted row back after the row that it used to follow.
-    follows = np.maximum.accumulate(np.where(left, -1, np.arange(len(left))))[left & known.forgotten]
+    follows = np.maximum.accumulate(np.where(left, -1, np.arange(len(left))))[left & forgotten]
     starts = np.flatnonzero(unknown & ~np.append(False, unknown[:-1]))
     returned = np.isin(np.append(-1, rows)[starts], follows).any()
     return Match(rows, bool((edits and vanished) if at_the_end else (edits or vanished or lost or returned)))

@@ -54,10 +54,15 @@ def _refusing(path: Path) -> Iterator[None]:
 
 def _table(path: Path, arrays: dict[str, NDArray[Any]], suffix: str, data: Data) -> Table:
     x = np.atleast_1d(arrays[f"x{suffix}"])
+    rows = len(x)
 
     def column(name: str) -> NDArray[Any] | None:
-        shared = suffix == "_train" and name + suffix not in arrays
-        return _column(path, arrays, name if shared else name + suffix, len(x))
+        if suffix != "_train" or name + suffix in arrays:  # or else the training rows have the plain name's
+            name += suffix
+        values = arrays.get(name)
+        if values is not None and values.shape not in ((rows,), (rows, 1)):
+            raise Refused(f"{path}: {name} has shape {values.shape}, but needs one value for each of the {rows} rows.")
+        return None if values is None else values.reshape(rows)
 
     id_name = (data.id_column or "id").lower()
     ids, owners = column(id_name), column(data.owner_column.lower()) if data.owner_column else None
@@ -66,13 +71,3 @@ def _table(path: Path, arrays: dict[str, NDArray[Any]], suffix: str, data: Data)
     if ids is None and id_name != "id" and suffix != "_test":
         table = replace(table, lacks=f'{path} has no array "{data.id_column}", which data.id-column names.')
     return replace(table, owners=None if owners is None else owners.astype(str))
-
-
-def _column(path: Path, arrays: dict[str, NDArray[Any]], name: str, rows: int) -> NDArray[Any] | None:
-    if name not in arrays:
-        return None
-    if arrays[name].shape not in ((rows,), (rows, 1)):
-        raise Refused(
-            f"{path}: {name} has shape {arrays[name].shape}, but needs one value for each of the {rows} rows."
-        )
-    return arrays[name].reshape(rows)

@@ -77,11 +77,9 @@ def _simple(column: pa.ChunkedArray) -> pa.ChunkedArray | None:
         lambda cells: days(blanked(cells).cast(pa.timestamp("us"))),
         lambda cells: days(blanked(cells).cast(pa.timestamp("us", "UTC"))),
     ):
-        try:
+        with contextlib.suppress(pa.ArrowInvalid):
             read(column[:GLANCE])
             return read(column)
-        except pa.ArrowInvalid:
-            continue
     return None
 
 

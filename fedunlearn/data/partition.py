@@ -10,12 +10,11 @@ from fedunlearn.data.table import Columns, Table
 from fedunlearn.errors import Refused, suggest
 from fedunlearn.settings.data import Data
 
-Parts = list[NDArray[np.intp]]
+Positions = NDArray[np.intp]
+Parts = list[Positions]
 
 
-def assign_rows(
-    table: Table, pool: NDArray[np.intp], data: Data, rng: np.random.Generator
-) -> dict[str, NDArray[np.intp]]:
+def assign_rows(table: Table, pool: Positions, data: Data, rng: np.random.Generator) -> dict[str, Positions]:
     """Each client's share of the rows in `pool`."""
     if data.owner_column:
         return by_owner(table, pool, data)
@@ -27,8 +26,17 @@ def assign_rows(
     return {str(number): pool[part] for number, part in enumerate(parts)}
 
 
-def by_owner(table: Table, pool: NDArray[np.intp], data: Data) -> dict[str, NDArray[np.intp]]:
-    names, owner = np.unique(_owners(table, data), return_inverse=True)
+def by_owner(table: Table, pool: Positions, data: Data) -> dict[str, Positions]:
+    """Give each row in `pool` to the client that the owner column names."""
+    if table.owners is None:
+        known = ["dirichlet", "iid", *(table.x.cells.column_names if isinstance(table.x, Columns) else ())]
+        raise Refused(
+            f'data.partition is "dirichlet", "iid" or a column, and {table.origin} has no column '
+            f'"{data.owner_column}".{suggest(str(data.owner_column), known)}'
+        )
+    if (blank := table.owners == "").any():
+        raise Refused(f'{table.place(blank.argmax())} belongs to no client: its "{data.owner_column}" is empty.')
+    names, owner = np.unique(table.owners, return_inverse=True)
     return {str(name): pool[part] for name, part in zip(names, _grouped(owner[pool], len(names)), strict=True)}
 
 
@@ -44,18 +52,6 @@ def dirichlet(classes: NDArray[Any], clients: int, alpha: float, rng: np.random.
         shares = np.cumsum(rng.dirichlet(np.full(clients, alpha)))[:-1]
         owner[rows] = np.searchsorted(shares, (np.arange(len(rows)) + 0.5) / len(rows))
     return _grouped(owner, clients)
-
-
-def _owners(table: Table, data: Data) -> NDArray[np.str_]:
-    if table.owners is None:
-        known = ["dirichlet", "iid", *(table.x.cells.column_names if isinstance(table.x, Columns) else ())]
-        raise Refused(
-            f'data.partition is "dirichlet", "iid" or a column, and {table.origin} has no column '
-            f'"{data.owner_column}".{suggest(str(data.owner_column), known)}'
-        )
-    if (blank := table.owners == "").any():
-        raise Refused(f'{table.place(blank.argmax())} belongs to no client: its "{data.owner_column}" is empty.')
-    return table.owners
 
 
 def _grouped(owner: NDArray[np.intp], clients: int) -> Parts:

@@ -72,9 +72,8 @@ def agree(parts: Sequence[tuple[str, Schema]], settings: Settings, report: bool)
         _report(columns, used)
     if not as_text:
         return Schema(classes=(), shape=(sum(column.width for column in used),), kind="float", columns=used)
-    length = statistics.median_high(
-        [n for _, schema in parts for n in schema.shape[:1] if n > 0] or [text.MAX_TOKENS // 4]
-    )
+    lengths = [n for _, schema in parts for n in schema.shape[:1] if n > 0]
+    length = statistics.median_high(lengths or [text.MAX_TOKENS // 4])
     tokens = Tokens(tokenizer=settings.model.pretrained)
     return Schema(classes=(), shape=(length,), kind="integer", columns=used, tokens=tokens)
 
@@ -109,9 +108,8 @@ def _role(name: str, sample: pa.ChunkedArray, settings: Settings) -> Role:
         return "category"
     words = text.word_counts(values.combine_chunks()).mean()
     spaced = pc.mean(pc.match_substring_regex(values, rf"\pL\W*\s\W*\pL|{text.UNSPACED}")).as_py() > 0.5
-    if (spaced and words >= 4) or (plain(name) in TEXT_NAMES and (words >= 3 or distinct > 0.5)):
-        return "text"
-    if plain(name) == "text":
+    named_so = plain(name) == "text" or (plain(name) in TEXT_NAMES and (words >= 3 or distinct > 0.5))
+    if named_so or (spaced and words >= 4):
         return "text"
     return "identifier" if not data.features and distinct > 0.8 and len(values) >= scaling.MIN_ROWS else "category"
 

@@ -14,8 +14,7 @@ from fedunlearn.core.omitted import Omitted
 from fedunlearn.core.rows import Rows
 from fedunlearn.core.schema import Schema
 from fedunlearn.data import digests, matching, row_record_format_1
-from fedunlearn.data.matching import Index, Mask
-from fedunlearn.data.row_record import NEVER, Record, RecordFile
+from fedunlearn.data.row_record import NEVER, Index, Mask, Record, RecordFile
 from fedunlearn.data.table import Table
 
 
@@ -45,10 +44,6 @@ class RowIndex:
         self._match(record)
 
     @property
-    def keys(self) -> seeding.Keys:
-        return self._record.keys[self._rows]
-
-    @property
     def ids(self) -> NDArray[np.str_]:
         """A numbered row keeps its first number, and a row that is left out has the id under which it is."""
         if self.numbered:
@@ -59,14 +54,6 @@ class RowIndex:
         reused = set(self._omitted_ids)  # by another row, after the file was renumbered
         pairs = zip(self._rows.tolist(), self._ids.tolist(), strict=True)
         return np.array([named.get(row) or (f"{name} (new)" if name in reused else name) for row, name in pairs], str)
-
-    @property
-    def forgotten(self) -> Mask:
-        return self._forgotten[self._rows]
-
-    @property
-    def omitted(self) -> Mask:
-        return self._omitted[self._rows]
 
     def there_in(self, number: int) -> Mask:
         """The rows that were there in round `number`; for 0, those that the client began with."""
@@ -127,22 +114,15 @@ class RowIndex:
         return moved
 
     def _match(self, record: Record) -> None:
-        found = matching.Match(np.full(len(self._ids), -1))
-        if len(record):
-            forgotten, omitted = self._left_out(record)
-            known = matching.Known(
-                record.fingerprints, record.first_fingerprints, record.sketches, record.places, forgotten, omitted
-            )
-            by_id = None if self.numbered else record.find(self._id_keys)
-            found = matching.match(
-                known, matching.Found(self._digests.whole, self._digests.sketches, self._digests.parts, by_id)
-            )
+        by_id = None if self.numbered else record.find(self._id_keys)
+        found = matching.match(record, self._digests, by_id, *self._left_out(record))
         self.doubt, self._rows = found.doubt, found.rows.copy()
         new = np.flatnonzero(found.rows < 0)
         self._rows[new] = len(record) + np.arange(len(new))
         record = self._as_found(self._with_rows(record, new))
-        self._forgotten, self._omitted = self._left_out(record)
-        self._omitted[self._rows] = self._forgotten[self._rows] | self._of_erased_class
+        forgotten, self._omitted = self._left_out(record)
+        self.keys, self.forgotten = record.keys[self._rows], forgotten[self._rows]
+        self._omitted[self._rows] = self.omitted = self.forgotten | self._of_erased_class
         whole = not self.doubt and not ((record.places < 0) & ~self._omitted).any()
         sketches = np.where(self._omitted, np.uint64(0), record.sketches)
         self._record = replace(record, sketches=sketches, stamp=self._stamp if whole else "")
@@ -159,10 +139,8 @@ class RowIndex:
         numbers, keys = order, self._id_keys[new]
         if self.numbered:
             unused = record.numbers.max(initial=-1) + 1 + np.arange(len(new))
-            numbers, keys = (
-                np.maximum(self._ids[new].astype(np.int64), unused),
-                seeding.keys_for(map(str, order.tolist())),
-            )
+            numbers = np.maximum(self._ids[new].astype(np.int64), unused)
+            keys = seeding.keys_for(map(str, order.tolist()))
             record = record.with_ids(seeding.keys_for(map(str, numbers.tolist())), order)
         else:
             keys = np.where(np.isin(keys, record.keys), seeding.mix(keys + order.astype(np.uint64)), keys)

@@ -5,6 +5,7 @@ import io
 import secrets
 import zipfile
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +15,15 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from numpy.typing import NDArray
 
 from fedunlearn.core.seeding import Keys
-from fedunlearn.data.matching import Index
 from fedunlearn.errors import Refused
 from fedunlearn.storage import disk, row_key
 
 FILE = "rows.npz"
 NEVER = np.iinfo(np.int64).max
 
-
-def _no_keys() -> Keys:
-    return np.empty(0, np.uint64)
-
-
-def _no_rows() -> Index:
-    return np.empty(0, np.int64)
+Index = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+_no_keys, _no_rows = partial(np.empty, 0, np.uint64), partial(np.empty, 0, np.int64)
 
 
 @dataclass(frozen=True)
@@ -42,6 +38,7 @@ class Record:
     sketches: Keys = field(default_factory=_no_keys)
     """Zero for a row that is left out."""
     places: Index = field(default_factory=_no_rows)
+    """In the file when it was last seen, or -1 for a row that had left it."""
     since: Index = field(default_factory=_no_rows)
     """The round from which it has been there: 0 for the first rows, and `NEVER` for one that no round has seen."""
     until: Index = field(default_factory=_no_rows)

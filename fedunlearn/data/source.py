@@ -1,18 +1,20 @@
 """What every source of clients' data gives."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol
+
+import numpy as np
 
 from fedunlearn.core.omitted import NOTHING, Omitted
 from fedunlearn.core.rows import Rows
 from fedunlearn.core.schema import Label, Schema
-from fedunlearn.data import encoding, files
-from fedunlearn.data.client_data import ClientData, describe_at_start
+from fedunlearn.data import encoding, files, labels
+from fedunlearn.data.client_data import ClientData, FileData
 from fedunlearn.data.functions import read_function
 from fedunlearn.data.row_index import RowIndex
-from fedunlearn.data.table import Table
+from fedunlearn.data.table import Contents, Table
 from fedunlearn.settings.data import is_function
 from fedunlearn.settings.definition import Settings
 
@@ -60,8 +62,16 @@ class Source(Protocol):
 
 def describe_file(path: Path, settings: Settings, excluded_rows: Sequence[str] = ()) -> Schema:
     """All that a site tells the server about its data, for `encoding.agree`."""
-    contents = files.read(path, settings.data)
-    return describe_at_start(contents.rows, contents.test, settings, excluded_rows)
+    return describe_at_start(files.read(path, settings.data), settings, excluded_rows)
+
+
+def describe_at_start(contents: Contents, settings: Settings, ids: Sequence[str]) -> Schema:
+    """Describe a party's data, without the rows and classes that the `exclude` settings name."""
+    table, test = contents.rows, contents.test
+    labelled = table.only(~np.isin(table.ids, ids)) if ids else table
+    test = test.only(~np.isin(test.ids, ids)) if ids and test and not test.numbered else test
+    inputs = labelled.only(~labels.among(labelled, settings.exclude_classes))
+    return encoding.describe(inputs, settings, [labelled, test])
 
 
 def reference_schema(settings: Settings) -> Schema | None:
@@ -81,5 +91,19 @@ def test_file(settings: Settings, home: Path | None = None) -> Table | None:
     return files.read_test(name, settings.data)
 
 
-def omitted_at_start(settings: Settings, schema: Schema, rows: Collection[str]) -> Omitted:
-    return Omitted(rows=tuple(rows), classes=schema.positions(settings.exclude_classes))
+def with_row_indexes(
+    survey: Survey,
+    settings: Settings,
+    clients: Iterable[str],
+    excluded_rows: Mapping[str, Sequence[str]] | None,
+    read: Callable[[str, Omitted], FileData],
+) -> Survey:
+    """Add each client's row index to a survey, and note which clients have nothing to train on."""
+    row_indexes, empty = {}, []
+    for client in clients:
+        rows = tuple((excluded_rows or {}).get(client, ()))
+        data = read(client, Omitted(rows=rows, classes=survey.schema.positions(settings.exclude_classes)))
+        row_indexes[client] = data.row_index
+        if not data.train and not rows:
+            empty.append(client)
+    return replace(survey, empty=empty, row_indexes=row_indexes)

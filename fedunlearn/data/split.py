@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -12,16 +12,16 @@ from numpy.typing import NDArray
 from fedunlearn.core import seeding
 from fedunlearn.core.omitted import NOTHING, Omitted
 from fedunlearn.core.rows import Rows
-from fedunlearn.core.schema import Label, Schema
+from fedunlearn.core.schema import Schema
 from fedunlearn.data import encoding, files, labels, partition
 from fedunlearn.data.client_data import ClientData, FileData
-from fedunlearn.data.source import State, Survey, omitted_at_start, reference_schema, test_file
+from fedunlearn.data.partition import Positions
+from fedunlearn.data.source import State, Survey, reference_schema, test_file, with_row_indexes
 from fedunlearn.data.table import Columns, Contents, Table
 from fedunlearn.errors import Refused
 from fedunlearn.settings.definition import Settings
 
 SURVEYED_AT_ONCE = 2048
-Positions = NDArray[np.intp]
 
 
 @dataclass(frozen=True)
@@ -43,9 +43,8 @@ class RandomSplit:
 
     def survey(self, excluded_rows: Mapping[str, Sequence[str]] | None = None) -> Survey:
         parts = self._partition
-        survey, kept = self._surveyed(
-            parts.clients, self._whole.take(np.append(parts.test, parts.transfer)), excluded_rows
-        )
+        servers = self._whole.take(np.append(parts.test, parts.transfer))
+        survey, kept = self._surveyed(parts.clients, servers, excluded_rows)
         schema = survey.schema.model_copy(update={"source_sha256": self._sha256})
         self.test(schema)
         for start in range(0, len(kept), SURVEYED_AT_ONCE):
@@ -123,10 +122,8 @@ class RandomSplit:
         all_classes = encoding.classes_of([self._whole, self._given_test], settings)
         described = self._describe(kept & ~labels.among(self._whole, settings.exclude_classes), kept)
         schema = encoding.agree([(self._whole.origin, described)], settings, (), all_classes)
-        return Survey(schema, list(parts), empty, all_classes, self._servers_classes(servers)), np.flatnonzero(kept)
-
-    def _servers_classes(self, servers: Table | None) -> tuple[Label, ...]:
-        return labels.class_list(v for table in (servers, self._given_test) if table for v in labels.distinct(table)[0])
+        test_classes = labels.class_list(v for t in (servers, self._given_test) if t for v in labels.distinct(t)[0])
+        return Survey(schema, list(parts), empty, all_classes, test_classes), np.flatnonzero(kept)
 
     def _kept(self, parts: Mapping[str, Positions], omitted: Mapping[str, Sequence[str]]) -> NDArray[np.bool_]:
         """The server's rows, and those of the clients in `omitted` but for the ids that it lists."""
@@ -170,20 +167,15 @@ class Pooled(RandomSplit):
     def survey(self, excluded_rows: Mapping[str, Sequence[str]] | None = None) -> Survey:
         survey, excluded = self._surveyed(self._owned, None, excluded_rows)[0], self._settings.exclude
         self.test(survey.schema)
-        row_indexes, empty = {}, []
-        for client in (client for client in survey.clients if client not in excluded):
-            omitted = omitted_at_start(self._settings, survey.schema, (excluded_rows or {}).get(client, ()))
-            client_data = self._own(client, survey.schema, None, omitted)
-            row_indexes[client] = client_data.row_index
-            empty += [] if client_data.train or omitted.rows else [client]
-        return replace(survey, empty=empty, row_indexes=row_indexes)
+        kept = [client for client in survey.clients if client not in excluded]
+        return with_row_indexes(survey, self._settings, kept, excluded_rows, partial(self._own, survey.schema, None))
 
     def client_data(
         self, client: str, schema: Schema, state: Path | None = None, omitted: Omitted = NOTHING
     ) -> ClientData:
         if schema.source_sha256:
             return super().client_data(client, schema, state, omitted)
-        return self._now()._own(client, schema, state, omitted)
+        return self._now()._own(schema, state, client, omitted)
 
     def stamp(self, client: str) -> str:
         return files.stamp(self._settings.data.source)
@@ -194,7 +186,7 @@ class Pooled(RandomSplit):
         now = self._now()
         inputs, labelled = np.zeros((2, len(now._whole)), bool)
         for client, own in omitted.items():
-            shown = now._own(client, schema, state(client), own).shown()
+            shown = now._own(schema, state(client), client, own).shown()
             inputs[now._owned[client]], labelled[now._owned[client]] = shown
         return now._describe(inputs, labelled)
 
@@ -210,7 +202,7 @@ class Pooled(RandomSplit):
             self._newer = Pooled(self._settings, self._home)
         return self._newer or self
 
-    def _own(self, client: str, schema: Schema, state: Path | None, omitted: Omitted) -> FileData:
+    def _own(self, schema: Schema, state: Path | None, client: str, omitted: Omitted) -> FileData:
         if client not in self._owned:
             raise Refused(f'{self._whole.origin} has no rows of client "{client}".')
         rows = self._owned[client]

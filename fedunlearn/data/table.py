@@ -109,9 +109,9 @@ class Table:
                 if pa.types.is_floating(column.type):
                     arrays.append(column.to_numpy())
                 else:
-                    coded = column.fill_null("").combine_chunks().dictionary_encode()
-                    arrays.append(coded.indices.to_numpy())
-                    yield "\0".join(coded.dictionary.to_pylist()).encode()
+                    texts, which = distinct_texts(column)
+                    arrays.append(which)
+                    yield "\0".join(texts).encode()
         else:
             arrays.insert(0, self.x)
         yield from (np.ascontiguousarray(array).data for array in arrays if array is not None)
@@ -135,8 +135,10 @@ def join(origin: str, parts: Sequence[Table]) -> Table:
         x: Inputs
         if isinstance(first.x, Columns):
             x = replace(first.x, cells=pa.concat_tables(p.cells.select(first.x.cells.column_names) for p in inputs))
+        elif isinstance(first.x, Pictures):
+            x = Pictures(np.concatenate([p.files for p in inputs]))
         else:
-            x = Pictures(np.concatenate([p.files for p in inputs])) if isinstance(first.x, Pictures) else _stack(inputs)
+            x = np.concatenate(inputs, casting="same_kind", dtype=first.x.dtype)
     except (ValueError, KeyError, AttributeError, TypeError) as error:
         raise Refused(f"the files in {origin} do not hold the same kind of rows: {error}") from None
     y, ids, owners = (
@@ -146,5 +148,7 @@ def join(origin: str, parts: Sequence[Table]) -> Table:
     return replace(Table.of(origin, x, y, ids), owners=owners, lacks=max(part.lacks for part in parts))
 
 
-def _stack(arrays: list[NDArray[Any]]) -> NDArray[Any]:
-    return np.concatenate(arrays, casting="same_kind", dtype=arrays[0].dtype)
+def distinct_texts(column: pa.ChunkedArray) -> tuple[list[str], NDArray[Any]]:
+    """List the texts that occur in a column, with "" for a missing one, and which of them each row has."""
+    coded = column.cast(pa.large_string()).fill_null("").combine_chunks().dictionary_encode()
+    return coded.dictionary.to_pylist(), coded.indices.to_numpy()

@@ -9,6 +9,7 @@ import logging
 import math
 from collections.abc import Callable, Iterable
 from functools import cache
+from typing import Any
 
 from fedunlearn.errors import Refused
 
@@ -73,7 +74,7 @@ def _delta(epsilon: float, mu: float) -> float:
 
 
 @cache
-def _curve() -> Callable[..., float]:
+def _curve() -> Any:
     """Importing Opacus takes over a second. It also calls `logging.basicConfig`, unless the root has a handler."""
     root, stand_in = logging.getLogger(), logging.NullHandler()
     root.addHandler(stand_in)
@@ -81,8 +82,7 @@ def _curve() -> Callable[..., float]:
         from opacus.accountants.analysis.gdp import delta_eps_mu
     finally:
         root.removeHandler(stand_in)
-    curve: Callable[..., float] = delta_eps_mu
-    return curve
+    return delta_eps_mu
 
 
 def _least(suffices: Callable[[float], bool], high: float) -> float:

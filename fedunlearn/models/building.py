@@ -13,10 +13,9 @@ from fedunlearn.core.schema import Schema
 from fedunlearn.core.tensors import seeded
 from fedunlearn.data.encoding import example
 from fedunlearn.errors import Refused, suggest
-from fedunlearn.models.cnn import cnn, lenet, wide_cnn
+from fedunlearn.models.cnn import cnn, resnet, wide_cnn
 from fedunlearn.models.mlp import mlp
 from fedunlearn.models.pretrained import pretrained
-from fedunlearn.models.resnet import resnet
 from fedunlearn.models.text import BagOfWords, Transformer
 from fedunlearn.settings.model import Model
 from fedunlearn.settings.run_config import RunConfig
@@ -25,7 +24,7 @@ from fedunlearn.system import compute, plugins
 BUILT_IN: dict[str, Callable[[Schema], nn.Module]] = {
     "mlp": mlp,
     "cnn": cnn,
-    "lenet": lenet,
+    "lenet": partial(cnn, batch_norm=False),
     "wide-cnn": wide_cnn,
     "resnet": resnet,
     "text": BagOfWords,

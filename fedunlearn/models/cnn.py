@@ -1,4 +1,4 @@
-"""Small convolutional networks: LeNet, with and without BatchNorm, and a wider one."""
+"""Small convolutional networks: LeNet with and without BatchNorm, a wider one, and a residual one."""
 
 import math
 
@@ -41,17 +41,8 @@ def cnn(schema: Schema, batch_norm: bool = True) -> nn.Module:
         layers += [nn.BatchNorm2d(outputs)] if batch_norm else []
         layers += [nn.ReLU(), nn.MaxPool2d(2, ceil_mode=True)]
         sides = [(side + 2 * padding - 3) // 2 for side in sides]
-    return nn.Sequential(
-        *layers,
-        nn.Flatten(),
-        nn.Linear(16 * sides[0] * sides[1], 120),
-        nn.ReLU(),
-        nn.Linear(120, len(schema.classes)),
-    )
-
-
-def lenet(schema: Schema) -> nn.Module:
-    return cnn(schema, batch_norm=False)
+    dense = nn.Linear(16 * sides[0] * sides[1], 120)
+    return nn.Sequential(*layers, nn.Flatten(), dense, nn.ReLU(), nn.Linear(120, len(schema.classes)))
 
 
 def wide_cnn(schema: Schema) -> nn.Module:
@@ -63,6 +54,42 @@ def wide_cnn(schema: Schema) -> nn.Module:
         sides = [math.ceil(side / 2) for side in sides]
     dense = nn.Linear(64 * sides[0] * sides[1], 128)
     return nn.Sequential(*layers, nn.Flatten(), dense, nn.ReLU(), nn.Linear(128, len(schema.classes)))
+
+
+class Block(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        self.body = nn.Sequential(
+            _convolution(inputs, outputs, 3, stride), nn.ReLU(), _convolution(outputs, outputs, 3, 1)
+        )
+        self.shortcut = nn.Identity() if (inputs, stride) == (outputs, 1) else _convolution(inputs, outputs, 1, stride)
+
+    def forward(self, x: Tensor) -> Tensor:
+        total: Tensor = self.body(x) + self.shortcut(x)
+        return total.relu()
+
+
+def resnet(schema: Schema) -> nn.Module:
+    """Build a ten-layer residual network with BatchNorm, for small images."""
+    images = Images(schema.shape)
+    side = min(images.height, images.width)
+    stride = 1 if side < 20 else 2 if side < 96 else 4
+    return nn.Sequential(
+        images,
+        _convolution(images.channels, 16, max(3, stride + 1), stride),
+        nn.ReLU(),
+        Block(16, 16, 1),
+        Block(16, 32, 2),
+        Block(32, 32, 1),
+        Block(32, 64, 2),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+        nn.Linear(64, len(schema.classes)),
+    )
+
+
+def _convolution(inputs: int, outputs: int, size: int, stride: int) -> nn.Module:
+    return nn.Sequential(nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False), nn.BatchNorm2d(outputs))
 
 
 def _shrunk(images: Images) -> tuple[list[nn.Module], list[int]]:

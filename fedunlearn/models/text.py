@@ -7,6 +7,8 @@ from torch import Tensor, nn
 from fedunlearn.core.schema import WORDS, Schema
 from fedunlearn.errors import Refused
 
+WIDTH, HEADS = 16, 2
+RESIDUAL_SCALE = 0.1
 GAIN = 8.0
 """A word is in few rows of a batch. This lets its vector learn at the rate that suits the dense layers."""
 
@@ -14,57 +16,54 @@ GAIN = 8.0
 class Words(nn.Module):
     """A vector for each token. They start near zero, so a word that was never trained on says nothing."""
 
-    def __init__(self, schema: Schema, width: int) -> None:
+    def __init__(self, schema: Schema) -> None:
         super().__init__()
         if schema.kind != "integer" or len(schema.shape) != 1:
             raise Refused(
                 f'a text model needs text or token ids, not {schema.kind} rows of shape {schema.shape}. Try "mlp".'
             )
-        self.weight = nn.Parameter(torch.randn(WORDS, width) * 0.01 / GAIN)
+        self.weight = nn.Parameter(torch.randn(WORDS, WIDTH) * 0.01 / GAIN)
 
     def forward(self, ids: Tensor) -> Tensor:
         return F.embedding(ids % WORDS, self.weight) * GAIN
 
 
-def pooled(vectors: Tensor, ids: Tensor, power: float) -> Tensor:
+def pooled(vectors: Tensor, ids: Tensor) -> Tensor:
     """The sum over the tokens that are not padding, divided by a power of their number."""
     real = (ids != 0).unsqueeze(-1).to(vectors.dtype)
-    return (vectors * real).sum(1) / real.sum(1).clamp(min=1) ** power
+    return (vectors * real).sum(1) / real.sum(1).clamp(min=1) ** 0.5
 
 
 class BagOfWords(nn.Module):
-    def __init__(self, schema: Schema, width: int = 16) -> None:
+    def __init__(self, schema: Schema) -> None:
         super().__init__()
-        self.words = Words(schema, width)
-        self.classifier = nn.Linear(width, len(schema.classes))
+        self.words = Words(schema)
+        self.classifier = nn.Linear(WIDTH, len(schema.classes))
 
     def forward(self, ids: Tensor) -> Tensor:
-        logits: Tensor = self.classifier(pooled(self.words(ids), ids, 0.5))
+        logits: Tensor = self.classifier(pooled(self.words(ids), ids))
         return logits
 
 
 class Transformer(nn.Module):
     """One pre-norm layer. Attention is written out, as torch's fused kernels have no second derivative."""
 
-    def __init__(self, schema: Schema, width: int = 16, heads: int = 2) -> None:
+    def __init__(self, schema: Schema) -> None:
         super().__init__()
-        self.heads, self.words = heads, Words(schema, width)
-        self.places = nn.Parameter(torch.randn(schema.shape[0], width) * 0.01)
-        self.attend, self.merge = nn.Linear(width, 3 * width), nn.Linear(width, width, bias=False)
-        self.feed = nn.Sequential(nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width, bias=False))
-        self.classifier = nn.Linear(width, len(schema.classes))
+        self.words = Words(schema)
+        self.places = nn.Parameter(torch.randn(schema.shape[0], WIDTH) * 0.01)
+        self.attend, self.merge = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH, bias=False)
+        self.feed = nn.Sequential(nn.Linear(WIDTH, 2 * WIDTH), nn.GELU(), nn.Linear(2 * WIDTH, WIDTH, bias=False))
+        self.classifier = nn.Linear(WIDTH, len(schema.classes))
 
     def forward(self, ids: Tensor) -> Tensor:
         x = self.words(ids) + self.places
-        q, k, v = self.attend(_normed(x)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        q, k, v = self.attend(_normed(x)).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
         scores = (q / q.shape[-1] ** 0.5) @ k.mT - 1e4 * (ids == 0)[:, None, None]
-        x = x + BRANCH * self.merge((scores.softmax(-1) @ v).transpose(1, 2).flatten(2))
-        x = x + BRANCH * self.feed(_normed(x))
-        logits: Tensor = self.classifier(pooled(x, ids, 0.5))
+        x = x + RESIDUAL_SCALE * self.merge((scores.softmax(-1) @ v).transpose(1, 2).flatten(2))
+        x = x + RESIDUAL_SCALE * self.feed(_normed(x))
+        logits: Tensor = self.classifier(pooled(x, ids))
         return logits
-
-
-BRANCH = 0.1
 
 
 def _normed(x: Tensor) -> Tensor:

@@ -1,7 +1,6 @@
 """Finding a run's data and code again after its project has been moved or copied."""
 
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 from fedunlearn.settings.definition import Settings
@@ -24,11 +23,7 @@ def follow(experiment: Experiment, old: Path, new: Path) -> Experiment:
 
 
 def _has_code(home: Path, settings: Settings) -> bool:
-    return any((home / module).is_dir() or (home / f"{module}.py").is_file() for module in _modules(settings))
-
-
-def _modules(settings: Settings) -> Iterator[str]:
-    """The top-level modules that `module:function` names start from."""
-    for name in (*settings.site_code, settings.data.source, settings.data.test or ""):
-        if (module := name.partition(":")[0].partition(".")[0]).isidentifier() and ":" in name:
-            yield module
+    """Say whether `home` has any of the top-level modules that `module:function` names start from."""
+    names = [name for name in (*settings.site_code, settings.data.source, settings.data.test or "") if ":" in name]
+    modules = filter(str.isidentifier, (name.partition(":")[0].partition(".")[0] for name in names))
+    return any((home / module).is_dir() or (home / f"{module}.py").is_file() for module in modules)

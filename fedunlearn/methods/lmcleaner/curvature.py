@@ -11,6 +11,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal, TypeVar, get_args
 
 import torch
@@ -97,13 +98,8 @@ class _Graph:
         """The flat vector-Jacobian product. Activation checkpoints rerun the model, so it too is in scope."""
         if not any(output.requires_grad for output in outputs):
             return torch.zeros_like(flatten(inputs))
-        return flatten(
-            self._within(
-                lambda: torch.autograd.grad(
-                    outputs, inputs, weights, True, create_graph=differentiable, materialize_grads=True
-                )
-            )
-        )
+        grad = partial(torch.autograd.grad, retain_graph=True, create_graph=differentiable, materialize_grads=True)
+        return flatten(self._within(lambda: grad(outputs, inputs, weights)))
 
     def hessian(self, scalar: Tensor, inputs: Sequence[Tensor]) -> Response:
         gradient = self.pull([scalar], inputs, differentiable=True)

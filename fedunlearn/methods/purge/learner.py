@@ -74,15 +74,12 @@ class Learner:
                 order = torch.from_numpy(seeding.order(keys, *self._names, number, epoch)).to(self._device)
                 for position, batch in enumerate(order.tensor_split(batches)):
                     loss = F.cross_entropy(adjust(self.model(self._jitter(x[batch], shifts))), targets[batch])
-                    self._descend(loss, self._lr * (1 - (epoch + position / batches) / epochs))
+                    self.model.zero_grad()
+                    loss.backward()
+                    lr = self._lr * (1 - (epoch + position / batches) / epochs)
+                    self._adam.step([parameter.grad for parameter in self._parameters], lr)
         if not all(finite(parameter.detach()) for parameter in self._parameters):
             raise FedUnlearnError(f"a {self._role}'s loss diverged; try a lower purge.{self._role}-lr.")
-
-    def _descend(self, loss: Tensor, lr: float) -> None:
-        for parameter in self._parameters:
-            parameter.grad = None
-        loss.backward()
-        self._adam.step([parameter.grad for parameter in self._parameters], lr)
 
     def _state(self, last: bool) -> dict[str, Tensor]:
         states = zip(self._adam.means, self._adam.squares, self._adam.steps, strict=True)
