@@ -1,1 +1,1 @@
-"""From users' files to each client's rows."""
+"""Reading users' files, and turning them into each client's rows."""

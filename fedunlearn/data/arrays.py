@@ -37,7 +37,7 @@ def encode(table: Table, x: NDArray[Any], schema: Schema) -> NDArray[Any]:
 
 
 def _laid_out(table: Table, x: NDArray[Any], schema: Schema) -> NDArray[Any]:
-    """Images with their channels elsewhere, and flattened grey ones, are put in the run's layout."""
+    """Put images with their channels elsewhere, and flattened grey ones, in the run's layout."""
     shape, wanted = x.shape[1:], schema.shape
     if shape == wanted:
         return x

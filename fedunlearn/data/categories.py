@@ -13,17 +13,17 @@ from fedunlearn.data.numbers import MISSING
 from fedunlearn.data.table import distinct_texts
 
 NARROW, WIDE = 24, 64
-FEW = 16
-TRUTHS = {"true": "1.0", "yes": "1.0", "false": "0.0", "no": "0.0"}
+MAX_NARROW_CATEGORIES = 16
+BOOLEANS = {"true": "1.0", "yes": "1.0", "false": "0.0", "no": "0.0"}
 
 
 def width_for(distinct: int) -> int:
-    """With more signs than categories, the codes are independent, so a linear layer can tell them all apart."""
-    return NARROW if distinct <= FEW else WIDE
+    """Choose a code's length. With more signs than categories, a linear layer can tell all the codes apart."""
+    return NARROW if distinct <= MAX_NARROW_CATEGORIES else WIDE
 
 
 def encode(column: pa.ChunkedArray, width: int) -> NDArray[Any]:
-    """Each category is `width` signs, of length 2 in all. A missing one is all zeros."""
+    """Encode each category as `width` signs, of length 2 in all. A missing one is all zeros."""
     texts, which = distinct_texts(column)
     names = [canonical(text) for text in texts]
     digests = b"".join(hashlib.blake2b(name.encode(), digest_size=WIDE // 8).digest() for name in names)
@@ -34,11 +34,11 @@ def encode(column: pa.ChunkedArray, width: int) -> NDArray[Any]:
 
 
 def canonical(name: str) -> str:
-    """One file may hold as text what another holds as a number.
+    """Spell a category in one way, as one file may hold as text what another holds as a number.
 
     >>> canonical(" Ward  B"), canonical("2") == canonical("2.0"), canonical("TRUE") == canonical("1")
     ('ward b', True, True)
     """
     with contextlib.suppress(ValueError):
         return repr(float(name))
-    return TRUTHS.get(plain(name), plain(name))
+    return BOOLEANS.get(plain(name), plain(name))

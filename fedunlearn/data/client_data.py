@@ -26,15 +26,15 @@ class Unmatched(Refused):
 
 @dataclass(frozen=True)
 class ClientData:
-    """Of a source that cannot change. It has the omitted rows too, where their labels are in the class list."""
+    """A client's rows from a source that cannot change. Omitted rows are there too, if their labels are listed."""
 
     train: Rows
     held_out: Rows
     set_aside: seeding.Keys = field(default_factory=lambda: np.empty(0, np.uint64))
-    """Of the ids of other rows that a request may name, and that nobody trains on."""
+    """The keys of the ids of other rows that a request may name, and that nobody trains on."""
 
     def problem(self, ids: Sequence[str]) -> str | None:
-        """Why a request for these rows cannot be trusted to mean them, if it cannot."""
+        """Say why a request for these rows cannot be trusted to mean them, if it cannot."""
         return unknown_rows(ids, not_among(ids, np.concatenate([self.train.keys, self.set_aside])))
 
     def check(self, rounds: range = range(0)) -> None:
@@ -44,21 +44,21 @@ class ClientData:
         """Record the rows as they are now; with `number`, as those of a new round."""
 
     def as_of(self, rows: Rows, number: int) -> Rows:
-        """Those of `rows` that were there in round `number`."""
+        """Select those of `rows` that were there in round `number`."""
         return rows
 
     def changed(self, rows: Rows, number: int) -> int:
-        """How many rows of round `number`, which now has `rows`, have been edited or lost since first seen."""
+        """Count the rows of round `number`, which now has `rows`, that were edited or lost since first seen."""
         return 0
 
 
 @dataclass(frozen=True, kw_only=True)
 class FileData(ClientData):
-    """Of a client's own file, folder or Dataset, which may change."""
+    """A client's rows from its own file, folder or Dataset, which may change."""
 
     row_index: RowIndex
     contents: Contents
-    """For describing. An array's values are not kept."""
+    """What `describe` reads. An array's values are not kept."""
     settings: Settings
     held_out_share: float
 
@@ -73,7 +73,7 @@ class FileData(ClientData):
         stamp: str = "",
         encoded: Rows | None = None,
     ) -> "FileData":
-        """Whether a row is held out depends on its lasting identity alone."""
+        """Encode, index and split a file's rows. Whether a row is held out depends on its lasting identity alone."""
         table, test = contents.rows.first(settings.data.limit), contents.test
         rows = encoding.encode(table, schema, any_label=True) if encoded is None else encoded
         row_index, listed = RowIndex(state, table, rows, schema, omitted, stamp), rows.y.numpy() >= 0
@@ -131,12 +131,12 @@ class FileData(ClientData):
         return int(np.isin(self.row_index.edited(), rows.keys).sum()) + len(self._missing(range(number, number + 1)))
 
     def shown(self) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
-        """Which rows of the file have a say in the schema's inputs, and which in its class list."""
+        """Mark which rows of the file have a say in the schema's inputs, and which in its class list."""
         row_index, rest = self.row_index, np.ones(len(self.contents.rows) - len(self.row_index.keys), bool)
         return np.append(row_index.there_in(0) & ~row_index.omitted, rest), np.append(~row_index.forgotten, rest)
 
     def describe(self) -> Schema:
-        """What it would have told the server at the start, had it never had the rows that it leaves out."""
+        """Describe the data as the client would have at the start, had it never had the rows that it leaves out."""
         (inputs, labelled), table = self.shown(), self.contents.rows
         return encoding.describe(table.only(inputs), self.settings, [table.only(labelled), self.contents.test])
 

@@ -18,7 +18,7 @@ from fedunlearn.settings.definition import Settings
 
 
 def read_client_data(path: Path, settings: Settings, schema: Schema, state: Path | None, omitted: Omitted) -> FileData:
-    """A client's own file or folder."""
+    """Read a client's own file or folder."""
     stamp = files.stamp(path)
     return FileData.of(files.read(path, settings.data), settings, schema, state, omitted, stamp)
 
@@ -79,7 +79,7 @@ class ClientFiles:
         return files.read(path, data)
 
     def _path(self, client: str) -> Path | None:
-        """Files come and go while a run is served."""
+        """Find a client's file or folder, if it has one. Files come and go while a run is served."""
         if is_function(self._settings.data.source):
             return None
         known = self._paths.get(client)

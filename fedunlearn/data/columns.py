@@ -1,4 +1,4 @@
-"""From named columns, whatever file they came from, to labels, record ids and inputs."""
+"""Sorting named columns, whatever file they came from, into labels, record ids and inputs."""
 
 import re
 from collections import Counter
@@ -13,17 +13,17 @@ from numpy.typing import NDArray
 
 from fedunlearn.core.schema import listing, plain
 from fedunlearn.data import images, numbers
-from fedunlearn.data.table import Columns, Inputs, Pictures, Table
+from fedunlearn.data.table import Columns, ImageFiles, Inputs, Table
 from fedunlearn.errors import Refused, suggest
 from fedunlearn.settings.data import Data
 
 LABELS = ("label", "labels", "target", "class", "y", "outcome")
 MAX_NAME_LENGTH = 256
-"""Of a label, a record id or a client id."""
+"""The longest label, record id or client id."""
 
 
 def from_arrow(origin: str, cells: pa.Table, data: Data, named: bool = True) -> Table:
-    cells = _tidy(origin, cells)
+    cells = _named_columns(origin, cells)
     names = {plain(name): name for name in cells.column_names}
     label, lacks = (data.label, "") if data.label else _guess_label(origin, cells, named)
     special: dict[str, NDArray[np.str_]] = {}
@@ -48,13 +48,13 @@ def no_column(origin: str, name: str, present: list[str], because: str) -> str:
 
 
 def wanted(name: str, data: Data) -> bool:
-    """Whether the settings let a column be an input."""
+    """Say whether the settings let a column be an input."""
     only = {plain(other) for other in data.text or data.features}
     return plain(name) not in map(plain, data.ignore) and (not only or plain(name) in only)
 
 
-def _tidy(origin: str, cells: pa.Table) -> pa.Table:
-    """Without unnamed columns: those are a spreadsheet's padding or a data frame's index."""
+def _named_columns(origin: str, cells: pa.Table) -> pa.Table:
+    """Drop unnamed columns, which are a spreadsheet's padding or a data frame's index, and refuse repeated names."""
     names = cells.column_names
     kept = [i for i, name in enumerate(names) if not re.fullmatch(r"\s*|Unnamed: \d+|__index_level_\d+__", name)]
     if not kept:
@@ -66,7 +66,7 @@ def _tidy(origin: str, cells: pa.Table) -> pa.Table:
 
 
 def _guess_label(origin: str, cells: pa.Table, named: bool) -> tuple[str, str]:
-    """The label column, or else why there is none."""
+    """Find the label column, or else say why there is none."""
     names = cells.column_names
     if named:
         found = [name for name in names if plain(name) == "label"] or [n for n in names if plain(n) in LABELS]
@@ -105,7 +105,7 @@ def _inputs(origin: str, cells: pa.Table, taken: set[str], data: Data, named: bo
         return _whole_rows(origin, whole[0], columns[whole[0]])
     columns = {name: _flat(column) for name, column in columns.items() if not _nested(column.type)}
     if len(usable) == 1 and not data.text and _names_images(files := columns[usable[0]]):
-        return Pictures(np.array([Path(origin).parent / (name or "") for name in files.to_pylist()], object))
+        return ImageFiles(np.array([Path(origin).parent / (name or "") for name in files.to_pylist()], object))
     # In a file to predict for, what looks like the label or has its number may be an input, so that is read as one.
     as_written = {plain(name) for name in (*data.text, *data.categories, data.id_column) if name and named}
     text = {
@@ -117,7 +117,7 @@ def _inputs(origin: str, cells: pa.Table, taken: set[str], data: Data, named: bo
 
 
 def _names_images(column: pa.ChunkedArray) -> bool:
-    names = column[: numbers.GLANCE].to_pylist()
+    names = column[: numbers.FIRST_CELLS].to_pylist()
     return bool(names) and all(isinstance(name, str) and name.lower().endswith(images.SUFFIXES) for name in names)
 
 
@@ -135,13 +135,13 @@ def _flat(column: pa.ChunkedArray) -> pa.ChunkedArray:
 
 
 def _whole_rows(origin: str, name: str, column: pa.ChunkedArray) -> Inputs:
-    """A column that is the whole input: Hugging Face's images, or lists of numbers."""
+    """Read a column that is the whole input: Hugging Face's images, or lists of numbers."""
     if pa.types.is_struct(column.type) and {"bytes", "path"} & set(column.type.names):
         folder = Path(origin).parent
         files = [image and (image.get("bytes") or folder / (image.get("path") or "")) for image in column.to_pylist()]
-        return Pictures(np.array(files, object))
+        return ImageFiles(np.array(files, object))
     if not pa.types.is_nested(column.type):
-        return Pictures(np.array(column.to_pylist(), object))
+        return ImageFiles(np.array(column.to_pylist(), object))
     values, shape = column.combine_chunks(), [len(column)]
     while hasattr(values.type, "value_type") and len(lengths := pc.list_value_length(values).unique()) == 1:
         values, shape = values.flatten(), [*shape, lengths[0].as_py()]

@@ -21,7 +21,7 @@ from fedunlearn.settings.data import Data
 SEPARATORS = "\t;|,"
 """The likeliest to be part of a value is last, and loses a tie."""
 SAMPLE_ROWS = 100
-TITLE_ROWS = 5
+MAX_TITLE_ROWS = 5
 BLOCK = 1 << 24
 """No row may be longer."""
 NUMBER = re.compile(r"[-+−$€£]?[.,]?\d[\d.,]*([eE][-+]?\d+)?%?")
@@ -57,7 +57,7 @@ def read_delimited(path: Path, data: Data) -> Contents:
 
 
 def _sample(path: Path, separator: str) -> list[Line]:
-    """The first rows that hold anything."""
+    """Read the first rows that hold anything."""
     csv.field_size_limit(max(csv.field_size_limit(), BLOCK))
     lines: list[Line] = []
     with path.open(encoding="utf-8-sig", newline="") as file:
@@ -72,25 +72,25 @@ def _sample(path: Path, separator: str) -> list[Line]:
 
 
 def _width(lines: list[Line]) -> tuple[int, int]:
-    """The commonest number of cells, and how many rows have it."""
+    """Find the commonest number of cells, and how many rows have it."""
     return max(Counter(len(line.cells) for line in lines).items(), key=lambda pair: pair[::-1], default=(0, 0))
 
 
 def _evenness(lines: list[Line]) -> tuple[bool, bool, float]:
-    """A separator is better if it splits most rows alike, and then if it splits the first."""
+    """Score a separator. It is better if it splits most rows alike, and then if it splits the first."""
     width, rows = _width(lines)
     splits = width > 1 and 2 * rows > len(lines)
     return splits, not splits and any(len(line.cells) > 1 for line in lines[:1]), rows / max(1, len(lines))
 
 
 def _first_row(lines: list[Line], data: Data) -> tuple[Line, bool]:
-    """The first row below any title, and whether it is a header."""
+    """Find the first row below any title, and whether it is a header."""
     width = _width(lines)[0]
     even = [line for line in lines if len(line.cells) == width]
     fullest = max(line.filled for line in even)
     full = next(index for index, line in enumerate(even) if 2 * line.filled > fullest)
-    # A title may have as many commas as the header, which then shows itself by standing over numbers.
-    full = next((i for i in range(full, min(full + TITLE_ROWS, len(even))) if _tops_numbers(even[i:], data)), full)
+    # A title may have as many commas as the header, which then shows itself by having numbers below it.
+    full = next((i for i in range(full, min(full + MAX_TITLE_ROWS, len(even))) if _names_numbers(even[i:], data)), full)
     if data.header == "yes" or (data.header == "auto" and _is_header(even[full].cells, even[full + 1 :], data)):
         return even[full], True
     for line in lines:
@@ -101,13 +101,13 @@ def _first_row(lines: list[Line], data: Data) -> tuple[Line, bool]:
 
 
 def _is_header(cells: list[str], below: list[Line], data: Data) -> bool:
-    """A header is published in the schema, so a row is taken for one only on evidence."""
+    """Say whether a row is a header. A header is published in the schema, so that takes evidence."""
     columns = [[line.cells[index] for line in below] for index in range(len(cells))]
     known, counted = _known_names(data), [cell for cell in cells if _numeric(cell)]
     pairs = list(zip(cells, columns, strict=True))
     if any(plain(cell) in known and len(cell) > 1 and cell not in column for cell, column in pairs):
         return True
-    if any(_prose(cell) and any(map(_prose, column)) for cell, column in pairs):
+    if any(_is_prose(cell) and any(map(_is_prose, column)) for cell, column in pairs):
         return False
     for cell, column in pairs:
         values = [value for value in column if plain(value) not in MISSING]
@@ -115,11 +115,11 @@ def _is_header(cells: list[str], below: list[Line], data: Data) -> bool:
             return len(counted) <= len(cells) / 2 or plain(cell) in known or _counts_up(counted)
     if counted:
         return len(counted) > 3 and _counts_up(counted)
-    return not any(_prose(cell) or (cell and cell in column) for cell, column in pairs)
+    return not any(_is_prose(cell) or (cell and cell in column) for cell, column in pairs)
 
 
-def _tops_numbers(lines: list[Line], data: Data) -> bool:
-    """Whether the first line names the label, holds no number, and has numbers in the line below."""
+def _names_numbers(lines: list[Line], data: Data) -> bool:
+    """Say whether the first line names the label, holds no number, and has numbers in the line below."""
     cells = lines[0].cells
     named = not _known_names(data).isdisjoint(plain(cell) for cell in cells if len(cell) > 1)
     return named and not any(map(_numeric, cells)) and any(map(_numeric, lines[1].cells if lines[1:] else ()))
@@ -129,12 +129,12 @@ def _known_names(data: Data) -> set[str]:
     return {*LABELS, *(plain(name) for name in (data.label, data.id_column) if name and not name.isdigit())}
 
 
-def _prose(cell: str) -> bool:
+def _is_prose(cell: str) -> bool:
     return len(cell.split()) > 6
 
 
 def _counts_up(cells: list[str]) -> bool:
-    """pandas names columns 0, 1, 2, and so on."""
+    """Say whether the cells are 0, 1, 2, and so on, as pandas names columns."""
     return cells == [str(number) for number in range(len(cells))]
 
 
@@ -143,7 +143,7 @@ def _numeric(cell: str) -> bool:
 
 
 def _cells(path: Path, separator: str, skip: int, width: int) -> pa.Table:
-    """Every cell as trimmed text, without the rows that are empty."""
+    """Read every cell as trimmed text, without the rows that are empty."""
     names, uneven = [str(number + 1) for number in range(width)], []
 
     def on_uneven(row: pyarrow.csv.InvalidRow) -> str:
@@ -182,7 +182,7 @@ def _cells(path: Path, separator: str, skip: int, width: int) -> pa.Table:
 
 
 def _check_quotes(path: Path, separator: str) -> None:
-    """Arrow lets a quote that is never closed swallow the rows after it."""
+    """Refuse a quote that is never closed, which Arrow lets swallow the rows after it."""
     with path.open(encoding="utf-8-sig", newline="") as file:
         reader, line = csv.reader(file, delimiter=separator, strict=True), 0
         try:

@@ -1,4 +1,4 @@
-"""What each row of a file says, as numbers that depend on neither the schema nor the way the file was saved."""
+"""Hashes of each row of a file, which depend on neither the schema nor the way the file was saved."""
 
 import contextlib
 import hashlib
@@ -15,11 +15,11 @@ from fedunlearn.core.schema import Label, plain
 from fedunlearn.core.seeding import Keys
 from fedunlearn.data import categories, labels
 from fedunlearn.data.numbers import MISSING
-from fedunlearn.data.table import Columns, Pictures, Table, distinct_texts
+from fedunlearn.data.table import Columns, ImageFiles, Table, distinct_texts
 
 PARTS, INPUT_BITS = 12, 48
 LABEL_SHIFT = np.uint64(INPUT_BITS)
-FEW_VALUES = 64
+MAX_CELLS = 64
 """An array with no more values in a row than this is taken cell by cell, as a table is."""
 
 
@@ -33,7 +33,7 @@ class Digests:
 
     @classmethod
     def of(cls, table: Table, x: Tensor, columns: Sequence[str]) -> "Digests":
-        """`x` is the table as the model receives it. Only the named columns count."""
+        """Hash each row of a table. `x` is the table as the model receives it. Only the named columns count."""
         parts, count = np.zeros((PARTS, len(table)), np.uint64), 0
         for count, cells in enumerate(_cells(table, x, columns) if len(table) else (), 1):
             parts[(count - 1) % PARTS] = seeding.mix(parts[(count - 1) % PARTS] ^ cells)
@@ -47,7 +47,7 @@ class Digests:
 
 
 def alike(ours: Keys, theirs: Keys, parts: int) -> NDArray[np.bool_]:
-    """Whether each two sketches agree in at least half of their parts.
+    """Say whether each two sketches agree in at least half of their parts.
 
     >>> alike(np.uint64([0x1_0002_0003] * 2), np.uint64([0x9_0002_0003, 0x9_0009_0003]), parts=3).tolist()
     [True, False]
@@ -58,7 +58,7 @@ def alike(ours: Keys, theirs: Keys, parts: int) -> NDArray[np.bool_]:
 
 
 def label_tags(names: Iterable[Label]) -> Keys:
-    """The bits that stand for each label in a sketch."""
+    """Compute the bits that stand for each label in a sketch."""
     return seeding.keys_for(map(str, names)) >> LABEL_SHIFT
 
 
@@ -67,16 +67,16 @@ def _cells(table: Table, x: Tensor, columns: Sequence[str]) -> Iterator[Keys]:
         for name in columns:
             cells = table.x.by_name.get(plain(name))
             yield np.zeros(len(table), np.uint64) if cells is None else _column(cells)
-    elif isinstance(table.x, Pictures):
+    elif isinstance(table.x, ImageFiles):
         yield _hashes(file if isinstance(file, bytes) else file.read_bytes() for file in table.x.files)
-    elif x[0].numel() <= FEW_VALUES:
+    elif x[0].numel() <= MAX_CELLS:
         yield from map(_bits, x.reshape(len(x), -1).numpy().T)
     else:
         yield _hashes(row.data for row in x.contiguous().numpy())
 
 
 def _column(cells: pa.ChunkedArray) -> Keys:
-    """One file may hold as text what another holds as a number."""
+    """Hash a column's cells, so that a number is the same whether a file holds it as text or as a number."""
     if pa.types.is_floating(cells.type):
         return _bits(cells.to_numpy())
     texts, which = distinct_texts(cells)
@@ -93,7 +93,7 @@ def _number(name: str) -> float:
 
 
 def _bits(values: NDArray[np.number]) -> Keys:
-    """A model receives float32, so a number is the same for as long as that is."""
+    """Hash numbers as float32, since that is what a model receives."""
     with np.errstate(over="ignore"):
         rounded = values.astype(np.float32) + np.float32(0)  # the sum turns -0 into 0
     return seeding.mix(np.where(np.isnan(rounded), np.float32("nan"), rounded).view(np.uint32) + np.uint64(1))

@@ -12,7 +12,7 @@ from fedunlearn.core import seeding
 from fedunlearn.core.rows import Rows
 from fedunlearn.core.schema import Column, Kind, Label, Schema, Tokens, listing
 from fedunlearn.data import arrays, images, labels, roles, tabular
-from fedunlearn.data.table import Columns, Pictures, Table
+from fedunlearn.data.table import Columns, ImageFiles, Table
 from fedunlearn.errors import Refused
 from fedunlearn.settings.data import Data
 from fedunlearn.settings.definition import Settings
@@ -21,13 +21,13 @@ MAX_ROW_SIZE = 1 << 24
 
 
 def describe(table: Table, settings: Settings, labelled: Sequence[Table | None]) -> Schema:
-    """What one party tells the server: the inputs of `table`, and the labels of `labelled`."""
+    """Describe what one party tells the server: the inputs of `table`, and the labels of `labelled`."""
     x, classes = table.x, classes_of(labelled, settings)
     if not len(table):
         return Schema(classes=classes, shape=(), kind="float", empty=True)
     if isinstance(x, Columns):
         return roles.describe(table.origin, x, settings).model_copy(update={"classes": classes})
-    if isinstance(x, Pictures):
+    if isinstance(x, ImageFiles):
         return Schema(classes=classes, shape=images.shape_for(table, x), kind="pixels", resized=True)
     return Schema(classes=classes, shape=x.shape[1:], kind=arrays.kind_of(table.origin, x))
 
@@ -43,7 +43,7 @@ def agree(
     all_classes: Sequence[Label] = (),
     report: bool = True,
 ) -> Schema:
-    """One schema for several parties, each named for error messages. What `settings` state comes first.
+    """Agree on one schema for several parties, each named for error messages. What `settings` state comes first.
 
     `all_classes` is the class list with nothing left out. It keeps its length where only one class would be left.
     """
@@ -57,7 +57,7 @@ def agree(
     if tables and (other := next((origin for origin, s in parts if not s.tokens), None)):
         raise Refused(f"{tables[0]} is a table, but {other} holds arrays or images. Give every client the same kind.")
     if tables and not data.classes:
-        labels.refuse_slips(lists)
+        labels.refuse_typos(lists)
     schema = roles.agree(parts, settings, report) if tables else _agree_arrays(parts, settings)
     shape = data.shape or schema.shape
     if tables and (len(shape) != 1 if schema.tokens else math.prod(shape) != schema.shape[0]):
@@ -69,7 +69,7 @@ def agree(
 
 
 def stated(settings: Settings) -> Schema | None:
-    """The schema, where `data.classes` and `data.shape` give it without a look at any file."""
+    """Build the schema, where `data.classes` and `data.shape` give it without a look at any file."""
     data = settings.data
     if not data.classes or not data.shape:
         return None
@@ -83,7 +83,7 @@ def stated(settings: Settings) -> Schema | None:
 
 
 def encode(table: Table, schema: Schema, any_label: bool = False) -> Rows:
-    """With `any_label`, a label that is not in the class list becomes -1, and is not refused."""
+    """Encode a table as rows. With `any_label`, a label that is not in the class list is -1, and is not refused."""
     y = labels.positions(table, schema)
     if not any_label:
         labels.refuse_unlisted(table, y < 0, schema)
@@ -91,11 +91,11 @@ def encode(table: Table, schema: Schema, any_label: bool = False) -> Rows:
 
 
 def features(table: Table, schema: Schema) -> Tensor:
-    """A table's inputs, whether or not it has labels."""
+    """Encode a table's inputs, whether or not it has labels."""
     x = table.x
     if not len(table):
         return example(schema, 0)
-    if isinstance(x, Pictures):
+    if isinstance(x, ImageFiles):
         x = images.decode(table, x, schema.shape)
     if not isinstance(x, Columns) and schema.columns and not schema.tokens:
         if x.shape[1:] != (len(schema.columns),):
@@ -115,7 +115,7 @@ def features(table: Table, schema: Schema) -> Tensor:
 
 
 def example(schema: Schema, rows: int = 2) -> Tensor:
-    """Made-up inputs of the right shape and type."""
+    """Make up inputs of the right shape and type."""
     values = torch.rand(rows, *schema.shape, generator=torch.Generator().manual_seed(0))
     return values.round().long() if schema.kind == "integer" else values
 

@@ -1,4 +1,4 @@
-"""Which reader opens which file or folder."""
+"""Opening a file or folder with the reader that suits it."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -16,7 +16,7 @@ from fedunlearn.data.delimited import read_delimited
 from fedunlearn.data.npz import read_npy, read_npz
 from fedunlearn.data.parquet import read_json_lines, read_parquet
 from fedunlearn.data.published import read_digits, read_flower_dataset
-from fedunlearn.data.table import Contents, Pictures, Table, join
+from fedunlearn.data.table import Contents, ImageFiles, Table, join
 from fedunlearn.errors import Refused, suggest
 from fedunlearn.settings.data import FLOWER_DATASETS, Data
 from fedunlearn.settings.definition import Settings
@@ -33,7 +33,7 @@ FORMATS = "NPZ, IDX, CSV, TSV, Parquet, JSON Lines, or a folder of images for ea
 
 
 def read(name: str | Path, data: Data) -> Contents:
-    """Rows to train on, each with a record id of its own."""
+    """Read rows to train on, each with a record id of its own."""
     contents = _read(name, data)
     rows = contents.rows
     if rows.lacks and len(rows):
@@ -48,7 +48,7 @@ def read(name: str | Path, data: Data) -> Contents:
 
 
 def stamp(name: str | Path) -> str:
-    """It changes when a file, or any file in a folder, does. It is empty for what is neither."""
+    """Make a stamp that changes when a file, or any file in a folder, does. It is empty for what is neither."""
     walk = os.walk(name) if Path(name).is_dir() else [("", [], [str(name)])]
     try:
         stats = [(file, Path(parent, file).stat()) for parent, _, names in walk for file in sorted(names)]
@@ -58,13 +58,13 @@ def stamp(name: str | Path) -> str:
 
 
 def read_test(name: str | Path, data: Data) -> Table:
-    """A file's test split, or else all of its rows. They need no record ids."""
+    """Read a file's test split, or else all of its rows. They need no record ids."""
     contents = _read(name, data)
     return contents.test or contents.rows
 
 
 def read_inputs(data: Any, settings: Settings, schema: Schema) -> Table:
-    """Rows to predict for: an array, texts, named columns, or a file."""
+    """Read rows to predict for: an array, texts, named columns, or a file."""
     if isinstance(data, str | Path):
         return read_test(data, settings.data)
     try:
@@ -93,7 +93,7 @@ def _read(name: str | Path, data: Data) -> Contents:
     if idx.IMAGES.fullmatch(path.name):
         return idx.read_idx(path, data)
     if path.suffix.lower() in images.SUFFIXES:
-        return Contents(Table.of(str(path), Pictures(np.array([path], object)), None, np.array([path.name])))
+        return Contents(Table.of(str(path), ImageFiles(np.array([path], object)), None, np.array([path.name])))
     if path.suffix.lower() not in READERS:
         raise Refused(f"cannot read {path}: save it as {FORMATS}.")
     return READERS[path.suffix.lower()](path, data)

@@ -1,4 +1,4 @@
-"""What a folder is: one data set, or a file or folder for each client."""
+"""Telling whether a folder is one data set, or holds a file or folder for each client."""
 
 import os
 import re
@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from fedunlearn.data import idx, images
-from fedunlearn.data.table import Pictures, Table
+from fedunlearn.data.table import ImageFiles, Table
 from fedunlearn.errors import Refused
 from fedunlearn.system.console import logger
 
@@ -20,13 +20,13 @@ TEST_SPLITS = ("test", "t10k", "validation", "valid", "val", "dev")
 
 
 def parts(folder: Path) -> list[Path]:
-    """The data files in a folder, and the folders that hold data. Anything else is ignored."""
+    """List the data files in a folder, and the folders that hold data. Anything else is ignored."""
     found = [path for path in _entries(folder) if _is_part(path)]
     return [path for path in found if not (path.suffix == ".gz" and path.with_suffix("") in found)]
 
 
 def splits(folder: Path) -> dict[str, list[Path]]:
-    """Its parts under `train`, `test` and so on, where they are one data set's splits; and else nothing."""
+    """Group a folder's parts under `train`, `test` and so on, or give nothing if they are not a data set's splits."""
     found = parts(folder)
     if [path.name for path in found] == ["data"] and found[0].is_dir():  # as the Hugging Face hub lays it out
         return splits(found[0])
@@ -40,7 +40,7 @@ def splits(folder: Path) -> dict[str, list[Path]]:
 
 
 def is_image_folder(folder: Path) -> bool:
-    """Whether it holds a folder of images for each class, or only images."""
+    """Say whether it holds a folder of images for each class, or only images."""
     found = parts(folder)
     if not found:
         return bool(_images(folder))
@@ -52,7 +52,7 @@ def is_federation(folder: Path) -> bool:
 
 
 def clients(folder: Path) -> dict[str, Path]:
-    """Each client's file or folder, under its name less the suffix."""
+    """List each client's file or folder, under its name less the suffix."""
     found: dict[str, Path] = {}
     for path in parts(folder):
         if path.is_dir() and not parts(path):
@@ -63,13 +63,13 @@ def clients(folder: Path) -> dict[str, Path]:
 
 
 def name_of(path: Path) -> str:
-    """Composed, since macOS stores `ü` as two characters where a keyboard gives one."""
+    """Give a path's name less its suffix, in NFC: macOS stores `ü` as two characters where a keyboard gives one."""
     pair = idx.IMAGES.fullmatch(path.name)
     return unicodedata.normalize("NFC", path.name if path.is_dir() else pair[1] if pair else path.stem)
 
 
 def read_images(folder: Path) -> Table:
-    """In order of class and name. A record id is the file's name, or its path where the name is not unique."""
+    """Read images in order of class and name. A record id is the file's name, or its path if that is not unique."""
     classes = [path for path in parts(folder) if path.is_dir()]
     files = [file for each in classes for file in _all_images(each)] if classes else _images(folder)
     if classes and (loose := _images(folder)):
@@ -77,14 +77,14 @@ def read_images(folder: Path) -> Table:
     paths = [unicodedata.normalize("NFC", file.relative_to(folder).as_posix()).split("/") for file in files]
     names = Counter(path[-1] for path in paths)
     ids = np.array([path[-1] if names[path[-1]] == 1 else "/".join(path) for path in paths])
-    table = Table.of(str(folder), Pictures(np.array(files, object)), np.array([path[0] for path in paths]), ids)
+    table = Table.of(str(folder), ImageFiles(np.array(files, object)), np.array([path[0] for path in paths]), ids)
     lacks = f"{folder} has no labels. Put its images in a folder for each class."
     table = replace(table, paths=np.array(["/".join(path) for path in paths]))
     return table if classes else replace(table, y=None, lacks=lacks)
 
 
 def _entries(folder: Path) -> list[Path]:
-    """Without hidden files, spreadsheets' lock files, and what archivers and Python leave behind."""
+    """List a folder, without hidden files, spreadsheets' lock files, and what archivers and Python leave behind."""
     return [folder / name for name in sorted(os.listdir(folder)) if not name.startswith((".", "~$", "__"))]  # noqa: PTH208
 
 
@@ -96,14 +96,16 @@ def _is_image(path: Path) -> bool:
     return path.suffix.lower() in images.SUFFIXES
 
 
-def _leads_on(path: Path) -> bool:
-    """Whether it is a folder, other than a link back to one that the search has come through."""
+def _is_subfolder(path: Path) -> bool:
+    """Say whether it is a folder, other than a link back to one that the search has come through."""
     return path.is_dir() and not (path.is_symlink() and path.resolve() in map(Path.resolve, path.parents))
 
 
 def _is_part(path: Path) -> bool:
     """Say whether it is a data file, or a folder with data or images somewhere in it."""
-    return _is_data(path) or (_leads_on(path) and any(_is_image(inner) or _is_part(inner) for inner in _entries(path)))
+    return _is_data(path) or (
+        _is_subfolder(path) and any(_is_image(inner) or _is_part(inner) for inner in _entries(path))
+    )
 
 
 def _images(folder: Path) -> list[Path]:
@@ -111,5 +113,5 @@ def _images(folder: Path) -> list[Path]:
 
 
 def _all_images(folder: Path) -> list[Path]:
-    inner = [path for path in _entries(folder) if not _is_image(path) and _leads_on(path)]
+    inner = [path for path in _entries(folder) if not _is_image(path) and _is_subfolder(path)]
     return [*_images(folder), *(file for path in inner for file in _all_images(path))]

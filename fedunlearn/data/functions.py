@@ -21,7 +21,7 @@ from fedunlearn.system import plugins
 
 
 def read_function(name: str, home: Path | None, seed: int, client: str | None = None) -> Contents:
-    """`function(client)`, or `function()` for test rows. It returns one Dataset, or one to train and one to test."""
+    """Call `function(client)`, or `function()` for test rows, and read its Dataset, or its train and test pair."""
     function = plugins.load(name, home or Path.cwd())
     origin = name if client is None else f'{name}("{client}")'
     try:
@@ -36,14 +36,14 @@ def read_function(name: str, home: Path | None, seed: int, client: str | None = 
 
 
 def _as_declared(function: Any, client: str) -> str | int:
-    """Flower's apps number their partitions."""
+    """Give the client's id as the type that the function declares. Flower's apps number their partitions."""
     first = next(iter(inspect.signature(function).parameters.values()), None)
     return int(client) if first and first.annotation in (int, "int") else client
 
 
 @contextmanager
 def _seeded(seed: int) -> Iterator[None]:
-    """Every worker must get the same rows, even from a function that shuffles or augments."""
+    """Seed every global generator, so that all workers get the same rows from a function that shuffles or augments."""
     python, numpy = random.getstate(), np.random.get_state()
     random.seed(seed)
     np.random.seed(seed % 2**32)

@@ -19,7 +19,7 @@ TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">
 
 
 def read_idx(path: Path, data: Data) -> Contents:
-    """The images in `path`, with the labels in the file of the same name beside it."""
+    """Read the images in `path`, with the labels in the file of the same name beside it."""
     stem = re.split("(?i)images(?=.idx)", path.name)[0]
     beside = [p for p in sorted(path.parent.iterdir()) if p.name.lower().startswith(f"{stem}labels".lower())]
     x, y = _array(path), _array(beside[0]) if beside else None

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from fedunlearn.core.schema import channels_first, channels_last
-from fedunlearn.data.table import Pictures, Table
+from fedunlearn.data.table import ImageFiles, Table
 from fedunlearn.errors import Refused
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
@@ -24,8 +24,8 @@ BUILT_IN_SIDE = 64
 SAMPLE = 500
 
 
-def shape_for(table: Table, x: Pictures) -> tuple[int, ...]:
-    """One party's: channels, height and width."""
+def shape_for(table: Table, x: ImageFiles) -> tuple[int, ...]:
+    """Choose the channels, height and width of one party's images."""
     shapes = []
     for row in range(0, len(x), -(-len(x) // SAMPLE)):
         with _opened(table, x, row) as image:
@@ -35,7 +35,7 @@ def shape_for(table: Table, x: Pictures) -> tuple[int, ...]:
 
 
 def agree(shapes: Sequence[tuple[int, ...]], largest: int = MAX_SIDE) -> tuple[int, ...]:
-    """The size that most have, or else a round size near the middle; in colour if any is.
+    """Choose the size that most have, or else a round size near the middle; in colour if any is.
 
     >>> agree([(1, 28, 28), (3, 28, 28), (1, 40, 30)]), agree([(3, 3000, 4000), (3, 600, 800), (3, 3024, 4032)])
     ((3, 28, 28), (3, 192, 256))
@@ -47,7 +47,7 @@ def agree(shapes: Sequence[tuple[int, ...]], largest: int = MAX_SIDE) -> tuple[i
     return (max(shape[0] for shape in shapes), *(max(1, round(side * shrink)) for side in size))
 
 
-def decode(table: Table, x: Pictures, shape: tuple[int, ...]) -> NDArray[np.uint8]:
+def decode(table: Table, x: ImageFiles, shape: tuple[int, ...]) -> NDArray[np.uint8]:
     if len(shape) not in (2, 3) or channels_first(shape)[0] not in (1, 3):
         raise Refused(f"{table.origin} holds images, but this run takes rows of shape {shape}.")
     channels, height, width = channels_first(shape)
@@ -72,7 +72,7 @@ def _fitted(image: Image.Image, mode: str, size: tuple[int, int]) -> NDArray[np.
 
 
 @contextmanager
-def _opened(table: Table, x: Pictures, row: int) -> Iterator[Image.Image]:
+def _opened(table: Table, x: ImageFiles, row: int) -> Iterator[Image.Image]:
     file = x.files[row]
     try:
         with Image.open(file if isinstance(file, Path) else io.BytesIO(file or b""), formats=FORMATS) as image:

@@ -20,7 +20,7 @@ FRACTION = re.compile(r"-?\d*[.,]\d+([eE][-+]?\d+)?")
 
 
 def distinct(table: Table) -> tuple[list[Label], NDArray[Any]]:
-    """The labels that occur, as whole numbers or text, and which of them each row has."""
+    """List the labels that occur, as whole numbers or text, and which of them each row has."""
     if table.y is None:
         raise Refused(table.lacks or f"{table.origin} has no labels.")
     y = table.y.astype(np.uint8) if table.y.dtype.kind == "b" else table.y
@@ -41,7 +41,7 @@ def distinct(table: Table) -> tuple[list[Label], NDArray[Any]]:
 
 
 def present(table: Table) -> list[Label]:
-    """What a party tells the server, so it must not be a column of names or notes."""
+    """List the labels that a party tells the server, refusing a column that seems to hold names or notes."""
     labels = distinct(table)[0]
     if isinstance(table.x, Columns) and len(labels) > max(20, 0.9 * len(table)):
         raise Refused(
@@ -52,7 +52,8 @@ def present(table: Table) -> list[Label]:
 
 
 def parse(name: str) -> Label:
-    """
+    """Read a label as a whole number if it is one, and else keep it as text.
+
     >>> parse("3"), parse("3.0"), parse("1.2000e+01"), parse("007"), parse("cat")
     (3, 3, 12, '007', 'cat')
     """
@@ -61,8 +62,8 @@ def parse(name: str) -> Label:
     return int(whole[1]) if (whole := WHOLE.fullmatch(name)) else name
 
 
-def refuse_slips(lists: Sequence[tuple[str, Sequence[Label]]]) -> None:
-    """In tables, which people type, a second spelling or a mark for "unknown" would silently become a class."""
+def refuse_typos(lists: Sequence[tuple[str, Sequence[Label]]]) -> None:
+    """Refuse a second spelling of a label, or a mark for "unknown". In a typed table it would become a class."""
     seen: dict[str, tuple[str, str]] = {}
     cure = "Correct it, or list the classes in data.classes if it is meant."
     for origin, classes in lists:
@@ -75,13 +76,13 @@ def refuse_slips(lists: Sequence[tuple[str, Sequence[Label]]]) -> None:
 
 
 def class_list(labels: Iterable[Label]) -> tuple[Label, ...]:
-    """Sorted as numbers if all are numbers, and else as text."""
+    """Sort the distinct labels: as numbers if all are numbers, and else as text."""
     found = set(labels)
     return tuple(sorted({str(label) for label in found} if any(isinstance(v, str) for v in found) else found))
 
 
 def unnamed(all_classes: Sequence[Label], kept: Iterable[Label]) -> tuple[Label, ...]:
-    """The class list of a model that must keep its outputs: a class that nobody has keeps its place, not its name.
+    """Make the class list of a model that must keep its outputs. A class that nobody has loses only its name.
 
     >>> unnamed(["0", "1", "rare", "7"], kept=[0, 1, 7])
     (0, 1, '(unused 2)', 7)
@@ -91,7 +92,7 @@ def unnamed(all_classes: Sequence[Label], kept: Iterable[Label]) -> tuple[Label,
 
 
 def positions(table: Table, schema: Schema) -> NDArray[np.int64]:
-    """Each row's place in the class list, or -1 where its label is not there."""
+    """Find each row's place in the class list, or -1 where its label is not there."""
     if not len(table):
         return np.empty(0, np.int64)
     labels, which = distinct(table)
@@ -100,7 +101,7 @@ def positions(table: Table, schema: Schema) -> NDArray[np.int64]:
 
 
 def among(table: Table, names: Sequence[str]) -> NDArray[np.bool_]:
-    """Which rows have one of these labels."""
+    """Mark which rows have one of these labels."""
     if not names or not len(table):
         return np.zeros(len(table), bool)
     labels, which = distinct(table)

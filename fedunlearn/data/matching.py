@@ -44,14 +44,14 @@ def match(known: Record, found: Digests, by_id: Index | None, forgotten: Mask, o
 
 
 def unmatched(rows: Index, count: int) -> Mask:
-    """Which of `count` known rows are not in the file."""
+    """Mark which of `count` known rows are not in the file."""
     left = np.ones(count, bool)
     left[rows[rows >= 0]] = False
     return left
 
 
 def _by_contents(rows: Index, known: Record, contents: Keys, found: Digests, omitted: Mask) -> None:
-    """Equal rows pair in their order. Where fewer are left, those that should have gone are taken to have."""
+    """Pair equal rows in their order. Where fewer are left, those that should have gone are taken to have."""
     new, old = np.flatnonzero(rows < 0), np.flatnonzero(unmatched(rows, len(contents)))
     spare = omitted | (known.places < 0)
     old = old[np.lexsort((known.places[old], spare[old]))]
@@ -74,7 +74,7 @@ def _by_id(rows: Index, known: Record, by_id: Index, forgotten: Mask, omitted: M
 
 
 def _by_place(rows: Index, known: Record, found: Digests, forgotten: Mask, omitted: Mask) -> Match:
-    """Between two unchanged rows, edited rows stand where they stood, with the forgotten ones or without."""
+    """Pair edited rows by their places between unchanged rows, counted with the forgotten ones or without."""
     there, anchored = known.places >= 0, (rows >= 0) & (known.places[rows] >= 0)
     anchors = known.places[rows[anchored]]
     in_order, last = bool((np.diff(anchors) > 0).all()), len(anchors)
@@ -109,13 +109,13 @@ def _by_place(rows: Index, known: Record, found: Digests, forgotten: Mask, omitt
 
 
 def _take(rows: Index, new: NDArray[np.intp], old: Index) -> None:
-    """A known row that has had two ids is still one row."""
+    """Pair `new` rows with `old` ones, each at most once: a known row that has had two ids is still one row."""
     old, first = np.unique(old, return_index=True)
     rows[new[first]] = old
 
 
 def _pair(ours: Keys, theirs: Keys) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-    """The positions at which the k-th of each value in one meets the k-th of that value in the other.
+    """Find the positions at which the k-th of each value in one meets the k-th of that value in the other.
 
     >>> [sorted(part.tolist()) for part in _pair(np.uint64([7, 5, 7, 7]), np.uint64([7, 7, 9]))]
     [[0, 2], [0, 1]]

@@ -34,7 +34,7 @@ def read_npz(path: Path, data: Data) -> Contents:
 
 
 def read_npy(path: Path, data: Data) -> Contents:
-    """Inputs alone, to predict for."""
+    """Read inputs alone, to predict for."""
     with _refusing(path), path.open("rb") as stream:
         return Contents(_table(path, {"x": np.lib.format.read_array(stream, allow_pickle=False)}, "", data))
 

@@ -1,4 +1,4 @@
-"""Dealing one data set out to simulated clients."""
+"""Partitioning one data set among simulated clients."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ Parts = list[Positions]
 
 
 def assign_rows(table: Table, pool: Positions, data: Data, rng: np.random.Generator) -> dict[str, Positions]:
-    """Each client's share of the rows in `pool`."""
+    """Partition the rows in `pool` among the clients."""
     if data.owner_column:
         return by_owner(table, pool, data)
     present, positions = labels.distinct(table)

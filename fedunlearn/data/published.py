@@ -18,7 +18,7 @@ def read_digits() -> Contents:
 
 
 def read_flower_dataset(name: str, data: Data) -> Contents:
-    """`flwr:NAME` or `flwr:NAME:SUBSET`. It is split here, as a file is, so that rows keep their numbers."""
+    """Read `flwr:NAME` or `flwr:NAME:SUBSET` whole. It is split as a file is, so rows keep their numbers."""
     try:
         from flwr_datasets import FederatedDataset
     except ImportError:

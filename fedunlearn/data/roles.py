@@ -1,4 +1,4 @@
-"""What each column of a table is: one party's description, and the federation's agreement."""
+"""The role of each column of a table: one party's description, and the federation's agreement."""
 
 import math
 import re
@@ -26,7 +26,7 @@ PRECEDENCE: tuple[Role, ...] = ("number", "text", "category", "identifier", "emp
 
 
 def describe(origin: str, x: Columns, settings: Settings) -> Schema:
-    """With no classes yet. Its shape is the length that its text needs, or 0."""
+    """Describe one party's columns, with no classes yet. The shape is the length that its text needs, or 0."""
     data, present = settings.data, x.cells.column_names
     for key in ("features", "text", "categories"):
         for name in getattr(data, key):
@@ -46,12 +46,12 @@ def describe(origin: str, x: Columns, settings: Settings) -> Schema:
 
 
 def agree(parts: Sequence[tuple[str, Schema]], settings: Settings, report: bool) -> Schema:
-    """With no classes yet. Columns are matched by name, and stand in the order that most parties have."""
+    """Agree on the columns, with no classes yet. They are matched by name, in the order that most parties have."""
     tables = [{plain(column.name): column for column in schema.columns} for _, schema in parts]
     usual = Counter(tuple(table) for table in tables).most_common(1)[0][0]
     keys = dict.fromkeys([*usual, *(key for table in tables for key in table)])
     columns = [_vote([table[key] for table in tables if key in table]) for key in keys]
-    for name in settings.data.ignore:  # a slip here would train on what the user meant to keep out
+    for name in settings.data.ignore:  # a typo here would train on what the user meant to keep out
         if plain(name) not in keys:
             raise Refused(no_column(parts[0][0], name, [column.name for column in columns], "data.ignore names"))
     columns = [column for column in columns if column.role != "ignored"]

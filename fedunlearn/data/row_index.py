@@ -19,12 +19,15 @@ from fedunlearn.data.table import Table
 
 
 class RowIndex:
-    """It reads the client's record, and writes it only when told to. Masks are over the rows of the file."""
+    """Matches a client's file with its record, which it writes only when told to. Masks are over the file's rows."""
 
     def __init__(
         self, folder: Path | None, table: Table, rows: Rows, schema: Schema, omitted: Omitted, stamp: str
     ) -> None:
-        """`folder` is the client's own, once there is a run. `stamp` is the file's, from before it was read."""
+        """Match a table's rows.
+
+        `folder` is the client's own, if any; `stamp` is the file's, from before it was read.
+        """
         self._file, self._stamp = RecordFile(folder) if folder else None, stamp
         self.numbered, self._ids, self._id_keys = table.numbered, table.ids, rows.keys
         self._omitted_ids, self._omitted_keys = omitted.rows, seeding.keys_for(omitted.rows)
@@ -45,7 +48,7 @@ class RowIndex:
 
     @property
     def ids(self) -> NDArray[np.str_]:
-        """A numbered row keeps its first number, and a row that is left out has the id under which it is."""
+        """Each row's record id. A numbered row keeps its first number, and an omitted row the id that omits it."""
         if self.numbered:
             return self._record.numbers[self._rows].astype(str)
         if not self._omitted_ids:
@@ -56,26 +59,26 @@ class RowIndex:
         return np.array([named.get(row) or (f"{name} (new)" if name in reused else name) for row, name in pairs], str)
 
     def there_in(self, number: int) -> Mask:
-        """The rows that were there in round `number`; for 0, those that the client began with."""
+        """Mark the rows that were there in round `number`; for 0, those that the client began with."""
         return self._record.since[self._rows] <= number
 
     def edited(self) -> seeding.Keys:
-        """The keys of the rows that no longer say what they first said."""
+        """List the keys of the rows that no longer say what they first said."""
         record = self._record
         return np.asarray(record.keys[(record.fingerprints != record.first_fingerprints) & ~self._omitted])
 
     def missing(self, first: int, last: int) -> tuple[seeding.Keys, Index]:
-        """The keys and numbers of the rows that any of these rounds had, and that the file has lost."""
+        """List the keys and numbers of the rows that any of these rounds had, and that the file has lost."""
         record = self._record
         lost = (record.places < 0) & ~self._omitted & (record.since <= last) & (first < record.until)
         return record.keys[lost], record.numbers[lost]
 
     def unknown(self, ids: Sequence[str]) -> Mask:
-        """Which of these ids no row has ever had."""
+        """Mark which of these ids no row has ever had."""
         return self._record.find(seeding.keys_for(ids)) < 0
 
     def ambiguous(self, ids: Sequence[str]) -> Mask:
-        """Which of these ids could mean another row now than at first.
+        """Mark which of these ids could mean another row now than at first.
 
         Rows that are left out may have been deleted: a row's number is still the one that it had with them.
         """
@@ -108,7 +111,7 @@ class RowIndex:
         self._record = self._saved = record
 
     def moved_to(self, folder: Path) -> "RowIndex":
-        """One that was made before there was a run, in the client's new folder."""
+        """Copy an index that was made before there was a run, so that it saves to the client's new folder."""
         moved = copy.copy(self)
         moved._file = RecordFile(folder)
         return moved
@@ -128,13 +131,13 @@ class RowIndex:
         self._record = replace(record, sketches=sketches, stamp=self._stamp if whole else "")
 
     def _left_out(self, record: Record) -> tuple[Mask, Mask]:
-        """The recorded rows that requests name; and those with the rows of erased classes."""
+        """Mark the recorded rows that requests name; and those with the rows of erased classes."""
         forgotten = np.isin(np.arange(len(record)), record.find(self._omitted_keys))
         of_class = np.isin(record.sketches >> digests.LABEL_SHIFT, self._erased_tags) | (record.sketches == 0)
         return forgotten, forgotten | (of_class & bool(len(self._erased_tags)))
 
     def _with_rows(self, record: Record, new: NDArray[np.intp]) -> Record:
-        """A numbered row draws by its place among the client's own rows, which no other client's can change."""
+        """Add new rows. A numbered row's key is from its place among the client's own, which no other can change."""
         order = len(record) + np.arange(len(new))
         numbers, keys = order, self._id_keys[new]
         if self.numbered:

@@ -5,7 +5,6 @@ import io
 import secrets
 import zipfile
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +22,19 @@ NEVER = np.iinfo(np.int64).max
 
 Index = NDArray[np.int64]
 Mask = NDArray[np.bool_]
-_no_keys, _no_rows = partial(np.empty, 0, np.uint64), partial(np.empty, 0, np.int64)
+
+
+def _no_keys() -> Keys:
+    return np.empty(0, np.uint64)
+
+
+def _no_rows() -> Index:
+    return np.empty(0, np.int64)
 
 
 @dataclass(frozen=True)
 class Record:
-    """Rows stand in the order in which they were first seen, and none is ever taken out."""
+    """Every row that a client has seen, in the order in which they were first seen. None is ever taken out."""
 
     keys: Keys = field(default_factory=_no_keys)
     numbers: Index = field(default_factory=_no_rows)
@@ -49,13 +55,13 @@ class Record:
     columns: tuple[str, ...] = ()
     """Those that the fingerprints cover."""
     stamp: str = ""
-    """Of the file, when it last held every row that a round may need."""
+    """The stamp of the file, when it last held every row that a round may need."""
 
     def __len__(self) -> int:
         return len(self.keys)
 
     def find(self, ids: Keys) -> Index:
-        """The row that each id was first given to, or -1."""
+        """Find the row that each id was first given to, or -1."""
         if not len(self.ids):
             return np.full(len(ids), -1)
         place = np.searchsorted(self.ids, ids).clip(max=len(self.ids) - 1)
@@ -70,13 +76,13 @@ class Record:
 
 
 class RecordFile:
-    """All but the stamp is encrypted under the row key, which lies outside the client's own folder."""
+    """A record on disk. All but the stamp is encrypted under the row key, which lies outside the client's folder."""
 
     def __init__(self, folder: Path) -> None:
         self.path, self._key_folder = folder / FILE, folder.parent.parent
 
     def version(self) -> tuple[int, int] | None:
-        """It changes with each write, and is None before the first."""
+        """Give a value that changes with each write, or None before the first."""
         try:
             stat = self.path.stat()
         except FileNotFoundError:
@@ -84,7 +90,7 @@ class RecordFile:
         return stat.st_ino, stat.st_mtime_ns
 
     def arrays(self, *names: str) -> dict[str, NDArray[Any]]:
-        """As they are stored; all of them, if none is named."""
+        """Read the named arrays as they are stored, or all of them if none is named."""
         try:
             with np.load(self.path) as file:
                 return {name: file[name] for name in file.files if name in names or not names}
@@ -108,8 +114,8 @@ class RecordFile:
         self.path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
         row_key.create(self._key_folder)
         nonce = secrets.token_bytes(12)
-        sealed = self._cipher().encrypt(nonce, _npz(**vars(record)), None)
-        parts = {"nonce": np.frombuffer(nonce, np.uint8), "fingerprints": np.frombuffer(sealed, np.uint8)}
+        ciphertext = self._cipher().encrypt(nonce, _npz(**vars(record)), None)
+        parts = {"nonce": np.frombuffer(nonce, np.uint8), "fingerprints": np.frombuffer(ciphertext, np.uint8)}
         disk.write(self.path, _npz(stamp=record.stamp, **parts))
 
     def _cipher(self) -> AESGCM:

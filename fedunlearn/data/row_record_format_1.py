@@ -18,7 +18,7 @@ MARK = "moved"
 
 
 def upgrade(old: dict[str, NDArray[Any]], table: Table, rows: Rows, digests: Digests, columns: list[str]) -> Record:
-    """Rows that are still in the file get their fingerprints from it. The others get none."""
+    """Convert a format 1 record. Rows that are still in the file get their fingerprints from it; others get none."""
     keys, count = old["keys"], len(old["keys"])
     record = Record().with_ids(keys, np.arange(count))
     if table.numbered:
@@ -38,7 +38,7 @@ def upgrade(old: dict[str, NDArray[Any]], table: Table, rows: Rows, digests: Dig
 
 
 def _fingerprints(rows: Rows) -> seeding.Keys:
-    """Of each row's contents, and of how many equal rows came before it."""
+    """Hash each row's contents, with how many equal rows came before it."""
     seen: Counter[str] = Counter()
     names = []
     for x, y in zip(rows.x.numpy(), rows.y.tolist(), strict=True):
@@ -49,7 +49,7 @@ def _fingerprints(rows: Rows) -> seeding.Keys:
 
 
 def _first_ids(table: Table, fingerprints: seeding.Keys) -> NDArray[np.str_]:
-    """An image went by its name or by its path, according to whether it had a namesake."""
+    """Find the ids that rows first had. An image went by its name, or by its path if it had a namesake."""
     ids = table.ids
     if table.paths is not None:
         for form in (table.paths, np.array([path.rpartition("/")[2] for path in table.paths], str)):

@@ -16,7 +16,7 @@ MAX_VALUE = 1e100
 
 
 def measure(values: NDArray[np.float64]) -> Scaling | None:
-    """One party's. Its most extreme values are pulled in first, so that no outlier shows.
+    """Measure one party's centre and scale. Its most extreme values are clipped first, so that no outlier shows.
 
     >>> measure(np.array([*range(40, 80), 1e9]))
     Scaling(centre=64.0, scale=16.0)
@@ -33,7 +33,7 @@ def measure(values: NDArray[np.float64]) -> Scaling | None:
 
 
 def combine(parts: Sequence[Scaling]) -> Scaling | None:
-    """Medians, so that one client with wild values leaves no lasting mark."""
+    """Combine parties' scalings by medians, so that one client with wild values leaves no lasting mark."""
     if not parts:
         return None
     centre = float(np.median([part.centre for part in parts]))
@@ -41,7 +41,7 @@ def combine(parts: Sequence[Scaling]) -> Scaling | None:
 
 
 def apply(values: NDArray[np.float64], scaling: Scaling | None) -> NDArray[Any]:
-    """A missing value becomes the centre. Far values grow as a logarithm, so that none makes training diverge.
+    """Scale values. A missing one becomes the centre. Far ones grow as a logarithm, so none makes training diverge.
 
     >>> apply(np.array([12, np.nan, 1e6]), Scaling(centre=8, scale=4)).round(1).tolist()
     [1.0, 0.0, 16.4]

@@ -1,4 +1,4 @@
-"""What every source of clients' data gives."""
+"""The interface of a source of clients' data, and the steps that all sources share."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -45,23 +45,23 @@ class Source(Protocol):
     def client_data(
         self, client: str, schema: Schema, state: Path | None = None, omitted: Omitted = NOTHING
     ) -> ClientData:
-        """`state` is the client's own folder, once there is a run."""
+        """Read one client's rows. `state` is the client's own folder, once there is a run."""
 
     def stamp(self, client: str) -> str:
-        """It changes when the client's file does. It is empty where that cannot be told."""
+        """Give a stamp that changes when the client's file does. It is empty where that cannot be told."""
 
     def describe_whole(self, schema: Schema, omitted: Mapping[str, Omitted], state: State) -> Schema | None:
-        """A description of these clients' rows together; none where each describes its own."""
+        """Describe these clients' rows together, or give None where each describes its own."""
 
     def test(self, schema: Schema) -> Rows | None:
-        """The server's test rows; none where each client holds out its own."""
+        """Give the server's test rows, or None where each client holds out its own."""
 
     def transfer(self, schema: Schema) -> Rows | None:
-        """The share of a split source that is set aside as transfer rows."""
+        """Give the share of a split source that is set aside as transfer rows."""
 
 
 def describe_file(path: Path, settings: Settings, excluded_rows: Sequence[str] = ()) -> Schema:
-    """All that a site tells the server about its data, for `encoding.agree`."""
+    """Describe a site's data for `encoding.agree`. This is all that the site tells the server about it."""
     return describe_at_start(files.read(path, settings.data), settings, excluded_rows)
 
 
@@ -75,7 +75,7 @@ def describe_at_start(contents: Contents, settings: Settings, ids: Sequence[str]
 
 
 def reference_schema(settings: Settings) -> Schema | None:
-    """The schema, where a public sample gives it."""
+    """Build the schema, where a public sample gives it."""
     if not settings.data.reference:
         return None
     path = Path(settings.data.reference)

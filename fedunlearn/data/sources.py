@@ -1,4 +1,4 @@
-"""Which kind of source the settings name."""
+"""Opening the kind of source that the settings name."""
 
 from pathlib import Path
 from weakref import WeakValueDictionary
@@ -15,7 +15,7 @@ _in_use: WeakValueDictionary[object, RandomSplit] = WeakValueDictionary()
 
 
 def open_source(settings: Settings, home: Path | None = None) -> Source:
-    """`home` is the experiment's folder, where `module:function` names are looked up."""
+    """Open the settings' source. `home` is the experiment's folder, where `module:function` names are looked up."""
     if is_separate(settings):
         return ClientFiles(settings, home)
     data = settings.data
@@ -26,6 +26,6 @@ def open_source(settings: Settings, home: Path | None = None) -> Source:
 
 
 def is_separate(settings: Settings) -> bool:
-    """Whether each client has data of its own."""
+    """Say whether each client has data of its own."""
     source = settings.data.source
     return is_function(source) or (is_path(source) and folders.is_federation(Path(source)))

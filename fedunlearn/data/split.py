@@ -1,4 +1,4 @@
-"""Sources in which one data set holds every client's rows: dealt out at random, or by a column that names owners."""
+"""Sources in which one data set holds every client's rows, split at random or by a column that names owners."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -32,7 +32,7 @@ class Partition:
 
 
 class RandomSplit:
-    """Test rows are set aside first, and the rest is dealt to clients "0", "1", ... The source must not change."""
+    """A source that must not change. Test rows are set aside, and the rest is split among clients "0", "1", ..."""
 
     def __init__(self, settings: Settings, home: Path | None) -> None:
         self._stamp, contents = files.stamp(settings.data.source), files.read(settings.data.source, settings.data)
@@ -112,7 +112,7 @@ class RandomSplit:
     def _surveyed(
         self, parts: Mapping[str, Positions], servers: Table | None, excluded_rows: Mapping[str, Sequence[str]] | None
     ) -> tuple[Survey, Positions]:
-        """And the rows that are not excluded. `servers` are the rows that belong to no client."""
+        """Survey the source, and list the rows that are not excluded. `servers` are the rows of no client."""
         settings, excluded = self._settings, self._settings.exclude
         staying = [client for client in parts if client not in excluded] or list(parts)
         kept = self._kept(parts, {client: (excluded_rows or {}).get(client, ()) for client in staying})
@@ -126,7 +126,7 @@ class RandomSplit:
         return Survey(schema, list(parts), empty, all_classes, test_classes), np.flatnonzero(kept)
 
     def _kept(self, parts: Mapping[str, Positions], omitted: Mapping[str, Sequence[str]]) -> NDArray[np.bool_]:
-        """The server's rows, and those of the clients in `omitted` but for the ids that it lists."""
+        """Mark the server's rows, and those of the clients in `omitted` but for the ids that it lists."""
         kept = np.ones(len(self._whole), bool)
         for client, rows in parts.items():
             if client not in omitted or omitted[client]:
@@ -144,7 +144,7 @@ class RandomSplit:
         return encoded
 
     def _rows(self, rows: Positions, schema: Schema) -> Rows:
-        """A label that is not in the class list is -1."""
+        """Encode these rows. A label that is not in the class list is -1."""
         if not isinstance(self._whole.x, Columns):
             return encoding.encode(self._whole.take(rows), schema, any_label=True)
         if not self._encoded or self._encoded[0] != schema:  # each column has a fixed cost, too high per client
@@ -153,7 +153,7 @@ class RandomSplit:
 
 
 class Pooled(RandomSplit):
-    """Each owner's rows are as a file of its own, so that they can change, or be deleted, with no effect on another's.
+    """A source split by an owner column. Each owner's rows can change or go, as its own file could, affecting no other.
 
     A format 1 run set its test rows aside first. Its schema has the source's hash, and it goes on as it began.
     """
@@ -197,7 +197,7 @@ class Pooled(RandomSplit):
         return None  # every row is a client's
 
     def _now(self) -> "Pooled":
-        """The source as its file now is."""
+        """Give the source as its file now is."""
         if (self._newer or self)._stamp != self.stamp(""):
             self._newer = Pooled(self._settings, self._home)
         return self._newer or self

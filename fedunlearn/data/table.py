@@ -17,7 +17,7 @@ Selection = NDArray[Any] | slice
 
 @dataclass(frozen=True)
 class Columns:
-    """Each holds float64 numbers or text."""
+    """A table's named columns, each of float64 numbers or of text."""
 
     cells: pa.Table
     named: bool = True
@@ -36,7 +36,7 @@ class Columns:
 
 
 @dataclass(frozen=True)
-class Pictures:
+class ImageFiles:
     """Image files, not yet decoded: each is a path, or the file's bytes."""
 
     files: NDArray[np.object_]
@@ -44,11 +44,11 @@ class Pictures:
     def __len__(self) -> int:
         return len(self.files)
 
-    def __getitem__(self, rows: Selection) -> "Pictures":
-        return Pictures(self.files[rows])
+    def __getitem__(self, rows: Selection) -> "ImageFiles":
+        return ImageFiles(self.files[rows])
 
 
-Inputs = NDArray[Any] | Columns | Pictures
+Inputs = NDArray[Any] | Columns | ImageFiles
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Table:
     owners: NDArray[np.str_] | None = None
     """The column that `data.partition` names."""
     paths: NDArray[np.str_] | None = None
-    """Of the images in a folder, whose ids are these or only their last parts."""
+    """The paths of the images in a folder, whose ids are these or only their last parts."""
     lacks: str = ""
     """Why it cannot be trained on, though it may be predicted for."""
 
@@ -85,7 +85,7 @@ class Table:
         return self if rows.all() else self.take(rows)
 
     def without_values(self) -> "Table":
-        """Of an array, only the shape and type say anything to the schema, and the rest takes much memory."""
+        """Drop an array's values, which take much memory. Only its shape and type say anything to the schema."""
         if not isinstance(self.x, np.ndarray):
             return self
         return replace(self, x=np.broadcast_to(np.zeros((), self.x.dtype), self.x.shape))
@@ -95,13 +95,13 @@ class Table:
         return self.take(slice(rows)) if rows and rows < len(self) else self
 
     def place(self, row: int | np.integer[Any]) -> str:
-        """How a message names a row."""
+        """Name a row for a message."""
         return f"{self.origin}: row {self.ids[row]}" + (" (counting from 0)" if self.numbered else "")
 
     def chunks(self) -> Iterator[bytes | memoryview]:
-        """Its contents, to be hashed."""
+        """Yield its contents, to be hashed."""
         arrays = [self.y, self.ids, self.owners]
-        if isinstance(self.x, Pictures):
+        if isinstance(self.x, ImageFiles):
             for file in self.x.files:  # one that is missing is refused when it is decoded
                 yield file if isinstance(file, bytes) else file.read_bytes() if file and file.is_file() else b""
         elif isinstance(self.x, Columns):
@@ -126,7 +126,7 @@ class Contents:
 
 
 def join(origin: str, parts: Sequence[Table]) -> Table:
-    """Several files' rows as one table."""
+    """Join several files' rows as one table."""
     first = parts[0]
     if len(parts) == 1:
         return first
@@ -135,8 +135,8 @@ def join(origin: str, parts: Sequence[Table]) -> Table:
         x: Inputs
         if isinstance(first.x, Columns):
             x = replace(first.x, cells=pa.concat_tables(p.cells.select(first.x.cells.column_names) for p in inputs))
-        elif isinstance(first.x, Pictures):
-            x = Pictures(np.concatenate([p.files for p in inputs]))
+        elif isinstance(first.x, ImageFiles):
+            x = ImageFiles(np.concatenate([p.files for p in inputs]))
         else:
             x = np.concatenate(inputs, casting="same_kind", dtype=first.x.dtype)
     except (ValueError, KeyError, AttributeError, TypeError) as error:

@@ -58,6 +58,6 @@ def _numbers(table: Table, name: str, cells: pa.ChunkedArray, start: int) -> NDA
             "Correct the cell or empty it, or put the column in data.categories."
         )
     values: NDArray[np.float64] = cells[start : start + BLOCK].to_numpy()
-    if (endless := np.isinf(values)).any():
-        raise Refused(f'{table.place(start + endless.argmax())}, column "{name}" is infinite. Correct it or empty it.')
+    if (infinite := np.isinf(values)).any():
+        raise Refused(f'{table.place(start + infinite.argmax())}, column "{name}" is infinite. Correct it or empty it.')
     return values

@@ -15,7 +15,7 @@ from fedunlearn.system import hub
 
 RESERVED = 2
 """No word hashes to 0, which pads, or to 1, which the backdoor scenario stamps."""
-SHORTEST, MAX_TOKENS = 16, 256
+MIN_TOKENS, MAX_TOKENS = 16, 256
 UNSPACED = r"([\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{So}])"
 """Scripts without spaces, and emoji, count a character as a word."""
 BATCH = 16_384
@@ -31,9 +31,9 @@ def word_counts(texts: pa.Array) -> NDArray[Any]:
 
 
 def length_for(texts: pa.Array) -> int:
-    """A power of two that holds nine texts in ten."""
+    """Choose a power of two that holds nine texts in ten."""
     typical = np.quantile(word_counts(texts), 0.9, method="lower")
-    return min(MAX_TOKENS, 1 << math.ceil(math.log2(max(typical, SHORTEST))))
+    return min(MAX_TOKENS, 1 << math.ceil(math.log2(max(typical, MIN_TOKENS))))
 
 
 def encode(texts: pa.Array, tokens: Tokens, length: int) -> NDArray[np.int64]:
@@ -57,7 +57,7 @@ def _hashed(texts: pa.Array, length: int) -> NDArray[np.int64]:
 
 
 def _words(texts: pa.Array) -> tuple[NDArray[Any], pa.Array]:
-    """Every word in lower case, and the row that it is in."""
+    """List every word in lower case, and the row that it is in."""
     spaced = pc.replace_substring_regex(pc.utf8_lower(pc.utf8_normalize(texts, "NFKC")), UNSPACED, r" \1 ")
     lists = pc.split_pattern_regex(spaced, r"[^\pL\pN\pM\p{So}]+")
     words = lists.flatten()

@@ -39,7 +39,8 @@ def has_momentum(name: str, server: Server) -> bool:
 
 
 def weighted_mean(updates: Tensor, rows: Sequence[int]) -> Tensor:
-    """
+    """Average the updates, weighting each by its client's rows.
+
     >>> weighted_mean(torch.tensor([[4.0], [8.0]]), rows=[3, 1])
     tensor([5.])
     """
@@ -50,7 +51,7 @@ def weighted_mean(updates: Tensor, rows: Sequence[int]) -> Tensor:
 
 
 def trimmed_mean(updates: Tensor, trim: float) -> Tensor:
-    """For each coordinate, the mean without that share of clients at either end. Half gives the median.
+    """Average each coordinate without that share of clients at either end. Half gives the median.
 
     >>> trimmed_mean(torch.tensor([[1.0], [2.0], [4.0], [99.0]]), trim=0.5)
     tensor([3.])

@@ -30,7 +30,7 @@ def check_budget(epsilon: float, delta: float) -> None:
 
 
 def noise_multiplier(epsilon: float, delta: float) -> float:
-    """The least multiplier at which one release is (ε, δ)-indistinguishable.
+    """Find the least multiplier at which one release is (ε, δ)-indistinguishable.
 
     >>> round(noise_multiplier(1.0, 1e-5), 3)
     3.731
@@ -43,7 +43,7 @@ def noise_multiplier(epsilon: float, delta: float) -> float:
 
 
 def total_epsilon(multipliers: Iterable[float], delta: float) -> float:
-    """The ε at δ of all these releases together, never below the exact figure.
+    """Compute the ε at δ of all these releases together, never below the exact figure.
 
     >>> round(total_epsilon([3.731, 3.731], 1e-5), 2)
     1.47
@@ -65,7 +65,7 @@ def _check_delta(delta: float) -> None:
 
 
 def _tail(delta: float) -> float:
-    """A normal variable exceeds this with probability under δ, so `ε = μ²/2 + μ·tail` always suffices."""
+    """Give a value that a normal variable exceeds with probability under δ, so `ε = μ²/2 + μ·tail` always suffices."""
     return math.sqrt(-2 * math.log(delta))
 
 
@@ -75,7 +75,10 @@ def _delta(epsilon: float, mu: float) -> float:
 
 @cache
 def _curve() -> Any:
-    """Importing Opacus takes over a second. It also calls `logging.basicConfig`, unless the root has a handler."""
+    """Import Opacus's curve, which takes over a second.
+
+    It calls `logging.basicConfig` unless the root has a handler.
+    """
     root, stand_in = logging.getLogger(), logging.NullHandler()
     root.addHandler(stand_in)
     try:

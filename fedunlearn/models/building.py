@@ -1,4 +1,4 @@
-"""From a model's name to a module that is known to fit the data."""
+"""Building a model from its name, and checking that it fits the data."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -33,7 +33,7 @@ BUILT_IN: dict[str, Callable[[Schema], nn.Module]] = {
 
 
 def build(name: str | Model, schema: Schema, home: Path, seed: int) -> nn.Module:
-    """The model in evaluation mode, with initial weights that depend on `seed` alone."""
+    """Build the model in evaluation mode, with initial weights that depend on `seed` alone."""
     settings = Model(name=name) if isinstance(name, str) else name
     make = _maker(settings, schema, home)  # outside the seed, as importing a module may draw numbers
     with seeded(seed):
@@ -51,7 +51,7 @@ def build_to_train(config: RunConfig, name: str, seed: int) -> nn.Module:
 
 
 def rebuild(config: RunConfig, tensors: Mapping[str, Tensor] | None = None) -> nn.Module:
-    """A run's model: as it started, or holding `tensors`."""
+    """Build a run's model: as it started, or with `tensors` loaded."""
     name = config.settings.model.name
     model = build(config.settings.model, config.data, config.home, config.settings.seed)
     shapes = {key: tuple(tensor.shape) for key, tensor in model.state_dict().items()}
@@ -64,7 +64,7 @@ def rebuild(config: RunConfig, tensors: Mapping[str, Tensor] | None = None) -> n
 
 
 def rebuild_as_started(config: RunConfig) -> nn.Module:
-    """For training. Frozen tensors are never sent, so they must come out here as they did at the start."""
+    """Build a run's model to train. Frozen tensors are never sent, so they must come out as at the start."""
     model = rebuild(config)
     if state_dicts.sha256(state_dicts.frozen(model.state_dict(), config.layout)) != config.layout.frozen_sha256:
         raise Refused("the model's frozen tensors, as built here, are not those that the run started with.")
@@ -103,7 +103,7 @@ def _maker(settings: Model, schema: Schema, home: Path) -> Callable[[], nn.Modul
 
 
 def _call(name: str, make: Callable[..., object], schema: Schema) -> nn.Module:
-    """A function that requires `shape` or `classes` is told them."""
+    """Call a user's function for its model, with `shape` or `classes` if it requires them."""
     known = {"shape": schema.shape, "classes": len(schema.classes)}
     try:
         required = [p.name for p in inspect.signature(make).parameters.values() if p.default is p.empty]

@@ -11,7 +11,7 @@ from fedunlearn.errors import Refused
 
 
 class Images(nn.Module):
-    """Grey, channels-first or channels-last images, as channels-first floats."""
+    """Converts grey, channels-first or channels-last images to channels-first floats."""
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()
@@ -25,7 +25,7 @@ class Images(nn.Module):
 
 
 class Interleaved(Images):
-    """Stored with each pixel's channels together, which nearly halves the time of wide convolutions on a CPU."""
+    """Also stores each pixel's channels together, which nearly halves the time of wide convolutions on a CPU."""
 
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x).movedim(1, -1).clone(memory_format=torch.contiguous_format).movedim(-1, 1)
@@ -93,7 +93,7 @@ def _convolution(inputs: int, outputs: int, size: int, stride: int) -> nn.Module
 
 
 def _shrunk(images: Images) -> tuple[list[nn.Module], list[int]]:
-    """Large images are averaged down first, or the dense layer, which is logged each round, would be huge."""
+    """Make the layers that average large images down, or the dense layer, which is logged each round, would be huge."""
     sides = [images.height, images.width]
     factor = math.ceil(max(sides) / BUILT_IN_SIDE)
     return [nn.AvgPool2d(factor, ceil_mode=True)] * (factor > 1), [math.ceil(side / factor) for side in sides]

@@ -19,11 +19,11 @@ from fedunlearn.models.cnn import Images
 from fedunlearn.settings.model import Model
 from fedunlearn.system import hub
 
-REMEMBERED_ROWS = 250_000
+MAX_CACHED_ROWS = 250_000
 LENGTH = 6.0
-"""Of the vector that the classifier receives, whatever the encoder's width: the default learning rate suits it."""
+"""The norm of the classifier's input, whatever the encoder's width. The default learning rate suits it."""
 
-_remembered: dict[bytes, Tensor] = {}
+_feature_cache: dict[bytes, Tensor] = {}
 
 
 class TextEncoder(nn.Module):
@@ -53,15 +53,15 @@ class ImageEncoder(nn.Module):
     def __init__(self, name: str, body: Any, schema: Schema) -> None:
         super().__init__()
         with hub.loading(name) as transformers:
-            recipe = transformers.ImageProcessingMixin.get_image_processor_dict(name)[0]
-        size = recipe.get("crop_size") or recipe.get("size") or 224
+            config = transformers.ImageProcessingMixin.get_image_processor_dict(name)[0]
+        size = config.get("crop_size") or config.get("size") or 224
         self.images, self.body = Images(schema.shape), body
         self.side = size if isinstance(size, int) else min(side for side in size.values() if side)
-        mean, spread = (torch.tensor(recipe.get(key, [0.5] * 3)).view(-1, 1, 1) for key in ("image_mean", "image_std"))
-        if schema.encoder_version > 1:  # the recipe is for pixels from 0 to 255, and ours go from 0 to 1
-            if not recipe.get("do_normalize", True):
+        mean, spread = (torch.tensor(config.get(key, [0.5] * 3)).view(-1, 1, 1) for key in ("image_mean", "image_std"))
+        if schema.encoder_version > 1:  # the config is for pixels from 0 to 255, and ours go from 0 to 1
+            if not config.get("do_normalize", True):
                 mean, spread = torch.zeros_like(mean), torch.ones_like(spread)
-            scale = 255 * (recipe.get("rescale_factor", 1 / 255) if recipe.get("do_rescale", True) else 1)
+            scale = 255 * (config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1)
             mean, spread = mean / scale, spread / scale
         self.register_buffer("mean", mean)
         self.register_buffer("spread", spread)
@@ -79,42 +79,42 @@ class Pretrained(nn.Module):
         with torch.no_grad():
             self.classifier = nn.Linear(encoder(x).shape[1], classes)
         self._tuned, self._fingerprint = any(p.requires_grad for p in encoder.parameters()), b""
-        self.register_load_state_dict_post_hook(_forget_fingerprint)
+        self.register_load_state_dict_post_hook(_reset_fingerprint)
 
     def train(self, mode: bool = True) -> "Pretrained":
-        """The encoder keeps its pretrained statistics, and drops nothing out."""
+        """Set the mode, except in the encoder, which keeps its pretrained statistics and drops nothing out."""
         super().train(mode)
         self.encoder.eval()
         return self
 
     def forward(self, x: Tensor) -> Tensor:
         live = self._tuned or x.requires_grad or torch.compiler.is_exporting()
-        features = self.encoder(x) if live or not len(x) else self._recall(x)
+        features = self.encoder(x) if live or not len(x) else self._cached_features(x)
         logits: Tensor = self.classifier(LENGTH * F.normalize(features))
         return logits
 
     @torch.no_grad()
-    def _recall(self, x: Tensor) -> Tensor:
-        """A frozen encoder sees each row once in a process. It sees it alone, as a batch would change the rounding."""
+    def _cached_features(self, x: Tensor) -> Tensor:
+        """Encode each row once in a process, and alone, as a batch would change the rounding. The encoder is frozen."""
         if not self._fingerprint:
             self._fingerprint = state_dicts.sha256(self.encoder.state_dict()).encode()
         conditions = self._fingerprint + f"{x.device} {torch.get_num_threads()} {tuple(x.shape[1:])}".encode()
         found = []
         for number, row in enumerate(x.cpu().numpy()):
             key = hashlib.sha256(conditions + row.tobytes()).digest()
-            found.append(_remembered[key] if key in _remembered else self.encoder(x[number : number + 1])[0])
-            if len(_remembered) < REMEMBERED_ROWS:
-                _remembered[key] = found[-1]
+            found.append(_feature_cache[key] if key in _feature_cache else self.encoder(x[number : number + 1])[0])
+            if len(_feature_cache) < MAX_CACHED_ROWS:
+                _feature_cache[key] = found[-1]
         return torch.stack(found)
 
 
-def _forget_fingerprint(model: Pretrained, _: object) -> None:
+def _reset_fingerprint(model: Pretrained, _: object) -> None:
     model._fingerprint = b""
 
 
 @torch.no_grad()
-def _draw_portably(body: Any, missing: Collection[str]) -> None:
-    """Draw again the random weights that a checkpoint lacks. Torch's normal draws differ between processors."""
+def _init_missing_weights(body: Any, missing: Collection[str]) -> None:
+    """Draw again the random weights that a checkpoint lacks. Torch's normal samples differ between processors."""
     for name, weight in body.named_parameters():
         if name in missing and weight.min() != weight.max():
             width = math.sqrt(3) * getattr(body.config, "initializer_range", 0.02)
@@ -122,14 +122,14 @@ def _draw_portably(body: Any, missing: Collection[str]) -> None:
 
 
 def pretrained(settings: Model, schema: Schema) -> Callable[[], nn.Module]:
-    """Loads the encoder, and returns what puts the parts that train on it."""
+    """Load the encoder, and return a function that adds the parts that train."""
     name = settings.pretrained
     with hub.loading(name) as transformers, seeded(0):  # the seed is for any weights that the checkpoint lacks
         body, found = transformers.AutoModel.from_pretrained(
             name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
         )
     if schema.encoder_version > 1:
-        _draw_portably(body, found["missing_keys"])
+        _init_missing_weights(body, found["missing_keys"])
     encoder = (ImageEncoder if body.main_input_name == "pixel_values" else TextEncoder)(name, body, schema)
 
     def make() -> nn.Module:

@@ -29,7 +29,7 @@ class Words(nn.Module):
 
 
 def pooled(vectors: Tensor, ids: Tensor) -> Tensor:
-    """The sum over the tokens that are not padding, divided by a power of their number."""
+    """Sum the vectors of the tokens that are not padding, and divide by the root of their number."""
     real = (ids != 0).unsqueeze(-1).to(vectors.dtype)
     return (vectors * real).sum(1) / real.sum(1).clamp(min=1) ** 0.5
 
@@ -67,5 +67,5 @@ class Transformer(nn.Module):
 
 
 def _normed(x: Tensor) -> Tensor:
-    """A large epsilon, or the near-zero vectors of unseen words would be blown up into noise."""
+    """Normalise with a large epsilon, or the near-zero vectors of unseen words would be blown up into noise."""
     return F.layer_norm(x, x.shape[-1:], eps=1.0)

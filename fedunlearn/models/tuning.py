@@ -1,4 +1,4 @@
-"""Which parts of a pretrained encoder train: none, low-rank adapters, its last layers, or all."""
+"""Choosing which parts of a pretrained encoder train: none, low-rank adapters, its last layers, or all."""
 
 from torch import Tensor, nn
 

@@ -40,7 +40,8 @@ class Data(Section):
 
 
 def is_function(source: str) -> bool:
-    """
+    """Say whether a source names a `module:function`.
+
     >>> is_function("task:load"), is_function("flwr:mnist"), is_function("ward:a.csv")
     (True, False, False)
     """
@@ -48,5 +49,5 @@ def is_function(source: str) -> bool:
 
 
 def is_path(source: str | None) -> TypeGuard[str]:
-    """Whether a source or test setting names a file or folder, and so resolves from the experiment's folder."""
+    """Say whether a source or test setting names a file or folder, and so resolves from the experiment's folder."""
     return bool(source and source != "digits" and not source.startswith(FLOWER_DATASETS) and not is_function(source))

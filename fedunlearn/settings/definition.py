@@ -53,7 +53,7 @@ class Settings(MethodSettings):
 
     @property
     def batch_seed(self) -> int:
-        """What shuffling and dropout depend on."""
+        """The seed of shuffling and dropout."""
         return seed_for(self.seed, self.order_seed) if self.order_seed else self.seed
 
     @property
@@ -74,12 +74,13 @@ class Settings(MethodSettings):
         return pairs
 
     def dotted(self) -> dict[str, Any]:
-        """The settings under the keys that users type."""
+        """Give the settings under the keys that users type."""
         return dotted(self.model_dump())
 
 
 def dotted(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """
+    """Flatten nested tables to dotted keys.
+
     >>> dotted({"seed": 1, "local": {"lr": 0.1}})
     {'seed': 1, 'local.lr': 0.1}
     """

@@ -1,4 +1,4 @@
-"""From an experiment file and overrides to checked settings with absolute paths."""
+"""Loading an experiment file and overrides as checked settings with absolute paths."""
 
 import tomllib
 from collections.abc import Callable, Mapping
@@ -27,7 +27,7 @@ class Experiment:
 
 
 def load(file: Path | None, overrides: Mapping[str, Any], stored: Experiment | None, home: Path | None) -> Experiment:
-    """The file's settings, or else the stored ones, or else the defaults; then the overrides."""
+    """Load the file's settings, or else the stored ones, or else the defaults; then apply the overrides."""
     home = home or (stored.home if stored else Path.cwd())
     if file:
         values, home = _read(file), file.absolute().parent
@@ -80,16 +80,16 @@ def with_paths(settings: Settings, change: Callable[[str, Path], Path | str]) ->
 
 
 def fixed(settings: Settings) -> dict[str, Any]:
-    """The settings that a run cannot change. Its files may move."""
+    """Give the settings that a run cannot change. Its files may move."""
     return {key: value for key, value in with_paths(settings, lambda *_: "a path").items() if key not in CHANGEABLE}
 
 
 def refuse_changes(stored: Settings, wanted: Settings, strictly: bool = False) -> None:
-    """A run's history only makes sense under the settings that made it."""
+    """Refuse settings that differ from a run's own, as its history only makes sense under those."""
     old, new = stored.dotted(), wanted.dotted()
     before, after = (old, new) if strictly else (fixed(stored), fixed(wanted))
     keys = [key for key in before if before[key] != after[key]]
-    if "auto" in (old["device"], new["device"]) and "device" in keys:  # it is settled when a run is made
+    if "auto" in (old["device"], new["device"]) and "device" in keys:  # it is chosen when a run is made
         keys.remove("device")
     if keys:
         changed = ", ".join(f"{key} ({old[key]!r} to {new[key]!r})" for key in keys)
@@ -107,7 +107,7 @@ def _read(file: Path) -> dict[str, Any]:
 
 
 def _locate(name: Path, home: Path, typed: bool) -> Path:
-    """A path from the experiment's folder. One typed at the prompt may also start at the working folder."""
+    """Resolve a path from the experiment's folder. One typed at the prompt may also start at the working folder."""
     try:
         path = name.expanduser()
         found = (home / path).exists()

@@ -37,6 +37,6 @@ class Model(Section):
 
 
 def located(name: str, home: Path) -> str:
-    """A model's name, with a folder of pretrained weights resolved from the experiment's folder."""
+    """Give a model's name, with a folder of pretrained weights resolved from the experiment's folder."""
     folder = Model(name=name).pretrained
     return f"{HUB}{(home / folder).resolve()}" if folder and (home / folder).is_dir() else name

@@ -8,7 +8,7 @@ from fedunlearn.settings.loading import Experiment, parse, with_paths
 
 
 def follow(experiment: Experiment, old: Path, new: Path) -> Experiment:
-    """For a run folder that went from `old` to `new`. What lies beside it as it lay before came along.
+    """Update the paths of a run whose folder went from `old` to `new`. What lies beside it as before came along.
 
     That counts even where the original is still there, so that a copy of a project reads its own files.
     """

@@ -19,24 +19,24 @@ MASKED = -1e4
 
 
 def filtered(features: Tensor, down: Tensor, up: Tensor) -> Tensor:
-    """A bottleneck beside the identity: it starts by changing nothing, and suits features of either sign."""
+    """Add a bottleneck to the identity. It starts by changing nothing, and suits features of either sign."""
     return features + (F.relu(features.flatten(1) @ down) @ up).view_as(features)
 
 
 def train_filter(split: FeatureSplit, mixture: Mixture, hidden: Collection[int], seed: int) -> dict[str, Tensor]:
-    """Half cross-entropy through the frozen classifier, and half squared error to the input.
+    """Train a filter on half cross-entropy through the frozen classifier, and half squared error to the input.
 
-    Points of a `hidden` class get random other labels, and pushed ones the classifier's next best answer. The noisier
+    Samples of a `hidden` class get random other labels, and pushed ones the classifier's next best answer. The noisier
     the centroids, the more the labels give way to its own answers, so that noise cannot damage what it cannot improve.
     """
-    draw, device = torch.Generator().manual_seed(seed), split.example.device
+    generator, device = torch.Generator().manual_seed(seed), split.example.device
     width, scale = mixture.means.shape[1], float(mixture.shares @ mixture.means.norm(dim=1))
-    down = (torch.randn(width, BOTTLENECK, generator=draw) / width**0.5).to(device).requires_grad_()
+    down = (torch.randn(width, BOTTLENECK, generator=generator) / width**0.5).to(device).requires_grad_()
     up = torch.zeros(BOTTLENECK, width, device=device, requires_grad=True)
     update = optimizer([down, up], ADAM)
     split.model.requires_grad_(False)
     for _ in range(STEPS):
-        features, labels, pushed = (tensor.to(device) for tensor in mixture.draw(BATCH, draw))
+        features, labels, pushed = (tensor.to(device) for tensor in mixture.draw(BATCH, generator))
         target = _targets(split.classify(features), labels, pushed, hidden, mixture.trust**2)
         moved = filtered(features, down, up)
         loss = F.cross_entropy(split.classify(moved), target) + (moved - features).square().sum(1).mean() / scale**2
@@ -54,7 +54,7 @@ def _targets(scores: Tensor, labels: Tensor, pushed: Tensor, hidden: Collection[
 
 
 class Filtered(Overlaid):
-    """The base model's tensors lie under `base.`, so a loader of the bare model cannot mistake this for it."""
+    """A model with a filter. The base's tensors lie under `base.`, so no loader can mistake this for the bare model."""
 
     hidden: Tensor
     down: Tensor
@@ -68,10 +68,10 @@ class Filtered(Overlaid):
         self._hook = None if split is None else rewrite_input(base.get_submodule(split), self._filter)
 
     def unfiltered(self) -> nn.Module:
-        twin = copy.deepcopy(self)
-        if twin._hook:
-            twin._hook.remove()
-        return twin.base
+        clone = copy.deepcopy(self)
+        if clone._hook:
+            clone._hook.remove()
+        return clone.base
 
     def forward(self, x: Tensor) -> Tensor:
         scores: Tensor = self.base(x)

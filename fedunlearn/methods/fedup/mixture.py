@@ -1,4 +1,4 @@
-"""From clients' noisy sums to Gaussians, from which the server draws features to train on."""
+"""Fitting Gaussians to clients' noisy sums, from which the server samples features to train on."""
 
 import math
 from dataclasses import dataclass
@@ -11,12 +11,12 @@ from fedunlearn.methods.fedup.release import BINS, BINS_PER_OCTAVE, Sums, spread
 SIGNIFICANT = 2.5
 """Standard deviations of noise that a count must reach to be believed."""
 APART = 2.0
-"""Standard deviations by which a suppressed centroid must stand off from its class to be pushed away."""
+"""Standard deviations by which a suppressed centroid must differ from its class to be pushed away."""
 
 
 @dataclass
 class Pool:
-    """Releases added up as they come."""
+    """The sum of the releases so far."""
 
     total: Sums | None = None
     multiplier: float = 0.0
@@ -31,7 +31,7 @@ class Pool:
 class Mixture:
     means: Tensor
     shares: Tensor
-    """Of each group; zero where the noise could account for its whole count."""
+    """The share of each group; zero where the noise could account for its whole count."""
     labels: Tensor
     pushed: Tensor
     """Whether a group is of suppressed rows, which should no longer get their label."""
@@ -43,14 +43,14 @@ class Mixture:
     """From 0 to 1: how far the distances between the means are signal rather than noise."""
 
     def draw(self, rows: int, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
-        """Features, their labels, and whether each is pushed."""
+        """Sample features, their labels, and whether each is pushed."""
         group = torch.multinomial(self.shares, rows, replacement=True, generator=generator)
         noise = torch.randn(rows, len(self.root), generator=generator)
         return self.means[group] + noise @ self.root, self.labels[group], self.pushed[group]
 
 
 def estimate(retained: Pool, suppressed: Pool, classes: int) -> Mixture | None:
-    """None where the noise hides every retained group."""
+    """Fit a mixture to the pooled releases, or give None where the noise hides every retained group."""
     if retained.total is None:
         return None
     pools = [(pool.total, pool.multiplier) for pool in (retained, suppressed) if pool.total]
@@ -67,7 +67,7 @@ def estimate(retained: Pool, suppressed: Pool, classes: int) -> Mixture | None:
     labels = torch.arange(classes).repeat_interleave(groups // classes).repeat(len(pools))
     shares = counts * ~pushed / counts[:groups].sum()
     between = float((shares * (means - shares @ means).square().sum(1)).sum())
-    away = counts * (pushed & _stands_off(means, errors, root, (labels[:, None] == labels) & (shares > 0)))
+    away = counts * (pushed & _is_separated(means, errors, root, (labels[:, None] == labels) & (shares > 0)))
     scale = _typical_length(retained.total.lengths)
     return Mixture(
         means=scale * means.float(),
@@ -94,8 +94,8 @@ def _root(pools: list[tuple[Sums, float]], means: Tensor, counts: Tensor, errors
     return root.double()
 
 
-def _stands_off(means: Tensor, errors: Tensor, root: Tensor, peers: Tensor) -> Tensor:
-    """Whether each group lies clear of all its `peers`, by more than the noise and by more than their own spread.
+def _is_separated(means: Tensor, errors: Tensor, root: Tensor, peers: Tensor) -> Tensor:
+    """Say whether each group is further from all its `peers` than the noise, and their own spread, explain.
 
     Rows that look like the rest of their class cannot be pushed away without taking the class along.
     """
@@ -106,7 +106,7 @@ def _stands_off(means: Tensor, errors: Tensor, root: Tensor, peers: Tensor) -> T
 
 
 def _typical_length(histogram: Tensor) -> float:
-    """The middle of the fullest stretch of bins."""
+    """Find the middle of the fullest stretch of bins."""
     stretches = histogram.unfold(0, 4, 1)
     first = int(stretches.sum(1).argmax())
     mass = stretches[first].clamp(min=1e-9)
@@ -115,6 +115,6 @@ def _typical_length(histogram: Tensor) -> float:
 
 
 def _absent(counts: Tensor, noise: float) -> list[int]:
-    """Counts that are no more than noise, where the noise is small enough for that to mean something."""
+    """List the classes whose counts are no more than noise, where the noise is small enough for that to tell."""
     margin, counts = SIGNIFICANT * noise * math.sqrt(counts.shape[1]), counts.sum(1)
     return ((counts < margin) & (counts + margin < counts.mean() / 2)).nonzero().flatten().tolist()

@@ -36,7 +36,7 @@ class Sums:
         return {"sums": (groups, width), "counts": (groups,), "moment": (width * (width + 1) // 2,), "lengths": (BINS,)}
 
     def halves(self) -> list["Sums"]:
-        """A release with twice the groups, as two. The first takes the parts that are not by group."""
+        """Split a release with twice the groups into two. The first takes the parts that are not by group."""
         (sums, more_sums), (counts, more_counts) = self.sums.chunk(2), self.counts.chunk(2)
         return [
             Sums(sums, counts, self.moment, self.lengths),
@@ -52,7 +52,7 @@ class Sums:
 
 
 def sensitivity() -> float:
-    """The most that replacing one row can move the weighted sums, in L2.
+    """Compute the most that replacing one row can move the weighted sums, in L2.
 
     With `ρ` the cosine between the two rows, the squared move is at most
 
@@ -65,12 +65,12 @@ def sensitivity() -> float:
 
 
 def spread(part: str, multiplier: float) -> float:
-    """The standard deviation of the noise on each entry of a part."""
+    """Compute the standard deviation of the noise on each entry of a part."""
     return multiplier * sensitivity() / WEIGHTS[part]
 
 
 def summarise(features: Tensor, labels: Tensor, classes: int, centroids: int) -> Sums:
-    """The sums before noise. A row that is not finite, or is all zero, counts with no direction."""
+    """Compute the sums before noise. A row that is not finite, or is all zero, counts with no direction."""
     z = features.double()
     z = torch.where(z.isfinite().all(1, keepdim=True), z, 0.0)
     length = z.norm(dim=1)
@@ -89,7 +89,7 @@ def summarise(features: Tensor, labels: Tensor, classes: int, centroids: int) ->
 
 
 def privatise(exact: Sums, mechanism: GaussianMechanism) -> Sums:
-    """Rounding to float32 afterwards drops the low bits, which could tell a sum from its noise."""
+    """Add noise to the sums, and round to float32, as the low bits could tell a sum from its noise."""
     noised = {name: part + mechanism.noise(part.shape, spread(name, 1)) for name, part in vars(exact).items()}
     return Sums(**{name: part.float() for name, part in noised.items()})
 

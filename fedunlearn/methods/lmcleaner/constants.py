@@ -2,12 +2,12 @@
 
 # How much clients work.
 
-EFFORT = 1 / 5
-"""The default's most, as a share of retraining's work. It pays for a probe in every round among eight clients."""
-CLIENTS_A_ROUND = 4
-"""The default's most in a large cohort. A probe's noise does not grow with the cohort, so more would buy little."""
+MAX_EFFORT = 1 / 5
+"""The default's limit, as a share of retraining's work. It pays for a probe in every round among eight clients."""
+MAX_CLIENTS_A_ROUND = 4
+"""The default's limit in a large cohort. A probe's noise does not grow with the cohort, so more would buy little."""
 FEW_CLIENTS = 7
-"""In a smaller cohort than this, `EFFORT` would leave rounds without a probe, so the default spends what that takes."""
+"""In a smaller cohort than this, `MAX_EFFORT` would leave rounds unprobed, so the default spends what that takes."""
 NEARLY_RETRAINING = 0.4
 """A default that would cost this share of retraining retrains: probes run in turn, retraining's clients at once."""
 LAST_ROUNDS, LAST_ROUNDS_SHARE = 2, 0.35
@@ -44,10 +44,10 @@ ERROR_KEPT = 0.021
 # Curvature from the log alone.
 
 STIFFNESS = 12.0
-"""Of the stiffest direction. Less lets the correction do damage, and more puts forgotten data back."""
+"""The stiffness along the stiffest direction. Less lets the correction do damage, and more puts forgotten data back."""
 SEGMENT = 10
 """Rounds that share one fit. Curvature changes as training goes on, and each fit reads many updates."""
-MAX_PAIRS, ENOUGH_PAIRS = 32, 8
+MAX_PAIRS, MIN_PAIRS = 32, 8
 """Pairs of updates for one fit. Fewer than the second do not span the directions that matter."""
 MAX_GUESSED = 0.2
 """The log vouches for a correction if curvature supplied no more than this share of all of training's move."""

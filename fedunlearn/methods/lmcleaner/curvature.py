@@ -42,7 +42,7 @@ class _Scope(nn.Module):
 
 @dataclass(frozen=True)
 class Objective:
-    """`loss(model)` on one batch, as a function of the flat vector of the parameters in `names`.
+    """The value of `loss(model)` on one batch, as a function of the flat vector of the parameters in `names`.
 
     The model is left as it was, and is run in the mode that it is in. `fixed` stands in for its other
     tensors by name, and BatchNorm updates any statistics given there in place.
@@ -95,7 +95,7 @@ class _Graph:
         *,
         differentiable: bool = False,
     ) -> Tensor:
-        """The flat vector-Jacobian product. Activation checkpoints rerun the model, so it too is in scope."""
+        """Compute the flat vector-Jacobian product. Activation checkpoints rerun the model, so it too is in scope."""
         if not any(output.requires_grad for output in outputs):
             return torch.zeros_like(flatten(inputs))
         grad = partial(torch.autograd.grad, retain_graph=True, create_graph=differentiable, materialize_grads=True)
@@ -114,7 +114,7 @@ class _Graph:
         return self.outputs
 
     def gauss_newton(self) -> Response:
-        """`∇²L = Jᵀ (∇²_z L) J + Σ (∇_z L) ∇²z`, so taking `⟨∇_z L, z⟩` from `L` leaves the first term.
+        """Make the product with `Jᵀ (∇²_z L) J`. As `∇²L` is that plus `Σ (∇_z L) ∇²z`, take `⟨∇_z L, z⟩` from `L`.
 
         A penalty that the loss puts on the weights themselves keeps its own Hessian.
         """
@@ -124,7 +124,7 @@ class _Graph:
         return self.hessian(scalar, self.leaves)
 
     def diagonal(self, probes: int, generator: torch.Generator) -> Tensor:
-        """`E[(Jᵀ S r)²]` for `S² = ∇²_z L` and random signs `r`. Hutchinson's `r ⊙ H r` can be negative."""
+        """Estimate `E[(Jᵀ S r)²]` for `S² = ∇²_z L` and random signs `r`. Hutchinson's `r ⊙ H r` can be negative."""
         outputs = self.predictions()
         outer, like = self.hessian(self.loss, outputs), flatten(outputs).detach()
         total = torch.zeros_like(flatten(self.leaves))
@@ -137,7 +137,7 @@ class _Graph:
 
 
 def _main(output: Any) -> list[Tensor]:
-    """The predictions in a model's output: its `logits`, or else its first tensor that is not a scalar."""
+    """Find the predictions in a model's output: its `logits`, or else its first tensor that is not a scalar."""
     if isinstance(output, Mapping):
         output = [output["logits"]] if "logits" in output else list(output.values())
     items = output if isinstance(output, list | tuple) else [output]
@@ -149,7 +149,7 @@ def _signs(like: Tensor, generator: torch.Generator) -> Tensor:
 
 
 def _lanczos(product: Response, start: Tensor, rank: int) -> tuple[Tensor, Tensor]:
-    """Eigenvalues and eigenvectors (as rows) of a symmetric operator on the Krylov space of `start`."""
+    """Find the eigenvalues and eigenvectors (as rows) of a symmetric operator on the Krylov space of `start`."""
     basis = start.new_zeros(min(rank, len(start)), len(start))
     projected = start.new_zeros(len(basis), len(basis))
     basis[0] = start / start.norm()
@@ -167,7 +167,7 @@ def _lanczos(product: Response, start: Tensor, rank: int) -> tuple[Tensor, Tenso
 
 @dataclass(frozen=True)
 class Curvature:
-    """How to approximate `H`, and the damping `λ`.
+    """A way to approximate `H`, with the damping `λ`.
 
     Half the squared output of `w·x` at `x = (1, 2)` has the Hessian `x xᵀ`:
 
@@ -194,7 +194,7 @@ class Curvature:
             raise Refused(f"The rank and the probes must be 1 or more, not {self.rank} and {self.probes}.")
 
     def at(self, objective: Objective, theta: Tensor, *, start: Tensor | None = None, seed: int = 0) -> Response:
-        """The linear map `v -> (H + λI) v` at `theta`. The global random state is used only by the model.
+        """Make the linear map `v -> (H + λI) v` at `theta`. The global random state is used only by the model.
 
         `low_rank` is exact along `start`, so give it the vector that is about to be multiplied.
         """

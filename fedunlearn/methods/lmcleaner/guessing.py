@@ -15,10 +15,10 @@ class Responses(Protocol):
     """A source of `v ↦ (J - I) v`, where `J` is the Jacobian of a round of local training."""
 
     def known(self, rounds: range) -> bool:
-        """Whether there is anything to go on."""
+        """Say whether there is anything to go on."""
 
     def during(self, segment: range) -> Callable[[int], Response]:
-        """The response of each round in the segment."""
+        """Give the response of each round in the segment."""
 
 
 @dataclass
@@ -39,7 +39,8 @@ class Guesses:
 
 
 def _segments(rounds: range) -> list[range]:
-    """
+    """Split rounds into near-equal segments of at most `SEGMENT`.
+
     >>> _segments(range(1, 23))
     [range(1, 8), range(8, 15), range(15, 23)]
     """

@@ -11,7 +11,7 @@ from fedunlearn.core import seeding
 from fedunlearn.core.tensors import empty
 from fedunlearn.core.trajectory import LogView
 from fedunlearn.methods.lmcleaner import secant
-from fedunlearn.methods.lmcleaner.constants import ENOUGH_PAIRS, MAX_PAIRS, STIFFNESS
+from fedunlearn.methods.lmcleaner.constants import MAX_PAIRS, MIN_PAIRS, STIFFNESS
 from fedunlearn.methods.lmcleaner.propagation import Response
 
 MAX_VALUES = 2**27
@@ -39,7 +39,7 @@ class LoggedPairs:
         return lambda number: response
 
     def around(self, segment: range) -> list[Pair]:
-        """The pairs closest in time, from the segment, or from further out where it has too few."""
+        """Choose the pairs closest in time, from the segment, or from further out where it has too few."""
         logged, reach = range(self.log.oldest, self.log.rounds + 1), 1
         while True:
             span = range(max(logged.start, segment.start - reach), min(logged.stop, segment.stop + reach - 1))
@@ -50,7 +50,7 @@ class LoggedPairs:
                     if client in last and client in self.trusted:
                         pairs.append(Pair(client, last[client], number))
                     last[client] = number
-            if len(pairs) >= ENOUGH_PAIRS or span == logged:
+            if len(pairs) >= MIN_PAIRS or span == logged:
                 pairs.sort(key=lambda p: (p.later - p.earlier, seeding.seed_for(p.client, p.later)))
                 return pairs[:MAX_PAIRS]
             reach *= 4
@@ -65,7 +65,7 @@ class LoggedPairs:
 
         def differences(layer: secant.Layer) -> Tensor:
             widths = [spec.size // spec.rows for spec in layer]
-            used = pairs[: max(ENOUGH_PAIRS, MAX_VALUES // (layer[0].rows * sum(widths)))]
+            used = pairs[: max(MIN_PAIRS, MAX_VALUES // (layer[0].rows * sum(widths)))]
             du = empty((len(used), layer[0].rows, sum(widths)), log.device)
             for spec, columns in zip(layer, du.split(widths, 2), strict=True):
                 for pair, into in zip(used, columns, strict=True):

@@ -41,7 +41,7 @@ class Probes:
     _history: deque[Measured] = field(default_factory=lambda: deque(maxlen=HISTORY))
 
     def measure(self, real: Tensor, logged: Tensor, mean: Tensor, weights: Sequence[float], whole: bool) -> Tensor:
-        """The shift for a round. `real` and `logged` have a row for each prober, and `mean` is of all logged updates.
+        """Compute a round's shift. `real` and `logged` have a row for each prober; `mean` is of all logged updates.
 
         A client's agreement is the cosine between its real and its logged update, both less `mean`. Where it is low,
         much of the response is that client's own chaos, and less is passed on. A `whole` shift passes on all, and so
@@ -69,7 +69,7 @@ class Probes:
         self._history.append(Measured(v, shift, self.agreements[-1], clients))
 
     def predict(self, v: Tensor) -> tuple[Tensor, frozenset[str]]:
-        """The shift for a round with no probe, and the clients whose data is in it.
+        """Predict the shift for a round with no probe, and name the clients whose data is in it.
 
         The response is linear in a small drift. So `v` is fitted as a mix of the drifts that were lately probed, and
         the shift is the same mix of theirs.
@@ -87,7 +87,7 @@ class Probes:
 
 
 def typical_error(responses: Tensor, rows: Sequence[int], signs: Tensor) -> Tensor:
-    """A random vector as large, in every direction, as one client's response less the mean response.
+    """Make a random vector as large, in every direction, as one client's response less the mean response.
 
     That is the error that one probe makes. The mix hides each client's own, as a model's update does.
 

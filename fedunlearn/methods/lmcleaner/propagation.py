@@ -26,7 +26,7 @@ class Step:
 
 
 def propagate(state: TrainState, steps: Iterable[Step]) -> Iterator[tuple[Tensor, TrainState]]:
-    """Yield each step's shifted inputs and the point that they lead to, holding one step at a time.
+    """Yield each step's shifted inputs and the state that they lead to, with one step in memory at a time.
 
     Gradient descent on `θ²/2` was logged from 8; this is where it would have gone from 4:
 

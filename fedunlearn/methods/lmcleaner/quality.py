@@ -10,7 +10,7 @@ from fedunlearn.methods.lmcleaner.constants import ERROR_KEPT, LAST_ROUNDS, LOSS
 def loss_ratio(
     rows: Mapping[str, int], now: Mapping[str, float | None], logged: Mapping[str, float | None]
 ) -> float | None:
-    """The clients' training loss in a round that was run again, over what they logged on the same batches.
+    """Divide the clients' training loss in a round that was run again by what they logged on the same batches.
 
     >>> loss_ratio({"a": 1, "b": 9}, now={"a": 0.3, "b": None}, logged={"a": 0.1, "b": None})
     2.0
@@ -21,7 +21,7 @@ def loss_ratio(
 
 
 def estimated_kl(of_a_probe: float, rounds: int, probes: int, real_rounds: int, agreement: float) -> float:
-    """Each of the `rounds` that were shifted leaves a little of a probe's error, and these add up.
+    """Estimate the KL divergence from a retrain. Each shifted round adds a little of a probe's error.
 
     More probes a round average them out, the first real rounds damp them, and chaos (low agreement) makes them grow.
     """
@@ -30,11 +30,11 @@ def estimated_kl(of_a_probe: float, rounds: int, probes: int, real_rounds: int, 
 
 
 def has_slowed(start: Tensor, middle: Tensor, end: Tensor) -> bool:
-    """Whether training slowed down, given its weights at those three times."""
+    """Say whether training slowed down, given its weights at those three times."""
     return bool((end - middle).norm() <= SLOWED * (middle - start).norm())
 
 
 def guessed_share(guessed: Tensor | None, start: Tensor, end: Tensor) -> float:
-    """What a model of curvature supplied to a sweep, as a share of all of training's move from `start` to `end`."""
+    """Measure what a model of curvature supplied to a sweep, as a share of training's move from `start` to `end`."""
     moved = float((end - start).norm())
     return float(guessed[: len(end)].norm()) / moved if guessed is not None and moved else 0.0

@@ -1,4 +1,4 @@
-"""Who runs which logged round again, within a budget of client work. Work is counted in rows trained on."""
+"""Scheduling which clients run which logged rounds again, within a budget of work, counted in rows trained on."""
 
 import itertools
 import math
@@ -24,7 +24,7 @@ def work(cohorts: Cohorts) -> int:
 
 
 def probe_cost(rows: Mapping[str, int]) -> float:
-    """On average, where turns go in proportion to rows.
+    """Compute the mean cost of a probe, where turns go in proportion to rows.
 
     >>> probe_cost({"a": 30, "b": 10})
     25.0
@@ -33,7 +33,10 @@ def probe_cost(rows: Mapping[str, int]) -> float:
 
 
 def default_budget(cohorts: Cohorts, owners: Set[str], retraining: int) -> WorkBudget:
-    """`owners` run all their rounds again, as their updates hold the rows that go. Retraining costs `retraining`."""
+    """Choose the budget of a request that sets none, where retraining costs `retraining`.
+
+    `owners` run all their rounds again, as their updates hold the rows that go.
+    """
     whole, size = work(cohorts), sum(map(len, cohorts.values())) / max(1, len(cohorts))
     owed = sum(count for rows in cohorts.values() for client, count in rows.items() if client in owners)
     if len(cohorts) <= c.LAST_ROUNDS:
@@ -41,14 +44,14 @@ def default_budget(cohorts: Cohorts, owners: Set[str], retraining: int) -> WorkB
     elif size < c.FEW_CLIENTS:
         most = calm = min(whole, owed + sum(map(probe_cost, cohorts.values())) + c.LAST_ROUNDS * whole / len(cohorts))
     else:
-        others = min(c.CALM_EFFORT, c.CLIENTS_A_ROUND / size) * whole
-        calm = min(whole, owed + max(others / 2, min(others, c.EFFORT * whole - owed)))
-        most = max(calm, min(c.EFFORT, c.CLIENTS_A_ROUND / size) * whole)
+        others = min(c.CALM_EFFORT, c.MAX_CLIENTS_A_ROUND / size) * whole
+        calm = min(whole, owed + max(others / 2, min(others, c.MAX_EFFORT * whole - owed)))
+        most = max(calm, min(c.MAX_EFFORT, c.MAX_CLIENTS_A_ROUND / size) * whole)
     return WorkBudget(math.inf, math.inf) if most >= c.NEARLY_RETRAINING * retraining else WorkBudget(most, calm)
 
 
 class Schedule:
-    """The work that is left is spread evenly over the rounds that are left, less what the last rounds will take."""
+    """Spreads the work that is left evenly over the rounds that are left, less what the last rounds will take."""
 
     def __init__(
         self,
@@ -58,19 +61,19 @@ class Schedule:
         forced: Set[int] = frozenset(),
         last: int | None = None,
     ) -> None:
-        """Rounds in `forced` are probed before any other. `last` fixes how many rounds at the end are real."""
+        """Plan the work. Rounds in `forced` are probed first, and `last` fixes how many at the end are real."""
         self._cohorts, self._budget, self._owners, self._forced, self._last = cohorts, budget, owners, forced, last
         self._rounds, self._place = list(cohorts), {number: place for place, number in enumerate(cohorts)}
-        self._whole = _from_each_on(sum(rows.values()) for rows in cohorts.values())
-        self._owed = _from_each_on(sum(rows.get(client, 0) for client in owners) for rows in cohorts.values())
+        self._whole = _suffix_sums(sum(rows.values()) for rows in cohorts.values())
+        self._owed = _suffix_sums(sum(rows.get(client, 0) for client in owners) for rows in cohorts.values())
         costs = {number: probe_cost(self._others(number)) for number in cohorts}
-        self._probes = _from_each_on(cost * (number not in forced) for number, cost in costs.items())
-        self._forced_probes = _from_each_on(cost * (number in forced) for number, cost in costs.items())
+        self._probes = _suffix_sums(cost * (number not in forced) for number, cost in costs.items())
+        self._forced_probes = _suffix_sums(cost * (number in forced) for number, cost in costs.items())
         self._turns: dict[str, float] = defaultdict(float)
         self._credit, self.spent = 0.5, 0
 
     def is_real(self, number: int, calm: bool) -> bool:
-        """Whether everyone runs this round again."""
+        """Say whether everyone runs this round again."""
         place = self._place[number]
         if self._last is not None:
             return place >= len(self._rounds) - self._last
@@ -80,7 +83,7 @@ class Schedule:
         )
 
     def probes(self, number: int, calm: bool, probed: int) -> int:
-        """How many clients probe a round that is not real, after `probed` rounds. It is called once for each."""
+        """Decide how many clients probe a round that is not real, after `probed` rounds. Call it once for each."""
         place, end, forced = self._place[number], self._ending(calm), number in self._forced
         cost = probe_cost(self._others(number))
         if not cost or math.isinf(self._budget.most):
@@ -95,7 +98,7 @@ class Schedule:
         return max(count, forced or testing)
 
     def choose(self, number: int, count: int, among: Collection[str], calm: bool) -> list[str]:
-        """Whose turn it is. Turns go round in proportion to rows, which makes the probes' mean the cohort's."""
+        """Choose a round's probers. Turns go in proportion to rows, which makes the probes' mean the cohort's."""
         rows = self._others(number)
         total = sum(rows.values())
         for client, own in rows.items():
@@ -103,7 +106,7 @@ class Schedule:
         return self.next_in_turn(number, count, among, calm)
 
     def next_in_turn(self, number: int, count: int, among: Collection[str], calm: bool) -> list[str]:
-        """The same, in place of clients that did not answer. One that the budget cannot pay for keeps its turn."""
+        """Choose the next probers, as for clients that did not answer. One that costs too much keeps its turn."""
         rows, chosen = self._others(number), list[str]()
         forced = number in self._forced  # then anyone that it can pay for will do
         spare = self._spare(number, calm and not forced)
@@ -115,7 +118,7 @@ class Schedule:
         return chosen
 
     def weights(self, number: int, clients: Sequence[str]) -> list[float]:
-        """Of each prober in the mean response: equal, but for one so large that it has a turn in every round."""
+        """Weigh each prober in the mean response: equally, but for one so large that it has a turn in every round."""
         rows = self._others(number)
         return [max(rows[client] / sum(rows.values()), 1 / len(clients)) for client in clients]
 
@@ -127,7 +130,7 @@ class Schedule:
         return self._budget.calm if calm else self._budget.most
 
     def _ending(self, calm: bool) -> int:
-        """The place of the first of the last rounds, which are real; one past the end where none is."""
+        """Find the place of the first of the last rounds, which are real; one past the end where none is."""
         count, free = len(self._rounds), self._allowed(calm) - self._owed[0]
         if self._last is not None:
             return max(0, count - self._last)
@@ -135,7 +138,7 @@ class Schedule:
         return count - max(sum(cost <= c.LAST_ROUNDS_SHARE * free for cost in costs), costs[-1] <= free / 2)
 
     def _spare(self, number: int, calm: bool) -> float:
-        """What is left for probes from this round on."""
+        """Compute the work that is left for probes from this round on."""
         place, end = self._place[number], self._ending(calm)
         kept = self._whole[end] - self._owed[end]
         if end == len(self._rounds) and number != self._rounds[-1] and self._last is None:
@@ -143,9 +146,10 @@ class Schedule:
         return self._allowed(calm) - self.spent - self._owed[place] - kept
 
 
-def _from_each_on(values: Iterable[float]) -> list[float]:
-    """
-    >>> _from_each_on([1, 2, 3])
+def _suffix_sums(values: Iterable[float]) -> list[float]:
+    """Sum the values from each position to the end.
+
+    >>> _suffix_sums([1, 2, 3])
     [6, 5, 3, 0]
     """
     return list(itertools.accumulate(reversed(list(values)), initial=0))[::-1]

@@ -48,7 +48,7 @@ class Secant:
     bases: list[Basis]
 
     def response(self, stiffness: float) -> Response:
-        """`v ↦ (J - I) v`."""
+        """Make the map `v ↦ (J - I) v`."""
         largest = max((float(basis.x.max()) for basis in self.bases), default=0.0) or 1.0
         factors = [torch.expm1(-stiffness * (basis.x / largest)) for basis in self.bases]
 
@@ -86,14 +86,14 @@ def _basis(layer: Layer, du: Tensor) -> Basis:
 
 
 def directions(rows: Tensor, rank: int = RANK) -> tuple[Tensor, Tensor]:
-    """The top right singular directions, as orthonormal columns, and the rows' coordinates in them.
+    """Find the top right singular directions, as orthonormal columns, and the rows' coordinates in them.
 
     They are exact for few columns, and otherwise come from a sketch.
     """
     span = None
     if rows.shape[1] > rank:
-        draw = torch.Generator().manual_seed(0)
-        sketch = torch.randn(rows.shape[1], min(rank, len(rows)), generator=draw).to(rows.device)
+        generator = torch.Generator().manual_seed(0)
+        sketch = torch.randn(rows.shape[1], min(rank, len(rows)), generator=generator).to(rows.device)
         some = rows[: max(SKETCHED_ROWS, len(rows) // 4)]
         span = torch.linalg.qr(some.T @ (some @ sketch)).Q
         rows = rows @ span

@@ -52,7 +52,7 @@ class ServerRows:
         return shift
 
     def _product(self, number: int, v: Tensor) -> Response:
-        """`H` is taken where the round started, not at today's weights."""
+        """Make the curvature product where the round started, not at the present weights."""
         layout, theta = self.log.layout, self.log.checkpoint(number - 1).weights
         state_dicts.load(self.model, theta, layout)
         batch = self.rows.take(seeding.order(self.rows.keys, "curvature", number)[:BATCH])

@@ -14,7 +14,9 @@ zero, which would turn the students' noise into a prediction."""
 
 
 class Ensemble(nn.Module):
-    """p(c | x) ∝ (Σₖ pₖ(c | x) / Σₖ mₖ(c))ᵀ, where mₖ is student k's mean soft label and T the temperature.
+    """The students' joint prediction, p(c | x) ∝ (Σₖ pₖ(c | x) / Σₖ mₖ(c))ᵀ.
+
+    mₖ is student k's mean soft label, and T is the temperature.
 
     Students learn softened labels, and the power T takes the softening back out.
     """
@@ -36,7 +38,7 @@ class Ensemble(nn.Module):
 
 
 def join(students: Mapping[int, Mapping[str, Tensor]], temperature: float) -> dict[str, Tensor]:
-    """An ensemble's state, from its students' last checkpoints."""
+    """Build an ensemble's state, from its students' last checkpoints."""
     if not students:
         return {}
     weights = {

@@ -7,7 +7,7 @@ TOLERANCE = 1e-3
 
 
 def soften(logits: Tensor, counts: Tensor, temperature: float) -> Tensor:
-    """Probabilities, with no mass on a class that the teacher has no row of.
+    """Turn logits into probabilities, with no mass on a class that the teacher has no row of.
 
     >>> soften(torch.tensor([[1.0, 1.0, 9.0]]), counts=torch.tensor([5, 2, 0]), temperature=2)
     tensor([[0.5000, 0.5000, 0.0000]])
@@ -16,7 +16,7 @@ def soften(logits: Tensor, counts: Tensor, temperature: float) -> Tensor:
 
 
 def mix(labels: Tensor, counts: Tensor) -> Tensor:
-    """The mean of teachers × rows × classes, weighting each teacher, per class, by the root of its count.
+    """Average labels of teachers × rows × classes, weighting each teacher, per class, by the root of its count.
 
     >>> labels = torch.tensor([[[0.5, 0.5]], [[1.0, 0.0]]])
     >>> mix(labels, counts=torch.tensor([[1, 4], [1, 0]]))

@@ -30,7 +30,7 @@ class Learner:
         role: Literal["teacher", "student"],
         name: str | int,
     ) -> None:
-        """`build` makes the model from a seed, for rows of this `shape`."""
+        """Make a new learner. `build` makes the model from a seed, for rows of this `shape`."""
         self._names, self._role = (seed, role, name), role
         self._lr = settings.teacher_lr if role == "teacher" else settings.student_lr
         self.model, self._batch_size = build(seeding.seed_for(*self._names)), settings.batch_size
@@ -40,7 +40,7 @@ class Learner:
         self._adam = Adam(self._parameters)
 
     def checkpoint(self, last: bool) -> dict[str, Tensor]:
-        """Nothing is trained on from the last one, so it does without the optimiser's state."""
+        """Copy the state. Nothing is trained on from the last checkpoint, so it omits the optimiser's."""
         return {name: t.to("cpu", copy=True).contiguous() for name, t in self._state(last).items()}
 
     def restore(self, checkpoint: Mapping[str, Tensor]) -> None:

@@ -1,4 +1,4 @@
-"""Who teaches whom, and on which rows.
+"""The plan of which teachers teach which students, and on which rows.
 
 Everything here follows from the roster, the seed and a row's own id. So a client that is left out leaves an empty
 slot, a row that is left out leaves a gap, and nothing else moves.
@@ -21,7 +21,10 @@ MIN_STEPS = 400
 
 @dataclass(frozen=True)
 class TeachingPlan:
-    """A student's shard has a chunk for each slot of its group. Its slices are counted across chunks, from 0."""
+    """Assigns teachers and rows to students.
+
+    A student's shard has a chunk for each slot of its group. Its slices are counted across chunks, from 0.
+    """
 
     roster: tuple[str, ...]
     settings: PurgeSettings
@@ -33,7 +36,8 @@ class TeachingPlan:
 
     @cached_property
     def groups(self) -> list[tuple[str, ...]]:
-        """
+        """Each student's group of clients.
+
         >>> TeachingPlan(tuple("abcde"), PurgeSettings(students=2), seed=0).groups
         [('a', 'b', 'c'), ('d', 'e')]
         """
@@ -45,11 +49,11 @@ class TeachingPlan:
         return {client: student for student, group in enumerate(self.groups) for client in group}
 
     def teachers(self, student: int) -> tuple[str, ...]:
-        """The clients that label its shard."""
+        """List the clients that label a student's shard."""
         return self.roster if self.settings.labels == "every-teacher" else self.groups[student]
 
     def taught_by(self, client: str) -> range:
-        """The students whose shards it labels."""
+        """List the students whose shards a client labels."""
         if (student := self.student_of.get(client)) is None:
             return range(0)
         return self.students if self.settings.labels == "every-teacher" else range(student, student + 1)
@@ -58,11 +62,11 @@ class TeachingPlan:
         return len(self.groups[student]) * self.settings.slices
 
     def epochs(self, student: int, rows: int) -> int:
-        """For a slice that ends `rows` into the shard."""
+        """Count a student's epochs for a slice that ends `rows` into the shard."""
         return epochs_for(self.settings.student_epochs, self.slices(student), rows / self.settings.batch_size)
 
     def labellers(self, student: int, number: int, present: Container[str]) -> list[str]:
-        """Whose soft labels slice `number` gets. Where all its slots are empty, the first teacher left stands in.
+        """List whose soft labels slice `number` gets. If all its slots are empty, the first teacher left stands in.
 
         >>> plan = TeachingPlan(tuple("abcd"), PurgeSettings(students=1), seed=0)
         >>> ["".join(plan.labellers(0, number, present="bd")) for number in range(4)]
@@ -77,7 +81,7 @@ class TeachingPlan:
         return [c for c in teachers[slots] if c in present] or [c for c in teachers if c in present][:1]
 
     def first_labelled(self, student: int, client: str, present: Container[str]) -> int:
-        """The first slice that changes when `client` joins the teachers that are present, or leaves them."""
+        """Find the first slice that changes when `client` joins the teachers that are present, or leaves them."""
         teachers = self.teachers(student)
         slot = teachers.index(client)
         stands_in = not any(earlier in present for earlier in teachers[:slot])
@@ -90,17 +94,17 @@ class TeachingPlan:
         return assign_parts(keys, self.slices(student), self.seed, "slice")
 
     def ends(self, student: int, keys: seeding.Keys) -> list[int]:
-        """For each slice, how many of these rows of the shard there are up to its end."""
+        """Count, for each slice, how many of these rows of the shard there are up to its end."""
         return list(np.bincount(self.slice_of(student, keys), minlength=self.slices(student)).cumsum().tolist())
 
 
 def assign_parts(keys: seeding.Keys, parts: int, *names: str | int) -> NDArray[np.int64]:
-    """Each row's part, by a draw of its own."""
+    """Assign each row to a part at random, by its own key alone."""
     return (seeding.uniform(keys, *names) * parts).astype(np.int64)
 
 
 def epochs_for(epochs: int | None, slices: int, batches: float) -> int:
-    """For one slice. Training on all slices so far, after each, then costs what `epochs` over all of them would.
+    """Count one slice's epochs, so that training on all slices so far, after each, costs `epochs` over them all.
 
     >>> epochs_for(120, slices=1, batches=50), epochs_for(120, slices=4, batches=50)
     (120, 48)
@@ -116,7 +120,7 @@ def epochs_for(epochs: int | None, slices: int, batches: float) -> int:
 
 
 def speedup(students: int, chunks: int, slices: int) -> float:
-    """Mean saving on a teacher's request, against retraining every student.
+    """Compute the mean saving on a teacher's request, against retraining every student.
 
     >>> [round(speedup(students, 32 // students, slices=1), 1) for students in (8, 16, 32)]
     [10.7, 19.2, 32.0]

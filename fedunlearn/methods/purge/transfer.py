@@ -36,7 +36,7 @@ class Shard:
         return replace(narrowed, x=narrowed.blank(self.x))
 
     def blank(self, values: Tensor) -> Tensor:
-        """A copy of something that has an entry for each row, with zeros in the gaps."""
+        """Copy something that has an entry for each row, with zeros in the gaps."""
         return values.index_fill(0, torch.from_numpy(np.flatnonzero(~self.kept)), 0)
 
 
