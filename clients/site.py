@@ -55,7 +55,7 @@ class Site:
         return rows.without(self.omitted.rows, self.omitted.classes)
 
     def rows(self, number: int, again: bool = False) -> Rows:
-        """What it trains on in round `number`."""
+        """Select the rows that the client trains on in round `number`."""
         rows = self.kept(self.data.train)
         if again:
             self.data.check(range(number, number + 1))
@@ -64,7 +64,7 @@ class Site:
         return rows
 
     def conditions(self, rows: Rows, number: int, again: bool) -> dict[str, Any]:
-        """The fields of a `Work` reply, for round `number` on `rows`."""
+        """Give the fields of a `Work` reply, for round `number` on `rows`."""
         return {
             "machine": compute.machine(self.settings),
             "changed": self.data.changed(rows, number) if again else 0,
@@ -79,7 +79,7 @@ class Site:
         return self.loaded(weights).model
 
     def loaded(self, weights: Tensor) -> FlatModel:
-        """The worker's one copy of the run's model, holding `weights`."""
+        """Return the worker's one copy of the run's model, holding `weights`."""
         loaded = self.models.get(self.config)
         loaded.load(weights)
         return loaded

@@ -22,7 +22,7 @@ from fedunlearn.system import compute, plugins
 
 @dataclass(frozen=True)
 class Batches:
-    """Each pass over it is the next epoch, in an order that depends on the seed, the round and the client.
+    """A client's batches. Each pass is the next epoch, in an order that depends on the seed, round and client.
 
     Batches are of near-equal size, so that no round ends on a full step from a handful of rows.
     """
@@ -70,7 +70,7 @@ def train(site: Site, task: Train) -> Trained:
 def descend(
     loaded: state_dicts.FlatModel, batches: Batches, criterion: Callable[[Tensor, Tensor], Tensor], epochs: float
 ) -> float:
-    """Returns the mean loss. FedProx also pulls each step back towards the global model."""
+    """Train, and return the mean loss. FedProx also pulls each step back towards the global model."""
     settings, model, parameters = batches.site.settings, loaded.model, loaded.parameters
     anchors = [p.detach().clone() for p in parameters] if settings.strategy == "fedprox" else []
     update, total, seen = optimizer(parameters, settings.local), torch.zeros((), device=parameters[0].device), 0
@@ -104,7 +104,7 @@ def evaluate(site: Site, task: Evaluate) -> Evaluated:
 
 
 def forward(model: nn.Module, x: Tensor) -> Tensor:
-    """One row has no variance, so BatchNorm then uses its running statistics."""
+    """Run the model on a batch. One row has no variance, so BatchNorm then uses its running statistics."""
     modules = model.modules() if len(x) == 1 else ()
     norms = [module for module in modules if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.training]
     for norm in norms:

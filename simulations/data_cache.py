@@ -27,7 +27,7 @@ def client_data(
 
 
 class DataCache:
-    """It keeps those of the latest run that it was asked about, within its share of half the machine's memory."""
+    """Keeps the rows of the latest run that it was asked about, within its share of half the machine's memory."""
 
     def __init__(self) -> None:
         self.sharers = 1

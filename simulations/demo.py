@@ -21,7 +21,7 @@ EXPERIMENT = Path(__file__).parent / "experiments" / "digits-backdoor.toml"
 
 
 def unused(name: Path) -> Path:
-    """The name, or the first numbered one like it that is free."""
+    """Return the name, or the first numbered one like it that is free."""
     names = itertools.chain([name], (name.with_name(f"{name.name}-{n}") for n in itertools.count(2)))
     return next(path for path in names if not path.exists())
 
@@ -32,7 +32,7 @@ def demo(
     settings: Mapping[str, Any] | None = None,
     engine: str | Engine = "local",
 ) -> str:
-    """Returns what to print."""
+    """Run the demo, and return what to print."""
     refuse_other_files(out)
     started = time.perf_counter()
     run = train(experiment, out=out, settings=settings, engine=engine)

@@ -33,7 +33,7 @@ def main(grid: Grid, context: Context) -> None:
 
 
 def project_server(bundle: Path) -> ServerApp:
-    """The ServerApp of a project from `fedunlearn new`. `bundle` is Flower's copy of the project's sources."""
+    """Make the ServerApp of a project from `fedunlearn new`. `bundle` is Flower's copy of the project's sources."""
     app = ServerApp()
 
     @app.main()
@@ -48,7 +48,7 @@ def project_server(bundle: Path) -> ServerApp:
 
 
 def project_home(bundle: Path, stated: Path) -> Path:
-    """The folder that was bundled. Flower's working folder may be another project's, so the sources must match."""
+    """Find the folder that was bundled. Flower's working folder may be another project's, so the sources must match."""
     sources = [bundle / EXPERIMENT, *bundle.glob("*.py")]
     home = stated.absolute() if stated.is_dir() else Path.cwd()
     if not all(

@@ -67,7 +67,7 @@ class Preflight:
             raise Refused(f"training cannot go on with {_first(unmatched)}")
 
     def look_at_code(self) -> Refused | None:
-        """Why the user's model or functions cannot be had here, if they cannot. The answer is remembered."""
+        """Say why the user's model or functions cannot be had here, if they cannot. The answer is remembered."""
         try:
             strategy_of(self._folder.settings).check_code(self._folder.config)
             self._code_problem = None
@@ -76,7 +76,7 @@ class Preflight:
         return self._code_problem
 
     def _problems(self, exclusions: Exclusions, asked: Mapping[str, range]) -> dict[str, Refused]:
-        """Why each client could not run these rounds again, where it could not."""
+        """Say why each client could not run these rounds again, where it could not."""
         clients = sorted(exclusions.retained.intersection(asked))
         if clients and self._folder.config.data.source_sha256:  # every client's rows are there, or nobody's
             self._client_data(clients[0], exclusions.omissions(clients[:1])[clients[0]])

@@ -20,7 +20,7 @@ from fedunlearn.system.processes import child, free_port, wait_for_port
 
 @contextmanager
 def superlink() -> Iterator[dict[str, str]]:
-    """Yields the environment in which `flwr` uses it."""
+    """Start a SuperLink, and yield the environment in which `flwr` uses it."""
     with tempfile.TemporaryDirectory() as scratch:
         port = free_port()
         environment = os.environ | quiet.ray_environment(Path(scratch))

@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 
 
 class Run(Federation):
-    """It may be finished, or a live process may be training it. `engine` runs any simulated clients' work."""
+    """A run, finished or being trained by a live process. `engine` runs any simulated clients' work."""
 
     def __init__(self, path: str | Path, engine: str | Engine = "local") -> None:
         self.folder = RunFolder(path)
@@ -63,7 +63,7 @@ class Run(Federation):
 
     @library_call()
     def wait(self, request_id: str) -> Request:
-        """With no live process on the run, the work is done here."""
+        """Wait for a request's answer. With no live process on the run, the work is done here."""
         while not (request := self.folder.requests.get(request_id)).finished:
             try:
                 with self.folder.locked(), self._connect() as backend:
@@ -110,12 +110,12 @@ class Run(Federation):
 
     @library_call()
     def model(self) -> nn.Module:
-        """The served model, in evaluation mode. It maps a batch to logits."""
+        """Build the served model, in evaluation mode. It maps a batch to logits."""
         return current(self.folder).module()
 
     @library_call()
     def predict(self, data: str | Path | ArrayLike, out: str | Path | None = None) -> NDArray[np.float32]:
-        """Probabilities, rows × sorted classes, for a data file or an array; also saved to `out` if given."""
+        """Predict probabilities, rows × sorted classes, for a data file or an array, and save them to any `out`."""
         config = self.folder.config
         if out:
             self._check_output(Path(out), ".npy", ".csv")

@@ -32,23 +32,23 @@ class Scenario:
         return self.schema.class_index(self.settings.scenario.label or self.schema.classes[0])
 
     def rows(self, client: str, dealt: Dealt) -> Rows:
-        """What a client trains on."""
+        """Give what a client trains on."""
         rows = dealt(client)
         return self.taught(rows) if client == self.settings.scenario.client else rows
 
     def target(self, source: Source) -> Target:
-        """What a comparison forgets."""
+        """Say what a comparison forgets."""
         return Target(clients=[self.settings.scenario.client])
 
     def taught(self, rows: Rows) -> Rows:
         return rows
 
     def probe(self, test: Rows) -> Rows | None:
-        """Rows on which a model's accuracy is the share of the lesson that it has learnt."""
+        """Make rows on which a model's accuracy is the share of the lesson that it has learnt."""
         return None
 
     def chosen(self, rows: Rows) -> NDArray[np.intp]:
-        """The positions of the rows that the client tampers with."""
+        """Pick the positions of the rows that the client tampers with."""
         return seeding.order(rows.keys, self.settings.seed, "backdoor")[
             : round(self.settings.scenario.share * len(rows))
         ]

@@ -63,7 +63,7 @@ def train(
 
 
 def _create(out: Path, experiment: loading.Experiment) -> TestRows:
-    """Each client records its rows now, so that a change to its file is seen even before it is first picked."""
+    """Make the run. Each client records its rows now, so that a change to its file is seen before it is picked."""
     source = open_source(experiment.settings, experiment.home)
     manifest, survey = plan(experiment, source)
     folder = RunFolder.create(out, manifest, survey.descriptions)
@@ -73,7 +73,7 @@ def _create(out: Path, experiment: loading.Experiment) -> TestRows:
 
 
 def _check_to_go_on(folder: RunFolder, experiment: loading.Experiment) -> TestRows:
-    """Data in a new place must be what the run has trained on."""
+    """Check that a run can go on. Data in a new place must be what the run has trained on."""
     preflight = Preflight(folder.supposing(settings=starting.resolved(folder, experiment), home=experiment.home))
     moved = experiment.settings.data.source != folder.settings.data.source
     preflight.before_training(range(1, status.read(folder).rounds + 1) if moved else range(0))
@@ -81,13 +81,13 @@ def _check_to_go_on(folder: RunFolder, experiment: loading.Experiment) -> TestRo
 
 
 def _test_rows(experiment: loading.Experiment, source: Source, first: Schema) -> TestRows:
-    """The source is let go, as the workers load their own rows. An erasure can change the schema, though."""
+    """Read the test rows, again if an erasure changes the schema. The source is let go: workers load their own."""
     rows = source.test(first)
     return lambda schema: rows if schema == first else open_source(experiment.settings, experiment.home).test(schema)
 
 
 def plan(experiment: loading.Experiment, source: Source) -> tuple[Manifest, Survey]:
-    """Checks all that a simulation can check before it starts. Nothing is written."""
+    """Plan a run, and check all that a simulation can check before it starts. Nothing is written."""
     settings = experiment.settings
     survey = source.survey(starting.excluded_rows(settings))
     manifest = starting.plan(experiment, survey)

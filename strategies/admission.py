@@ -105,12 +105,12 @@ class Admission:
 
 
 def _ends_hold(request: Request) -> bool:
-    """Old state that is on hold would keep what a later erasure removes."""
+    """Say whether a request commits the hold, whose old state would otherwise keep what this request erases."""
     return request.action == "forget" and not request.reversible and request.outcome != "covered"
 
 
 def _beside(held: Request, request: Request) -> Request:
-    """A request that comes while another is on hold. One that can be undone never makes the other final."""
+    """Admit a request while another is on hold. One that can be undone never makes the other final."""
     if _ends_hold(request):
         return request.but(qualifications=(f"This commits request {held.id}, which was on hold, for good.",))
     if request.hold or request.target.less([held.target]) != request.target.items:

@@ -111,7 +111,7 @@ class Averaging(RunStrategy):
             publish(self.folder, self.log.stage_start(*self.initial()))
 
     def initial(self) -> tuple[TrainState, dict[str, torch.Tensor]]:
-        """Where training starts, and the tensors that never train."""
+        """Build the state that training starts from, and the tensors that never train."""
         config, layout = self.folder.config, self.log.layout
         tensors = start = rebuild(config).state_dict()
         if other := config.settings.init_seed:  # frozen tensors stay, as clients build their own from `seed`
@@ -124,7 +124,7 @@ class Averaging(RunStrategy):
         return self._unwritten[0] if self._unwritten else self.log.rounds, self.folder.settings.rounds
 
     def room_needed(self) -> int:
-        """An erasure writes the new log before it deletes the old, so the whole counts once more."""
+        """Estimate the disk needed. An erasure writes the new log before it deletes the old, so that counts twice."""
         settings, log = self.folder.settings, self.log
         cohort = sampling.cohort_size(len(self.folder.exclusions().eligible), settings.fraction)
         return log.round_bytes(cohort) * (2 * log.kept(settings.rounds) - log.kept(log.rounds))

@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class Backend(ABC):
-    """Runs typed tasks on clients: in this process, on Ray, or over a Flower grid."""
+    """Runs typed tasks on clients: in this process, on Ray, or over a Flower `Grid`."""
 
     @abstractmethod
     def online(self) -> Collection[str]:

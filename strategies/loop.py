@@ -133,7 +133,7 @@ def _measure(strategy: RunStrategy, backend: Backend) -> None:
 
 @contextmanager
 def _terminate_as_interrupt() -> Iterator[None]:
-    """So that a service manager's stop ends a waiting service cleanly. Only the main thread gets signals."""
+    """Treat SIGTERM as Ctrl-C, so that a waiting service stops cleanly. Only the main thread gets signals."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -146,7 +146,7 @@ def _terminate_as_interrupt() -> Iterator[None]:
 
 @contextmanager
 def _progress_bar() -> Iterator[Callable[[int, int], None]]:
-    """A bar on a terminal; elsewhere, a line of the log for each fifth."""
+    """Show a bar on a terminal; elsewhere, a line of the log for each fifth."""
     console = Console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(

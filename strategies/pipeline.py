@@ -31,7 +31,7 @@ HELD = "Nothing has been erased from disk: the old state is on hold until this r
 
 
 def serve_waiting(strategy: RunStrategy, backend: Backend, again: bool = False) -> None:
-    """One that waits for clients holds up no other. It is tried once more if `again`."""
+    """Answer the waiting requests. One that waits for clients delays no other, and is tried again if `again`."""
     folder, erased = strategy.folder, False
     retried = {request.id for request in folder.requests.waiting()} if again else set()
     while waiting := [r for r in folder.requests.waiting() if not r.waits_for or r.id in retried]:
@@ -72,7 +72,7 @@ def after_training(strategy: RunStrategy, backend: Backend) -> None:
 
 
 def _mend(strategy: RunStrategy, backend: Backend) -> None:
-    """An erasure must not lift a suppression. While training goes on, the mending waits for its end."""
+    """Make again what an erasure outdated, as it must not lift a suppression. This waits for the end of training."""
     done, planned = strategy.progress()
     for method in available(strategy.folder).values() if done >= planned else ():
         try:
@@ -97,7 +97,7 @@ def _follow_ups(owed: Iterable[Request]) -> list[Request]:
 
 
 def _share(first: Request, other: Request) -> bool:
-    """Whether one piece of work answers both."""
+    """Say whether one piece of work answers both requests."""
     same = ("method", "by_default", "model_after", "options", "hold")
     alike = all(getattr(first, name) == getattr(other, name) for name in same)
     erasures = all(r.action == "forget" and r.guarantee in ERASING and r.outcome != "covered" for r in (first, other))

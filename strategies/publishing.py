@@ -38,5 +38,5 @@ def withdraw(folder: RunFolder, names: Sequence[str]) -> None:
 
 
 def record_accuracy(folder: RunFolder, accuracy: float | None) -> None:
-    """It is shown for as long as the served model stays the same."""
+    """Record the served model's accuracy, which is shown for as long as that model stays the same."""
     folder.database.set_fact("served", folder.database.fact("served") | {"accuracy": accuracy})

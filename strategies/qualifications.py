@@ -29,7 +29,7 @@ WRAPPED = "The app's own clients did the work. This is exact only if they keep n
 
 
 def of_erasure(folder: RunFolder, batch: Sequence[Request], guarantee: Guarantee, found: Conditions) -> Iterator[str]:
-    """`found` are the conditions of the model that is now served, with the machines of the one before."""
+    """List an erasure's limits. `found` has the served model's conditions, with the machines of the one before."""
     exclusions, target = folder.exclusions(), batch[0].target
     if guarantee == "exact" and folder.manifest.wrapped:
         yield WRAPPED
@@ -60,7 +60,8 @@ def of_other_files(count: int) -> list[str]:
 
 
 def names(clients: Collection[str]) -> str:
-    """
+    """Name up to ten clients, for use in a sentence.
+
     >>> names(["b", "a"]), names(list("abcdefghijkl"))[-20:]
     ('clients "a", "b"', ' "i", "j" and 2 more')
     """

@@ -1,4 +1,4 @@
-"""Requests whose target earlier ones have dealt with. Each gets a receipt for what it asked, and for nothing else."""
+"""Requests whose target earlier ones have answered. Each gets a receipt for what it asked, and for nothing else."""
 
 from typing import get_args
 
@@ -9,7 +9,7 @@ STRENGTH = get_args(Guarantee).index
 
 
 def repeated(exclusions: Exclusions, request: Request) -> Request | None:
-    """The request in force that is the same: for this very target, with these options, and at least as strong."""
+    """Find the same request in force: for this very target, with these options, and at least as strong."""
     for earlier in exclusions.in_force:
         if earlier.state == "failed" or earlier.target != request.target:
             continue
@@ -27,7 +27,7 @@ def repeated(exclusions: Exclusions, request: Request) -> Request | None:
 
 
 def covering(exclusions: Exclusions, request: Request) -> list[Request]:
-    """The erasures that leave it nothing to do, weakest first; or none, where there is work."""
+    """Find the erasures that leave a request nothing to do, weakest first; or none, where there is work."""
     found = sorted(exclusions.covering(request), key=lambda earlier: STRENGTH(earlier.guarantee))
     if not found or STRENGTH(found[0].guarantee) < STRENGTH(request.guarantee):
         return []

@@ -8,7 +8,7 @@ _keys = lru_cache(maxsize=2)(seeding.keys_for)
 
 
 def pick(roster: tuple[str, ...], fraction: float, seed: int, number: int) -> list[str]:
-    """Drawn from the whole roster, so that a client who is left out is not replaced by another.
+    """Draw a round's clients from the whole roster, so that one who is left out is not replaced by another.
 
     >>> pick(("a", "b", "c", "d"), 0.5, seed=0, number=1) == pick(("d", "c", "b", "a"), 0.5, seed=0, number=1)
     True

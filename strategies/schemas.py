@@ -32,7 +32,7 @@ class Agreement:
 
 
 def agree_again(folder: RunFolder, backend: Backend, target: Target, afresh: bool) -> Agreement:
-    """Stored descriptions serve for the clients that the target leaves as they were, unless `afresh`."""
+    """Agree on the schema without the target. Other clients' stored descriptions serve, unless `afresh`."""
     manifest, settings, schema = folder.manifest, folder.settings, folder.config.data
     if manifest.wrapped or settings.data.reference or (manifest.deployed and encoding.stated(settings)):
         return Agreement(schema)
@@ -49,19 +49,19 @@ def agree_again(folder: RunFolder, backend: Backend, target: Target, afresh: boo
 
 
 def rebuilt(folder: RunFolder, schema: Schema) -> RunFolder:
-    """The run as it would read with its model built for `schema`."""
+    """View the run as it would read with its model built for `schema`."""
     with compute.reproducible(folder.settings):
         schema, model = starting.fitting_model(starting.stored_experiment(folder), schema, folder.config.data.classes)
         return folder.supposing(data=schema, layout=state_dicts.find_layout(model, encoding.example(schema)))
 
 
 def unnamed(schema: Schema, kept: Collection[Label]) -> Schema:
-    """The same inputs and outputs, without the names of other classes than these."""
+    """Keep the same inputs and outputs, without the names of other classes than these."""
     return schema.model_copy(update={"classes": labels.unnamed(schema.classes, kept)})
 
 
 def check_description(described: Described) -> None:
-    """Raises ValueError on one that no site should give."""
+    """Raise ValueError on a description that no site should give."""
     schema = described.data
     if len(schema.classes) > MAX_CLASSES:
         raise ValueError(f"it has over {MAX_CLASSES:,} classes. If that is right, set data.classes and data.shape")
@@ -120,7 +120,7 @@ def _ask(folder: RunFolder, backend: Backend, clients: Collection[str]) -> dict[
 
 
 def _agreed(folder: RunFolder, parts: Sequence[tuple[str, Schema]]) -> Schema:
-    """An erasure takes classes away, and never adds one."""
+    """Agree on a schema from descriptions. An erasure takes classes away, and never adds one."""
     config, test_classes = folder.config, folder.manifest.test_classes
     if test_classes is None:
         test_classes = encoding.classes_of([test_file(config.settings, config.home)], config.settings)
@@ -134,7 +134,7 @@ def _agreed(folder: RunFolder, parts: Sequence[tuple[str, Schema]]) -> Schema:
 
 
 def _staying(folder: RunFolder) -> list[str]:
-    """In the roster's order, which breaks ties. A client with no rows to train on may have held some out."""
+    """List the clients that stay, in the roster's order, which breaks ties. An empty one may have held-out rows."""
     exclusions, empty = folder.exclusions(), set(folder.manifest.empty)
     return [
         c for c, is_now in exclusions.states.items() if c in exclusions.retained or (c in empty and is_now == "active")

@@ -25,7 +25,7 @@ from fedunlearn.system import compute
 
 
 def plan(experiment: Experiment, survey: Survey, deployed: bool = False) -> Manifest:
-    """Everything that is fixed at the start. It refuses what does not fit, before anything is written."""
+    """Work out all that is fixed at the start, and refuse what does not fit, before anything is written."""
     settings = experiment.settings
     compute.device(settings)
     excluded, rows = settings.exclude, excluded_rows(settings)
@@ -61,7 +61,7 @@ def plan(experiment: Experiment, survey: Survey, deployed: bool = False) -> Mani
 
 
 def fitting_model(experiment: Experiment, schema: Schema, all_classes: Sequence[Label]) -> tuple[Schema, nn.Module]:
-    """The model for a schema. One whose outputs are fixed at `all_classes` keeps them, under a schema that says so."""
+    """Build a schema's model. One whose outputs are fixed at `all_classes` keeps them, and the schema says so."""
     settings = experiment.settings
     try:
         return schema, build(settings.model, schema, experiment.home, settings.seed)
@@ -73,7 +73,7 @@ def fitting_model(experiment: Experiment, schema: Schema, all_classes: Sequence[
 
 
 def excluded_rows(settings: Settings) -> dict[str, tuple[str, ...]]:
-    """What the files of `exclude-samples` name."""
+    """Read what the files of `exclude-samples` name."""
     rows: dict[str, tuple[str, ...]] = {}
     for client, file in settings.sample_files:
         rows[client] = (*rows.get(client, ()), *read_ids(Path(file)))
@@ -92,7 +92,7 @@ def stored_experiment(folder: RunFolder) -> Experiment:
 
 
 def resolved(folder: RunFolder, experiment: Experiment) -> Settings:
-    """The settings under which a run would go on, or else a refusal."""
+    """Work out the settings under which a run would go on, or refuse them."""
     stored, manifest, settings = folder.settings, folder.manifest, experiment.settings
     if settings.device == "auto":
         settings = settings.model_copy(update={"device": stored.device})

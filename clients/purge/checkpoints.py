@@ -13,7 +13,7 @@ from fedunlearn.storage import disk
 
 
 class Checkpoints:
-    """A file's name is the hash of the slices up to it, and then the hash of its own bytes."""
+    """A teacher's checkpoint files, each named by the hash of the slices up to it and then that of its own bytes."""
 
     def __init__(self, folder: Path, run: str, slices: Iterable[Rows]) -> None:
         self._folder = folder
@@ -33,7 +33,7 @@ class Checkpoints:
         disk.sync(self._folder)
 
     def latest(self) -> tuple[int, dict[str, Tensor] | None]:
-        """How many slices are done, and the checkpoint after them. A damaged one is deleted, and trained again."""
+        """Count the slices done, and read the checkpoint after them. A damaged one is deleted, and trained again."""
         for number in reversed(range(len(self._names))):
             for path in self._folder.glob(f"{self._names[number]}-*"):
                 if path == self._path(number, data := path.read_bytes()):

@@ -53,7 +53,7 @@ def score(site: Site, task: Score) -> Evaluated:
 
 
 def _fit(site: Site, learner: Learner, number: int, rows: Rows) -> None:
-    """The log class counts take up the client's skew, so that the bare logits are free of it.
+    """Train one slice. The log class counts take up the client's skew, so that the bare logits are free of it.
 
     They count the slices so far alone: a row in a later slice must leave no trace in this checkpoint.
     """

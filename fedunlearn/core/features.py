@@ -100,7 +100,7 @@ def _rewriting(model: nn.Module, name: str, change: Callable[[Tensor], Tensor]) 
 
 
 def _trace(model: nn.Module, x: Tensor, watched: dict[str, nn.Module]) -> tuple[list[tuple[str, Any, Any]], Tensor]:
-    """Each call of a watched module, in order, with its inputs and result; and the model's output."""
+    """Run the model, and return each call of a watched module, with its inputs and result, and then the output."""
     calls: list[tuple[str, Any, Any]] = []
     names = {module: name for name, module in watched.items()}
     handles = [

@@ -19,7 +19,7 @@ class TensorSpec(BaseModel, frozen=True):
 
     @property
     def rows(self) -> int:
-        """Its height as a matrix."""
+        """The tensor's height as a matrix."""
         return self.shape[0] if self.shape else 1
 
 

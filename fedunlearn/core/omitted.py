@@ -4,7 +4,7 @@ from pydantic import BaseModel
 
 
 class Omitted(BaseModel, frozen=True):
-    """It comes with every task, so a restart cannot lose it."""
+    """The rows and classes that a client must leave out. It comes with every task, so a restart cannot lose it."""
 
     rows: tuple[str, ...] = ()
     classes: tuple[int, ...] = ()

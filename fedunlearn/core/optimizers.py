@@ -14,7 +14,7 @@ Update = Callable[[Sequence[Tensor | None]], None]
 
 
 def optimizer(parameters: list[Tensor], local: Local) -> Update:
-    """With fresh state: clients carry nothing from one round to the next."""
+    """Make a local optimiser with fresh state: clients carry nothing from one round to the next."""
     if local.optimizer == "sgd":
         return _sgd(parameters, local)
     state = Adam(parameters, local.weight_decay, decoupled=local.optimizer == "adamw")
@@ -66,7 +66,7 @@ class Adam:
 
 
 def _laid_out_like(like: Tensor, gradient: Tensor) -> Tensor:
-    """`backward()` does this for `.grad`, but `autograd.grad` returns whatever strides its last kernel left."""
+    """Give a gradient the strides of `like`, as `backward()` does for `.grad` and `autograd.grad` does not."""
     if gradient.layout == torch.strided and gradient.stride() == like.stride() and gradient.dtype == like.dtype:
         return gradient
     return torch.empty_like(like).copy_(gradient.to_dense())

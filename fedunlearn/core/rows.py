@@ -40,5 +40,5 @@ def joined(parts: Iterable[Rows]) -> Rows:
 
 
 def sample(rows: Rows, most: int) -> Rows:
-    """The same rows each time, in an order that owes nothing to their classes."""
+    """Pick the same rows each time, in an order that owes nothing to their classes."""
     return rows.take(seeding.order(rows.keys, "sample")[:most])

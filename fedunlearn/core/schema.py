@@ -63,7 +63,7 @@ class Schema(BaseModel, frozen=True):
         return names.index(str(label))
 
     def positions(self, labels: Iterable[Label]) -> tuple[int, ...]:
-        """Of those labels that are in the class list. One goes from it with the last client that had it."""
+        """Find those labels that are in the class list. One goes from it with the last client that had it."""
         wanted = set(map(str, labels))
         return tuple(position for position, label in enumerate(self.classes) if str(label) in wanted)
 
@@ -73,7 +73,7 @@ def listing(names: list[str]) -> str:
 
 
 def plain(name: str) -> str:
-    """The form in which names of columns and categories are compared.
+    """Put the name of a column or a category into the form in which such names are compared.
 
     >>> plain("  Blood  Type ")
     'blood type'
@@ -82,7 +82,8 @@ def plain(name: str) -> str:
 
 
 def channels_last(shape: tuple[int, ...]) -> bool:
-    """
+    """Say whether a shape is that of an image with its channels last.
+
     >>> channels_last((32, 32, 3)), channels_last((3, 32, 32)), channels_last((28, 28))
     (True, False, False)
     """
@@ -90,7 +91,7 @@ def channels_last(shape: tuple[int, ...]) -> bool:
 
 
 def channels_first(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """An image's channels, height and width, however it is laid out.
+    """Give an image's channels, height and width, however it is laid out.
 
     >>> channels_first((28, 20)), channels_first((28, 20, 3))
     ((1, 28, 20), (3, 28, 20))

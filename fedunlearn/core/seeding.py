@@ -14,7 +14,7 @@ Keys = NDArray[np.uint64]
 
 
 def seed_for(*names: str | int) -> int:
-    """A 63-bit seed that stands for these names.
+    """Derive a 63-bit seed that stands for these names.
 
     >>> seed_for(0, "shuffle", "3") == seed_for(0, "shuffle", "3") != seed_for(0, "shuffle", 3)
     True
@@ -27,23 +27,23 @@ def generator(*names: str | int) -> np.random.Generator:
 
 
 def keys_for(ids: Iterable[str]) -> Keys:
-    """A number for each id, so that many can be drawn for at once."""
+    """Derive a number for each id, so that many can be drawn for at once."""
     digests = b"".join(hashlib.blake2b(name.encode(), digest_size=8).digest() for name in ids)
     return np.frombuffer(digests, dtype="<u8")
 
 
 def mix(z: Keys) -> Keys:
-    """SplitMix64's mixing function: each bit of a result depends on every bit of its input."""
+    """Apply splitMix64's mixing function: each bit of a result depends on every bit of its input."""
     z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return np.asarray(z ^ (z >> np.uint64(31)))
 
 
 def uniform(keys: Keys, *names: str | int) -> NDArray[np.float64]:
-    """For each key, its own draw from [0, 1)."""
+    """Draw a number from [0, 1) for each key."""
     return np.asarray((mix(keys + np.uint64(seed_for(*names))) >> np.uint64(11)) / 2.0**53)
 
 
 def order(keys: Keys, *names: str | int) -> NDArray[np.intp]:
-    """A shuffle in which any two keys stand in the same order, whichever others are present."""
+    """Shuffle keys so that any two stand in the same order, whichever others are present."""
     return np.argsort(uniform(keys, *names), kind="stable")

@@ -14,7 +14,7 @@ StateDict = Mapping[str, Tensor]
 
 
 def sha256(state: StateDict) -> str:
-    """Covers names, types, shapes and values, and nothing else: equal models give equal hashes."""
+    """Hash names, types, shapes and values, and nothing else: equal models give equal hashes."""
     digest = hashlib.sha256()
     for name, tensor in sorted(state.items()):
         digest.update(f"{name}\0{tensor.dtype}\0{tuple(tensor.shape)}\0".encode())
@@ -89,7 +89,7 @@ class FlatModel:
         return flatten(tensor.float() for tensor in self._tensors())
 
     def _tensors(self) -> list[Tensor]:
-        """A forward pass may put a new tensor in a statistic's place, so those are looked up."""
+        """List the tensors in layout order. Statistics are looked up anew, as a forward pass may replace them."""
         state = self.model.state_dict(keep_vars=True) if self._layout.statistics else {}
         return self._weights + [state[spec.names[0]] for spec in self._layout.statistics]
 

@@ -14,7 +14,7 @@ def flatten(tensors: Iterable[Tensor]) -> Tensor:
 
 
 def unflatten(vector: Tensor, shapes: Sequence[torch.Size]) -> list[Tensor]:
-    """Views of `vector`, one for each shape."""
+    """Split `vector` into views, one for each shape."""
     pieces = vector.split([shape.numel() for shape in shapes])
     return [piece.view(shape) for piece, shape in zip(pieces, shapes, strict=True)]
 
@@ -31,12 +31,12 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 def empty(shape: tuple[int, ...], on: torch.device, kind: type[np.number] = np.float32) -> torch.Tensor:
-    """For large tensors. NumPy asks for huge pages, and faulting small ones in takes longer than most arithmetic."""
+    """Allocate a large tensor. NumPy asks for huge pages, and faulting small ones in is slower than most arithmetic."""
     return torch.from_numpy(np.empty(shape, kind)).to(on)
 
 
 def finite(tensor: torch.Tensor) -> bool:
-    """The extremes show any NaN or infinity, and finding them is several times faster than `isfinite`."""
+    """Say whether every value is finite. Looking at the extremes is several times faster than `isfinite`."""
     if not tensor.is_floating_point() or not tensor.numel():
         return True
     return all(math.isfinite(extreme) for extreme in tensor.aminmax())

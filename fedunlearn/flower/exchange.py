@@ -11,7 +11,7 @@ POLL_SECONDS = 0.005, 0.1
 
 
 def exchange(grid: Grid, messages: Sequence[Message], timeout: float) -> list[Message | None]:
-    """Each message's reply, or `None` where none came in time.
+    """Send messages, and return each one's reply, or `None` where none came in time.
 
     Replies are matched by the message that they answer, as one that reports a lost node does not come from it.
     """

@@ -25,7 +25,7 @@ class NodeNames:
     _clients: dict[int, str | None] = field(default_factory=dict)
 
     def wait(self, nodes: int) -> None:
-        """Until there are that many nodes, and no more are arriving."""
+        """Wait until there are that many nodes, and no more are arriving."""
         count = -1
         while (now := len(list(self.grid.get_node_ids()))) < max(nodes, 1) or now != count:
             count = now

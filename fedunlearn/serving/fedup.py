@@ -32,7 +32,7 @@ class Suppressions:
         return stored if stored and stored.notes["round"] == self.rounds else None
 
     def label(self, mark: Artefact) -> str | None:
-        """The class that a mark is for. Its place in the class list can change, so that is not stored."""
+        """Find the class that a mark is for. Its place in the class list can change, so that is not stored."""
         return self.folder.requests.get(mark.notes["request"]).target.label
 
     def classes(self, marks: Sequence[Artefact]) -> tuple[int, ...]:
@@ -44,7 +44,7 @@ class Suppressions:
 
     @property
     def stale(self) -> list[str]:
-        """Requests that need a filter and have none. A class needs none: its mask holds on any model."""
+        """The requests that need a filter and have none. A class needs none: its mask works on any model."""
         served = self.filter.notes["requests"] if self.filter else []
         return sorted({mark.notes["request"] for mark in self.marks if not self.label(mark)}.difference(served))
 

@@ -27,7 +27,7 @@ def check_target(path: Path, *suffixes: str) -> None:
 def write_predictions(
     path: Path, probabilities: NDArray[np.float32], schema: Schema, ids: NDArray[np.str_] | None = None
 ) -> None:
-    """A CSV file starts each row with its record id, where the rows have any."""
+    """Write a `.npy` or a CSV file. The CSV starts each row with its record id, where the rows have any."""
     if path.suffix.lower() == ".npy":
         with path.open("wb") as array:
             np.save(array, probabilities)
@@ -44,7 +44,7 @@ def write_predictions(
 
 
 def as_cell(value: int | str) -> int | str:
-    """Text that a spreadsheet would run as a formula is marked as text.
+    """Mark as text any text that a spreadsheet would run as a formula.
 
     >>> as_cell("=1+1"), as_cell(-1)
     ("'=1+1", -1)
@@ -67,7 +67,7 @@ def export(path: Path, model: Served, schema: Schema) -> None:
 
 
 def _about(schema: Schema) -> dict[str, str]:
-    """What an exported model's outputs and inputs mean."""
+    """Describe what an exported model's outputs and inputs mean."""
     return {
         "classes": json.dumps(schema.classes),
         "schema": schema.model_dump_json(exclude={"source_sha256", "empty", "encoder_version"}),

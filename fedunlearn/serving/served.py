@@ -11,7 +11,7 @@ from fedunlearn.storage.folder import RunFolder
 
 
 class Served(Protocol):
-    """Made inside one ledger transaction, and then independent of the folder."""
+    """A served model. It is made inside one ledger transaction, and is then independent of the folder."""
 
     @property
     def rounds(self) -> int: ...
@@ -22,10 +22,10 @@ class Served(Protocol):
 
     @property
     def details(self) -> dict[str, Any]:
-        """JSON for `status`."""
+        """The JSON that `status` shows for it."""
 
     def module(self) -> nn.Module:
-        """In evaluation mode, mapping a batch to logits."""
+        """Build the model, in evaluation mode. It maps a batch to logits."""
 
 
 def served(folder: RunFolder) -> Served:
@@ -35,7 +35,7 @@ def served(folder: RunFolder) -> Served:
 
 
 def current(folder: RunFolder) -> Served:
-    """The served model, for a caller that cannot do without one."""
+    """Read the served model, for a caller that cannot do without one."""
     if not (model := served(folder)).tensors:
         raise Refused("this run has no model to serve yet. Train it first.")
     return model

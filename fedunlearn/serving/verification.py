@@ -35,7 +35,7 @@ def verify_receipt(path: Path, key: Ed25519PublicKey) -> Verification:
 
 
 def verify_run(folder: RunFolder, key: Ed25519PublicKey, head: str | None = None) -> Verification:
-    """`head` is one that an earlier verdict gave."""
+    """Check a run's receipts, files, state and seal. `head` is one that an earlier verdict gave."""
     try:
         with folder.database.transaction(write=False):
             stored = [dict(json.loads(body)) for body in folder.requests.bodies()]

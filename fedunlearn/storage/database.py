@@ -24,7 +24,7 @@ CREATE TABLE IF NOT EXISTS facts (name TEXT PRIMARY KEY, value TEXT NOT NULL);
 
 
 class Database:
-    """One connection for each thread.
+    """A run's ledger, with one connection for each thread.
 
     It uses a rollback journal, not a write-ahead log: deleted rows must not linger in a side file, and a
     reader's transaction then holds off the commit after which the files that it is reading are deleted.
@@ -49,7 +49,7 @@ class Database:
 
     @contextmanager
     def transaction(self, write: bool = True) -> Iterator[None]:
-        """All or nothing. Inside another transaction it is part of that one."""
+        """Run the block as one transaction, all or nothing. Inside another transaction it is part of that one."""
         if self._connection.in_transaction:
             yield
             return
@@ -59,7 +59,7 @@ class Database:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """For code that only follows what is stored, and so fails only where that is not what was written."""
+        """Report errors as damage, around code that fails only where what is stored is not what was written."""
         try:
             yield
         except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RuntimeError) as error:

@@ -20,7 +20,7 @@ def write(path: Path, data: bytes) -> None:
 
 
 def write_tensors(path: Path, tensors: dict[str, "Tensor"]) -> None:
-    """A new safetensors file, straight from the tensors' memory. Nothing may name it before this returns."""
+    """Write a new safetensors file straight from the tensors' memory. Nothing may name it before this returns."""
     from safetensors import SafetensorError
     from safetensors.torch import save_file
 

@@ -21,7 +21,7 @@ class Exclusions:
 
     @cached_property
     def in_force(self) -> list[Request]:
-        """Requests to forget, from the moment of acceptance until they are restored.
+        """The requests to forget that apply, from the moment of acceptance until they are restored.
 
         An erasure that failed is still owed, and keeps its target out, unless it named rows that do not exist.
         Its receipt then says that it is void, as does that of a suppression that failed. A hold that failed was only
@@ -37,7 +37,7 @@ class Exclusions:
 
     @cached_property
     def so_far(self) -> "Exclusions":
-        """Without the waiting requests that may yet come to nothing: holds, and those that name rows.
+        """The exclusions without the waiting requests that may yet come to nothing: holds, and those that name rows.
 
         The work for a request before them goes by this, or it would make them final before their turn.
         """
@@ -45,7 +45,7 @@ class Exclusions:
         return Exclusions(self.manifest, [r for r in self.requests if r.id not in waiting]) if waiting else self
 
     def covering(self, request: Request) -> list[Request]:
-        """The finished and final erasures that between them have erased all of its target, if they have."""
+        """Find the finished and final erasures that between them have erased all of its target, if they have."""
         done = [r for r in self.erasures if r.state == "done" and r.id != request.id and self.is_final(r)]
         done = [r for r in done if r.outcome != "covered"]  # those did nothing themselves
         strong = [r for r in done if r.guarantee == "exact"]
@@ -60,7 +60,7 @@ class Exclusions:
 
     @cached_property
     def states(self) -> dict[str, ClientState]:
-        """`active`, `excluded` from the start, `barred` while a request is owed, `suppressed` or `forgotten`."""
+        """Each client's state: `active`, `excluded` from the start, `barred` while a request is owed, and so on."""
         states: dict[str, ClientState] = dict.fromkeys(self.manifest.clients, "active")
         for request in self.in_force:
             outcome = WHEN_DONE.get(request.guarantee, "forgotten")
@@ -71,24 +71,24 @@ class Exclusions:
 
     @cached_property
     def omitted_rows(self) -> dict[str, frozenset[str]]:
-        """For each client that has any, the record ids that it must not use."""
+        """The record ids that each client must not use, for those that have any."""
         return self._omitted(self.in_force)
 
     @cached_property
     def suppressed_rows(self) -> dict[str, frozenset[str]]:
-        """Those of them that are only suppressed."""
+        """The omitted rows that are only suppressed."""
         erased = self._omitted([request for request in self.in_force if request.guarantee != "suppressed"])
         rest = {client: rows.difference(erased.get(client, ())) for client, rows in self.omitted_rows.items()}
         return {client: rows for client, rows in rest.items() if rows}
 
     def omitted_again(self, number: int) -> dict[str, frozenset[str]]:
-        """The same, for running round `number` again. Rows that were suppressed since keep their place in it."""
+        """Find the rows omitted when round `number` is run again. Those suppressed since keep their place in it."""
         requests = self.so_far.in_force
         since = [r for r in requests if r.guarantee == "suppressed" and (r.round is None or r.round >= number)]
         return self._omitted([request for request in requests if request not in since])
 
     def omissions(self, clients: Iterable[str], again: int | None = None) -> dict[str, Omitted]:
-        """What each client must leave out of new work, or of running round `again` again. Equal ones are shared."""
+        """Say what each client must leave out of new work, or of running round `again` again. Equal ones are shared."""
         rows = self.omitted_again(again) if again else self.omitted_rows
         usual = Omitted(classes=sorted((self.so_far if again else self).omitted_classes))
         return {c: Omitted(rows=sorted(rows[c]), classes=usual.classes) if c in rows else usual for c in clients}
@@ -118,7 +118,7 @@ class Exclusions:
 
     @cached_property
     def hidden_classes(self) -> frozenset[int]:
-        """Erased or suppressed."""
+        """The classes that are erased or suppressed, as positions in the class list."""
         labels = (request.target.label for request in self.in_force if request.target.label)
         return self.omitted_classes.union(self.manifest.config.data.positions(labels))
 
@@ -128,12 +128,12 @@ class Exclusions:
         return next((r for r in self.in_force if r.hold and not self.related_to(r)), None)
 
     def is_final(self, request: Request) -> bool:
-        """Whether nothing can undo it: it is not on hold, or its commit has been asked for."""
+        """Say whether nothing can undo a request: it is not on hold, or its commit has been asked for."""
         related = self.related_to(request)
         return related.action == "commit" if related else not request.reversible
 
     def related_to(self, earlier: Request) -> Request | None:
-        """Its restore or commit, if one has been asked for and has not failed."""
+        """Find a request's restore or commit, if one has been asked for and has not failed."""
         return self._related.get(earlier.id)
 
     def require(self, client: str) -> None:
@@ -164,6 +164,6 @@ class Exclusions:
 
     @cached_property
     def unchecked(self) -> list[Request]:
-        """Erasures made with no client online, whose replay and check are still owed."""
+        """The erasures made with no client online, whose check by clients is still owed."""
         followed = {request.refers_to for request in self.requests if request.action == "follow-up"}
         return [r for r in self.in_force if r.state == "done" and r.outcome == "unchecked" and r.id not in followed]

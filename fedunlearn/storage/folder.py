@@ -29,7 +29,7 @@ REPORT = "report.html"
 
 
 class Busy(Refused):
-    """Another process holds the run."""
+    """The refusal given while another process has the run's lock."""
 
 
 def is_run(path: Path) -> bool:
@@ -37,7 +37,7 @@ def is_run(path: Path) -> bool:
 
 
 class RunFolder:
-    """Anyone may read it or queue a request. Only the holder of its lock changes anything else."""
+    """A run on disk. Anyone may read it or queue a request, but only the holder of its lock changes anything else."""
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).resolve()
@@ -55,7 +55,7 @@ class RunFolder:
 
     @classmethod
     def create(cls, path: Path, contents: Manifest, descriptions: Mapping[str, Schema] | None = None) -> "RunFolder":
-        """The manifest is written last, so a folder without one holds nothing of value and can be made again."""
+        """Make a run folder. The manifest is written last, so one without it is of no value and can be made again."""
         refuse_other_files(path)
         path = path.resolve()
         try:
@@ -105,13 +105,13 @@ class RunFolder:
         return receipts.signing_key(self.path)
 
     def supposing(self, **changes: object) -> "RunFolder":
-        """The run as it would read with these changes to its brief, to work with before they are stored."""
+        """View the run as it would read with these changes to its config, to work with before they are stored."""
         view = copy.copy(self)
         view._supposed = self.manifest.with_config(**changes)
         return view
 
     def exclusions(self) -> Exclusions:
-        """The same object for as long as nothing changes, as what it works out grows with the roster."""
+        """Read the exclusions. The object is reused until something changes, as its work grows with the roster."""
         manifest, requests, known = self.manifest, self.requests.all(), self._exclusions
         if known is None or known.manifest is not manifest or known.requests != requests:
             self._exclusions = known = Exclusions(manifest, requests)
@@ -119,7 +119,7 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Take the lock, check the ledger, and sweep away what an interrupted holder left unnamed."""
+        """Take the lock, check the ledger, and delete the files that an interrupted holder left unnamed."""
         with _locked(self.path):
             self.require_sealed()
             if self.manifest.format < FORMAT:
@@ -135,20 +135,20 @@ class RunFolder:
 
     @contextmanager
     def changing(self) -> Iterator[None]:
-        """A transaction that changes what is stored, served or signed, and seals the result."""
+        """Open a transaction that changes what is stored, served or signed, and seals the result."""
         with self.database.transaction():
             yield
             seal.renew(self.database, self.store, self.config.run, self.signing_key)
 
     def seal_problems(self, key: Ed25519PublicKey) -> list[str]:
-        """Where the stored state is not the one that the receipts led to."""
+        """Say where the stored state is not the one that the receipts led to."""
         with self.database.transaction(write=False):
             if self.manifest.format == 1 and not self.database.fact("seal"):
                 return list(format_1.problems(self.database, self.settings, self.requests.all()))
             return list(seal.problems(self.database, self.store, self.manifest, key))
 
     def require_sealed(self) -> None:
-        """Nothing is computed from a ledger that was tampered with, and nothing made from one is signed."""
+        """Refuse a ledger that was tampered with, so that nothing is computed from it or signed."""
         if problems := self.seal_problems(receipts.public_key(self.path / receipts.PUBLIC_KEY)):
             raise Damaged(f"{self.path} is damaged: {problems[0]} Restore it from a backup.")
 
@@ -182,14 +182,14 @@ class RunFolder:
             disk.sync(site.parent)
 
     def _upgrade(self) -> None:
-        """The ledger goes first, so a crash between the two steps leaves a folder that reads as either format."""
+        """Bring the folder to this format. The ledger goes first, so that after a crash it reads as either format."""
         row_key.create(self.path)
         with self.changing():
             self.store.adopt(seal.stage_start(self.store, self.manifest))
         self.amend(format=FORMAT)
 
     def _finds_its_data(self) -> bool:
-        """Until it does, its old place is kept, as the data may yet follow it."""
+        """Say whether a moved run finds its data. Until then its old place is kept, as the data may yet follow."""
         source = self.settings.data.source
         return self.manifest.deployed or not is_path(source) or Path(source).exists()
 
@@ -199,7 +199,7 @@ class RunFolder:
 
 
 def site_folder(run: Path, client: str) -> Path:
-    """A simulated client's own disk. Ids are users' text, so they never become paths."""
+    """Locate a simulated client's own disk. Ids are users' text, so they never become paths."""
     return run / SITES / f"{seeding.seed_for(client):016x}"
 
 
@@ -221,7 +221,7 @@ def _write_manifest(path: Path, contents: Manifest) -> None:
 
 @contextmanager
 def _locked(path: Path, patience: float = 0.05) -> Iterator[None]:
-    """The default patience outlasts another process's look at whether the lock is held."""
+    """Take a run's lock. The default patience outlasts another process's look at whether the lock is held."""
     lock = FileLock(path / LOCK, mode=0o600)
     try:
         lock.acquire(timeout=patience, poll_interval=0.01)

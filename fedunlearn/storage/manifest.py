@@ -46,7 +46,7 @@ class Manifest(BaseModel, frozen=True, populate_by_name=True, serialize_by_alias
 
 
 def parse(path: Path, from_ledger: dict[str, Any] | None) -> Manifest:
-    """With its paths as they are from where the folder now lies."""
+    """Read a manifest, with its paths as they are from where the folder now lies."""
     try:
         fields = json.loads(path.read_bytes())
         if fields["format"] > FORMAT:

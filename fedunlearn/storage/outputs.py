@@ -52,7 +52,7 @@ def other_files(folder: RunFolder) -> Iterator[Path]:
 
 
 def _is_export(path: Path) -> bool:
-    """By its contents, as one can be renamed, or copied in."""
+    """Say whether a file is an export, by its contents, as one can be renamed or copied in."""
     try:
         if zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:

@@ -15,7 +15,7 @@ BLOCK = 2**17
 
 
 def quantise(updates: Tensor, layout: Layout, rng: np.random.Generator) -> dict[str, Tensor]:
-    """`updates` has a row for each client. Statistics are few and delicate, and stay in float32."""
+    """Encode `updates`, which has a row for each client. Statistics are few and delicate, and stay in float32."""
     codes = empty((len(updates), layout.weights_size), updates.device, np.int8)
     stored = {"codes": codes, "statistics": updates[:, layout.weights_size :]}
     # Added before the floor, a uniform draw rounds up with the probability of the fractional part. Drawing costs more
@@ -36,7 +36,7 @@ def quantise(updates: Tensor, layout: Layout, rng: np.random.Generator) -> dict[
 
 
 def stored_bytes(layout: Layout) -> int:
-    """Of one client's update."""
+    """Count the bytes that one client's update takes on disk."""
     scales = sum(spec.rows if len(spec.shape) > 1 else 1 for spec in layout.weights)
     return layout.weights_size + 4 * (scales + layout.size - layout.weights_size)
 
@@ -54,7 +54,7 @@ class StoredUpdates:
         self._stored, self._layout, self._device = stored, layout, device
 
     def of(self, client: int, spec: TensorSpec) -> Tensor:
-        """One weight of one client's update, flat."""
+        """Decode one weight of one client's update, flat."""
         span = self._layout.spans[spec]
         if "values" in self._stored:
             return self._stored["values"][client, span].to(self._device)

@@ -70,7 +70,7 @@ class Target(BaseModel):
 
     @property
     def items(self) -> frozenset[tuple[str, ...]]:
-        """Its smallest parts, by which two targets are compared."""
+        """The target's smallest parts, by which two targets are compared."""
         return frozenset(
             [("client", client) for client in self.whole_clients]
             + [("row", client, row) for client in self.clients or () for row in self.samples or ()]
@@ -79,7 +79,7 @@ class Target(BaseModel):
         )
 
     def less(self, others: Iterable["Target"]) -> frozenset[tuple[str, ...]]:
-        """Those of its parts that none of the others covers."""
+        """Find those of its parts that none of the others covers."""
         left = self.items
         for other in others:
             left = frozenset(i for i in left - other.items if not (i[0] == "row" and i[1] in other.whole_clients))
@@ -167,7 +167,7 @@ class Request(RequestOptions, frozen=True):
         return self.model_copy(update=changes)
 
     def related(self, action: Action, asked_by: str) -> "Request":
-        """A new request that concerns this one."""
+        """Make a new request that concerns this one."""
         shared = {"run": self.run, "target": self.target, "method": self.method, "hold": self.hold}
         return Request(action=action, refers_to=self.id, asked_by=asked_by, **shared)
 

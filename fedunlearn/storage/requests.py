@@ -18,7 +18,7 @@ class Requests:
             return [_parse(body) for body in self.bodies()]
 
     def bodies(self) -> list[str]:
-        """The JSON as it was written, which is what signatures cover."""
+        """Read the JSON as it was written, which is what signatures cover."""
         return [row[0] for row in self._database.execute("SELECT body FROM requests ORDER BY number")]
 
     def waiting(self) -> list[Request]:

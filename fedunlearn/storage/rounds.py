@@ -22,7 +22,7 @@ from fedunlearn.system import compute
 
 @dataclass(frozen=True)
 class Shifted:
-    """Whose data a corrected round's updates hold besides their own. Each is a real update plus one common shift."""
+    """The clients whose data a corrected round's updates contain. Each update is a real one plus a common shift."""
 
     probers: frozenset[str] = frozenset()
     """The clients whose responses are in that shift."""
@@ -74,11 +74,11 @@ class RoundLog:
         return TrainState(tensors.pop("weights"), tensors)
 
     def kept(self, rounds: int) -> int:
-        """How many of a run's rounds are stored."""
+        """Count how many of a run's rounds are stored."""
         return rounds + 1 - self._oldest(rounds)
 
     def round_bytes(self, clients: int) -> int:
-        """About what a round like the last takes on disk."""
+        """Estimate what a round like the last takes on disk."""
         last = self.checkpoint(self.rounds)
         update = 4 * self.layout.size if self.settings.log.precision == "float32" else stored_bytes(self.layout)
         return clients * update + sum(tensor.nbytes for tensor in _tensors(last).values())
@@ -88,24 +88,24 @@ class RoundLog:
         return sorted(int(name.removeprefix("updates/")) for name in names if name.startswith("updates/"))
 
     def rounds_holding(self, clients: Collection[str]) -> list[int]:
-        """Those too whose shift holds their probes. A client that leaves during a sweep may be in only those."""
+        """List the rounds with these clients' updates or probes. One that leaves mid-erasure may have only probes."""
         corrected = range(max(self.last_exact(self.rounds) + 1, self.oldest), self.rounds + 1)
         probed = (number for number in corrected if not self.shifted(number).probers.isdisjoint(clients))
         return sorted({*self.rounds_of(clients), *probed})
 
     def spans(self, rounds: range) -> dict[str, range]:
-        """For each client in these rounds, from the first that it answered in to the last."""
+        """Find, for each client in these rounds, the range from the first that it answered in to the last."""
         spans: dict[str, range] = {}
         for number in rounds:
             spans |= {c: range(spans[c].start if c in spans else number, number + 1) for c in self.cohort(number)}
         return spans
 
     def is_exact(self, number: int) -> bool:
-        """Whether a checkpoint came from real rounds alone, with no correction before it."""
+        """Say whether a checkpoint came from real rounds alone, with no correction before it."""
         return bool(self._artefact("checkpoint", number).notes["exact"])
 
     def conditions(self) -> list[Conditions]:
-        """Of each checkpoint, from the initial one."""
+        """Read the conditions of each checkpoint, from the initial one."""
         return [self._conditions(number) for number in range(self.rounds + 1)]
 
     def shifted(self, number: int) -> Shifted:
@@ -113,7 +113,7 @@ class RoundLog:
         return Shifted(frozenset(notes.get("probers", ())), frozenset(notes.get("apart", ())), "owed" in notes)
 
     def last_exact(self, at_most: int) -> int:
-        """The latest exact checkpoint that is still stored. The initial model always is."""
+        """Find the latest exact checkpoint that is still stored. The initial model always is."""
         return next((t for t in range(at_most, max(self.oldest - 2, 0), -1) if self.is_exact(t)), 0)
 
     def stage_start(self, start: TrainState, frozen: Mapping[str, Tensor]) -> list[Staged]:
@@ -156,7 +156,7 @@ class RoundLog:
         return [updates, checkpoint, *dropped]
 
     def stage_result(self, result: TrainState) -> Staged:
-        """Other weights in place of the last checkpoint, made from all that it was made from."""
+        """Stage other weights in place of the last checkpoint, made from all that it was made from."""
         number = self.rounds
         sources = [f"checkpoint/{number - 1}", f"updates/{number}"]
         return self._store.stage("checkpoint", number, _tensors(result), sources, {"exact": False})

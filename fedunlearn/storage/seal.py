@@ -35,7 +35,7 @@ def stage_schema(store: Store, config: RunConfig) -> Staged:
 
 
 def stage_description(store: Store, client: str, described: Schema) -> Staged:
-    """What a client said of its rows. It lets the schema be agreed again while that client is away."""
+    """Stage what a client said of its rows. It lets the schema be agreed again while that client is away."""
     return store.stage(DESCRIPTION, client, None, [client_source(client)], described.model_dump(mode="json"))
 
 
@@ -44,7 +44,7 @@ def stage_start(store: Store, manifest: Manifest) -> list[Staged]:
 
 
 def settings_sha256(store: Store) -> str:
-    """Of the settings that cannot change, the first roster and the schema, for a receipt."""
+    """Hash the settings that cannot change, the first roster and the schema, for a receipt."""
     return _sha256([dict(record.notes) for record in sorted(store.all(RUN), key=lambda record: record.key)])
 
 
@@ -82,7 +82,7 @@ def _contents(database: Database, run: str, tallies: tuple[int, int]) -> dict[st
 
 
 def _unchanging(manifest: Manifest) -> dict[str, Any]:
-    """By name, so that a later version's new settings do not count as edits."""
+    """List what a run may not change, by name, so that a later version's new settings do not count as edits."""
     started = manifest.model_dump(mode="json", exclude={"format", "config", "location"})
     return dict(json.loads(json.dumps(started | fixed(manifest.config.settings))))
 

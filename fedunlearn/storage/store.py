@@ -38,12 +38,12 @@ TALLY_MODULUS: int = 256**TALLY_BYTES
 
 
 def client_source(client: str) -> str:
-    """The name under which artefacts cite a client's data."""
+    """Give the name under which artefacts cite a client's data."""
     return f"client/{client}"
 
 
 def rows_source(client: str) -> str:
-    """Cited besides, by an artefact that cannot outlive the erasure of any of the client's rows."""
+    """Give the further name that an artefact cites if it cannot outlive the erasure of any of the client's rows."""
     return f"rows/{client}"
 
 
@@ -102,18 +102,18 @@ class Store:
         return self._select("WHERE kind = ?", kind) if kind else self._select("")
 
     def starting(self, kind: str, prefix: str) -> list[Artefact]:
-        """Those whose keys start with `prefix`."""
+        """List the artefacts of a kind whose keys start with `prefix`."""
         return self._select("WHERE kind = ? AND key >= ? AND key < ?", kind, prefix, prefix + chr(sys.maxunicode))
 
     def made_from(self, source: str) -> list[str]:
-        """The names of the artefacts that cite `source` directly."""
+        """List the names of the artefacts that cite `source` directly."""
         return [row[0] for row in self._database.execute("SELECT artefact FROM made_from WHERE source = ?", source)]
 
     def sources(self, artefact: Artefact) -> list[str]:
         return [row[1] for row in self._database.execute(SOURCES, json.dumps([artefact.name]))]
 
     def read(self, artefact: Artefact) -> dict[str, "Tensor"]:
-        """Its tensors, mapped from disk. Nothing is computed from a file that fails its hash."""
+        """Map an artefact's tensors from disk. Nothing is computed from a file that fails its hash."""
         from safetensors.torch import load_file
 
         return load_file(self.checked_path(artefact))
@@ -130,7 +130,7 @@ class Store:
         return path
 
     def replace(self, staged: Sequence[Staged], erased: Iterable[str] = ()) -> None:
-        """In the ledger, drop all that descends from `erased` or from a replaced artefact, and name the new."""
+        """Drop from the ledger all that descends from `erased` or from a replaced artefact, and name the new."""
         erased = list(erased)
         with self._database.transaction():
             roots = json.dumps(erased + [item.artefact.name for item in staged])
@@ -186,7 +186,7 @@ class Store:
         self._set_tallies(held if restore else live, 0)
 
     def tallies(self) -> tuple[int, int]:
-        """Sums of the hashes of all live records, and of all those on hold, as each change has left them.
+        """Read the sums of the hashes of all live records, and of all those on hold, as each change has left them.
 
         Keeping a sum costs a round its own records alone, where one hash of everything would cost more each round.
         """
@@ -194,7 +194,7 @@ class Store:
         return int(live, 16), int(held, 16)
 
     def recount(self) -> tuple[int, int]:
-        """The same, from the records themselves."""
+        """Compute the tallies from the records themselves."""
         live, held = (
             _tally(
                 self._database.execute(f"SELECT {RECORD} FROM {prefix}artefacts AS artefacts"),

@@ -13,7 +13,7 @@ VARIABLE, OPERATOR_FILE = "FEDUNLEARN_TOKEN", "operator-token"
 
 
 def operator_token(folder: RunFolder) -> str:
-    """The one in the environment; or else the run's own, which is the only token stored as it is."""
+    """Read the environment's token, or else the run's own, which is the only token stored as it is."""
     if token := os.environ.get(VARIABLE, "").strip():
         return token
     path = folder.path / OPERATOR_FILE
@@ -25,7 +25,7 @@ def operator_token(folder: RunFolder) -> str:
 
 
 def issue(folder: RunFolder, client: str) -> str:
-    """A new token for one client. Only its hash is kept, so it cannot be shown again."""
+    """Make a new token for one client. Only its hash is kept, so it cannot be shown again."""
     folder.exclusions().require(client)
     name = secrets.token_hex(8)
     token = f"{name}.{secrets.token_urlsafe(32)}"
@@ -47,7 +47,7 @@ def client_of(folder: RunFolder, token: str) -> str | None:
 
 
 def same(token: str, other: str) -> bool:
-    """In a time that depends on neither."""
+    """Compare two tokens, in a time that depends on neither."""
     return hmac.compare_digest(_hash(token), _hash(other))
 
 

@@ -36,14 +36,14 @@ def device(settings: Hardware) -> torch.device:
 
 
 def chosen_device(settings: Hardware, parameters: int) -> str:
-    """What `auto` comes to. A small model's kernels take less time than launching them on a GPU does."""
+    """Resolve the device `auto`. A small model's kernels take less time than launching them on a GPU does."""
     if settings.device != "auto":
         return settings.device
     return "cuda" if parameters >= GPU_PARAMETERS and torch.cuda.is_available() else "cpu"
 
 
 def machine(settings: Hardware) -> str:
-    """The kind of processor and the version of torch. Another of either may round sums differently."""
+    """Name the kind of processor and the version of torch. Another of either may round sums differently."""
     return _machine(settings.device == "cuda")
 
 
@@ -57,7 +57,7 @@ def _machine(gpu: bool) -> str:
 
 
 def cores() -> int:
-    """That this process may use, within any container's quota."""
+    """Count the physical cores that this process may use, within any container's quota."""
     import joblib
 
     return int(joblib.cpu_count(only_physical_cores=True))

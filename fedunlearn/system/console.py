@@ -13,7 +13,7 @@ def event(name: str, **fields: object) -> dict[str, object]:
 
 
 class JsonLines(logging.Formatter):
-    """One object a line. Figures are passed to the logger as `extra={"fields": {...}}`."""
+    """Formats each record as a line of JSON. Figures are passed to the logger as `extra={"fields": {...}}`."""
 
     def format(self, record: logging.LogRecord) -> str:
         time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
@@ -28,7 +28,7 @@ def log_to_stderr() -> None:
 
 
 def structure_log() -> None:
-    """A service's log is read by programs, and records each request. A caller's own logging is left alone."""
+    """Log JSON lines and each request, for a service whose log programs read. A caller's logging is left alone."""
     if not logger.propagate:
         logger.setLevel(logging.DEBUG)
         for handler in logger.handlers:

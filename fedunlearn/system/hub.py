@@ -10,7 +10,7 @@ from fedunlearn.errors import Refused
 
 @contextmanager
 def loading(name: str) -> Iterator[Any]:
-    """Yields `transformers`, and refuses whatever it fails to load."""
+    """Yield `transformers`, and refuse whatever it fails to load."""
     try:
         import transformers
     except ImportError:
@@ -38,6 +38,6 @@ def tokenizer(name: str) -> Any:
 
 
 def token_ids(name: str, texts: list[str], length: int) -> Any:
-    """A text that spells out a special token, such as `[PAD]`, stays text."""
+    """Tokenize texts to one length. A text that spells out a special token, such as `[PAD]`, stays text."""
     options = {"truncation": True, "padding": "max_length", "max_length": length, "split_special_tokens": True}
     return tokenizer(name)(texts, return_tensors="np", **options)["input_ids"]

@@ -34,7 +34,7 @@ def die_with_parent(by: signal.Signals) -> None:
 def child(
     command: Sequence[str], environment: Mapping[str, str], output: int | IO[Any] | None = None
 ) -> Iterator["subprocess.Popen[bytes]"]:
-    """A program in a process group of its own, which ends with the block; on Linux, even if we are killed.
+    """Run a program in a process group of its own, which ends with the block; on Linux, even if we are killed.
 
     A pipe takes both of its streams, as `stdout`.
     """

@@ -13,6 +13,6 @@ SWITCHES = {
 
 
 def ray_environment(scratch: Path) -> dict[str, str]:
-    """Ray probes cloud metadata addresses unless its home holds a cluster file, so give it a home that does."""
+    """Make an environment whose home has a cluster file, as Ray otherwise probes cloud metadata addresses."""
     (scratch / "ray_bootstrap_config.yaml").write_text("{}")
     return SWITCHES | {"HOME": str(scratch)}

@@ -10,12 +10,13 @@ SPLIT_IT = "Use part of it, or a file for each client."
 
 
 def memory() -> int:
-    """This machine's, in bytes."""
+    """Measure this machine's memory, in bytes."""
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def size(count: float) -> str:
-    """
+    """Format a number of bytes as megabytes.
+
     >>> size(2.5e9), size(40_000)
     ('2,500.0 MB', '0.0 MB')
     """
@@ -28,7 +29,7 @@ def require_memory(needed: int, what: str, cure: str) -> None:
 
 
 def read_text(path: Path, max_bytes: int) -> str:
-    """Raises what `Path.read_text` does."""
+    """Read a text file, unless it is too large. It raises what `Path.read_text` does."""
     with path.open("rb") as file:
         if len(data := file.read(max_bytes + 1)) > max_bytes:
             raise Refused(f"{path} is larger than the {max_bytes // MIB} MiB that such a file may be.")

@@ -1,4 +1,4 @@
-"""Whether a run's requests worked."""
+"""Auditing whether a run's requests worked."""
 
 import time
 from pathlib import Path
@@ -55,7 +55,7 @@ def _retrain_and_judge(folder: RunFolder, engine: str | Engine) -> Study:
 
 
 def _ask_sites(folder: RunFolder) -> SiteAudit:
-    """Where the server is running, it has the sites score the served model now."""
+    """Report the sites' own figures. Where the server is running, it has them score the served model now."""
     if folder.is_locked():
         folder.requests.accuracy_wanted = True
         while folder.requests.accuracy_wanted and folder.is_locked():

@@ -22,7 +22,7 @@ TOOK_HOLD = 0.1
 
 
 class ReferenceModels:
-    """`before` is the model that saw the targets, where there is one. `quick` takes three retrains fewer."""
+    """The retrains that judge a model. `before` saw the targets, if any did. `quick` takes three retrains fewer."""
 
     def __init__(self, retrainer: Retrainer, splits: EvalSplits, before: nn.Module | None, quick: bool = False) -> None:
         self._folder, evaluator, targets = retrainer.folder, splits.evaluator(before), splits.targets
@@ -68,7 +68,7 @@ class ReferenceModels:
 
 
 def log_seconds(folder: RunFolder) -> float | None:
-    """What the round log adds to training: the last round's updates, encoded and written again, times the rounds."""
+    """Estimate the time that the round log adds to training, by encoding and writing the last round again."""
     log = RoundLog(folder)
     if not folder.settings.averages or log.oldest > log.rounds:
         return None

@@ -35,7 +35,7 @@ class Retrainer:
     def train(
         self, without: Sequence[Target], watch: Watch | None = None, order_seed: int = 0, init_seed: int = 0
     ) -> nn.Module:
-        """The two seeds are added to the run's own."""
+        """Train a model without these targets. The two seeds are added to the run's own."""
         settings = self.folder.settings
         changes = {"order-seed": settings.order_seed + order_seed, "init-seed": settings.init_seed + init_seed}
         with tempfile.TemporaryDirectory() as scratch:
@@ -51,7 +51,7 @@ class Retrainer:
             loop.advance_to_end()
 
     def create(self, path: Path, without: Sequence[Target], changes: dict[str, Any]) -> RunFolder:
-        """With the same roster and schema, even where a forgotten client's file has since been deleted."""
+        """Make a run with the same roster and schema, even where a forgotten client's file has since been deleted."""
         manifest, values = self.folder.manifest, self.folder.settings.dotted()
         clients = [*values["exclude"], *(client for t in without for client in t.whole_clients)]
         classes = [*values["exclude-classes"], *(t.label for t in without if t.label)]

@@ -65,13 +65,13 @@ class EvalSplits:
         self._model, self._few = rebuild(config), sample(self.test, CURVE_ROWS)
 
     def curve(self, folder: RunFolder) -> Curve:
-        """From a run's log, where it is whole."""
+        """Measure the accuracy after each round from a run's log, where that is whole."""
         log = RoundLog(folder)
         whole = folder.settings.averages and log.oldest == 1
         return [self._accuracy(log, number) for number in range(log.rounds + 1)] if whole else []
 
     def tracing(self, curve: Curve) -> Callable[[RunFolder], None]:
-        """Fills `curve` in as a run that keeps no log trains."""
+        """Make a watcher that fills `curve` in as a run that keeps no log trains."""
 
         def watch(folder: RunFolder) -> None:
             if folder.settings.averages:

@@ -35,7 +35,7 @@ class SeedComparison:
     shadows: int = 0
 
     def play(self) -> Seed:
-        """Each result is saved as it comes, so an interrupted comparison goes on where it stopped."""
+        """Try each method. Each result is saved as it comes, so an interrupted comparison goes on where it stopped."""
         saved = self.out / "seed.json"
         result = Seed.model_validate_json(saved.read_bytes()) if saved.exists() else None
         names = [register(method, self.experiment.home) for method in self.methods]

@@ -25,7 +25,7 @@ def ulira(
     methods: Sequence[str],
     forget: Callable[[Run, str], object],
 ) -> dict[str, float]:
-    """Each method's AUC. Each pair of shadow runs deals the client's rows into two halves, and trains on one each."""
+    """Measure each method's AUC. Each pair of shadow runs splits the client's rows in half, and trains on one each."""
     seed = retrainer.folder.settings.seed
     halves = [seeding.order(rows.keys, seed, "shadow", pair) < len(rows) // 2 for pair in range(shadows // 2)]
     member = np.stack([side for half in halves for side in (half, ~half)])

@@ -24,7 +24,7 @@ class SiteBackend(Backend):
         self._awaited: set[str] = set()
 
     def online(self) -> set[str]:
-        """A site that is to be erased is as good as offline, and so gets no messages."""
+        """List the sites online. One that is to be erased is as good as offline, and so gets no messages."""
         while True:
             exclusions = self._folder.exclusions()
             online = self._sites.online() & exclusions.retained
@@ -59,7 +59,7 @@ class SiteBackend(Backend):
         return client in self._retained[1]
 
     def extend_roster(self) -> None:
-        """With the sites that have been added to the deployment."""
+        """Extend the roster with the sites that have been added to the deployment."""
         roster = self._folder.manifest.clients
         if added := [client for client in self._sites.sessions if client not in roster]:
             self._folder.amend(clients=(*roster, *added))

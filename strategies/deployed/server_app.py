@@ -67,7 +67,7 @@ def _train_and_serve(loop: Loop) -> None:
 
 @contextmanager
 def _locked(folder: RunFolder) -> Iterator[None]:
-    """A `fedunlearn forget` may have taken the run while the server was down."""
+    """Wait for the run's lock. A `fedunlearn forget` may have taken the run while the server was down."""
     with ExitStack() as stack:
         while True:
             try:

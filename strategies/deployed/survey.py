@@ -24,7 +24,7 @@ RETRY_SECONDS = 5.0
 
 
 def survey(experiment: Experiment, sites: SiteRegistry) -> Survey:
-    """No site counts as empty, since any may get rows later."""
+    """Find the schema and the roster. No site counts as empty, since any may get rows later."""
     settings = experiment.settings
     if schema := reference_schema(settings) or encoding.stated(settings):
         return Survey(schema, list(sites.sessions), [])
@@ -36,7 +36,7 @@ def survey(experiment: Experiment, sites: SiteRegistry) -> Survey:
 def _ask_until_agreed(
     settings: Settings, sites: SiteRegistry, test_classes: tuple[Label, ...]
 ) -> tuple[Schema, dict[str, Schema]]:
-    """A bad file is for its site to mend, so the server says what is wrong and asks again."""
+    """Ask for descriptions until they agree. A bad file is for its site to mend, so each problem is logged."""
     excluded, said = excluded_rows(settings), None
     while True:
         present, quorum = _await_sites(settings, sites)
@@ -63,7 +63,7 @@ def _ask_until_agreed(
 
 
 def _await_sites(settings: Settings, sites: SiteRegistry) -> tuple[set[str], int]:
-    """Those online once there are enough, and how many are enough."""
+    """Wait until enough sites are online, and return them and how many are enough."""
     awaited, enough_since = None, time.monotonic()
     while True:
         named = set(sites.sessions).difference(settings.exclude)

@@ -77,7 +77,7 @@ def recompute(folder: RunFolder) -> Iterator[str]:
 
 
 def _sources(stored: Stored, student: int, number: int, present: set[str]) -> list[str]:
-    """The checkpoint before, and the teachers that this slice adds to it."""
+    """Name the checkpoint before, and the teachers that this slice adds to it."""
     teachers = set(stored.plan.labellers(student, number, present))
     if not number:
         return [*map(client_source, teachers)]

@@ -17,7 +17,7 @@ COUNTS = "counts"
 
 
 class Draft(Stored):
-    """It reads as the store would with the changes made."""
+    """Unpublished changes to the store. It reads as the store would with the changes made."""
 
     def __init__(self, folder: RunFolder) -> None:
         super().__init__(folder)
@@ -61,7 +61,7 @@ class Draft(Stored):
         return shard
 
     def put_labels(self, client: str, tensors: Mapping[str, Tensor] | None, notes: Mapping[str, Any]) -> None:
-        """`None` is from a teacher with no rows. Labels that come back unchanged cost its students nothing."""
+        """Store a teacher's labels, or `None` if it has no rows. Unchanged labels cost its students nothing."""
         old = self.get(LABELS, client)
         if not (tensors and old and old.file and sha256(self.folder.store.read(old)) == sha256(tensors)):
             self._unteach(client, joining=tensors is not None)

@@ -47,36 +47,36 @@ class Stored:
         return list(self.artefacts[SHARD, str(student)].notes["ends"])
 
     def checkpoint_name(self, student: int, number: int) -> Name:
-        """The last checkpoint is the student itself."""
+        """Name a slice's checkpoint. The last checkpoint is the student itself."""
         last = number == self.plan.slices(student) - 1
         return (STUDENT, str(student)) if last else (CHECKPOINT, f"{student}.{number}")
 
     def trained(self, student: int) -> int:
-        """How many of its slices have their checkpoint."""
+        """Count a student's slices that have their checkpoint."""
         slices = self.plan.slices(student)
         return next((n for n in range(slices) if self.checkpoint_name(student, n) not in self.artefacts), slices)
 
     def present(self, student: int) -> set[str]:
-        """Its teachers whose soft labels are stored."""
+        """Find a student's teachers whose soft labels are stored."""
         return {c for c in self.plan.teachers(student) if (labels := self.get(LABELS, c)) and labels.file}
 
     def left(self, student: int) -> range:
-        """The slices that it has yet to train. With no teacher, or no rows, there is no student."""
+        """Find the slices that a student has yet to train. With no teacher, or no rows, there is no student."""
         exists = self.present(student) and self.ends(student)[-1]
         return range(self.trained(student), self.plan.slices(student) if exists else 0)
 
     def awaits_teachers(self, student: int) -> bool:
-        """Whether any of its teachers has not been asked yet."""
+        """Say whether any of a student's teachers has not been asked yet."""
         teachers = self.eligible.intersection(self.plan.teachers(student))
         return not all(self.get(LABELS, client) or self.get(DROPPED, client) for client in teachers)
 
     def outdated(self, client: str) -> bool:
-        """Whether it gave its labels under other omissions than those in force."""
+        """Say whether a teacher gave its labels under other omissions than those in force."""
         labels = self.get(LABELS, client)
         return labels is not None and dict(labels.notes) | omissions(self.exclusions, client) != labels.notes
 
     def barred(self, client: str) -> bool:
-        """Whether its stored labels may not be served from: it is out, or some of the rows behind them are."""
+        """Say whether a teacher's stored labels may not be served from: it is out, or some of its rows are."""
         if not (labels := self.get(LABELS, client)):
             return False
         return client not in self.eligible or labels.notes["rows"] != omissions(self.exclusions, client)["rows"]
@@ -88,7 +88,7 @@ class Stored:
         return self.has_new_gaps(student) or any(map(self.barred, self.plan.teachers(student)))
 
     def first_new_gap(self, student: int) -> int:
-        """The first slice with a row that must go; one past the last where there is none."""
+        """Find the first slice with a row that must go; one past the last where there is none."""
         if not self.has_new_gaps(student):
             return self.plan.slices(student)
         shard = self.shard(student)
@@ -96,7 +96,7 @@ class Stored:
         return int(self.plan.slice_of(student, going).min(initial=self.plan.slices(student)))
 
     def reached_by(self, target: Target) -> list[int]:
-        """The students that a target can have touched."""
+        """List the students that a target can have touched."""
         if target.transfer_rows:
             return sorted(set(self.plan.shard_of(seeding.keys_for(target.transfer_rows)).tolist()))
         return sorted({s for client in target.clients or self.plan.roster for s in self.plan.taught_by(client)})
@@ -106,7 +106,7 @@ class Stored:
 
 
 def omissions(exclusions: Exclusions, client: str) -> dict[str, Any]:
-    """What a teacher is told to leave out, as notes for the labels that it then gives."""
+    """Describe what a teacher is told to leave out, as notes for the labels that it then gives."""
     rows = exclusions.omitted_rows.get(client)
     digest = hashlib.sha256(json.dumps(sorted(rows)).encode()).hexdigest() if rows else ""
     return {"rows": digest, "classes": sorted(exclusions.omitted_classes)}

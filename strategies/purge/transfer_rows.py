@@ -10,7 +10,7 @@ from fedunlearn.settings.run_config import RunConfig
 
 
 def read_transfer_rows(config: RunConfig) -> tuple[Tensor, seeding.Keys]:
-    """Every transfer row, and its key."""
+    """Read every transfer row, and its key."""
     settings = config.settings
     if settings.purge.transfer:
         table = files.read_inputs(settings.purge.transfer, settings, config.data)

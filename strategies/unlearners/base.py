@@ -51,8 +51,9 @@ class Candidate:
 
 
 class Unlearner(ABC, Generic[S]):
-    """It keeps no state and changes nothing that is live: it reads the run, may ask clients for work, and
-    returns a candidate. The target is already barred, so the strategy leaves it out of any round."""
+    """A way to answer requests. It keeps no state and changes nothing live: it reads the run, may ask clients, and
+    returns a candidate. The target is already barred, so the strategy leaves it out of any round.
+    """
 
     name: ClassVar[str]
     options: ClassVar[type[Options]] = Options
@@ -75,43 +76,43 @@ class Unlearner(ABC, Generic[S]):
         return {}
 
     def is_default_for(self, target: Target) -> bool:
-        """Whether a request that names no method may get this one."""
+        """Say whether a request that names no method may get this one."""
         return True
 
     def needs_clients(self, request: Request) -> bool:
-        """Whether it can do nothing for this request with every client offline."""
+        """Say whether it can do nothing for this request with every client offline."""
         return request.target.samples is not None
 
     def needs_model(self, folder: RunFolder, request: Request) -> bool:
-        """Whether the user's model must be built for this request, here or at clients."""
+        """Say whether the user's model must be built for this request, here or at clients."""
         return True
 
     def asks(self, folder: RunFolder, request: Request) -> Mapping[str, range]:
-        """The clients whose rows it needs, each with the logged rounds that it may have to run again."""
+        """List the clients whose rows it needs, each with the logged rounds that it may have to run again."""
         return {}
 
     def can_spare(self, folder: RunFolder, request: Request, clients: Collection[str]) -> bool:
-        """Whether it can answer the request, and cost them nothing, while these of those clients are away."""
+        """Say whether it can answer the request, and cost them nothing, while these of those clients are away."""
         return False
 
     def plan(self, folder: RunFolder, request: Request) -> dict[str, Any]:
-        """The work that the request would cost, for `--dry-run`."""
+        """Describe the work that the request would cost, for `--dry-run`."""
         return {}
 
     def withdraw(self, strategy: S, request: Request) -> Sequence[str]:
-        """Names of artefacts that must leave the served model at once, before the work starts."""
+        """Name the artefacts that must leave the served model at once, before the work starts."""
         return ()
 
     @abstractmethod
     def unlearn(self, strategy: S, backend: Backend, request: Request) -> Candidate:
-        """Raises `FedUnlearnError` where it fails, and `Refused` where the request turns out to be void."""
+        """Answer a request. Raise `FedUnlearnError` on failure, and `Refused` where it turns out to be void."""
 
     def put_back(self, strategy: S, backend: Backend, request: Request) -> Candidate:
         """Make again what it withdrew for a request that has turned out to be void."""
         return Candidate(None)
 
     def starts_over(self, folder: RunFolder, request: Request) -> bool:
-        """Whether it would train from nothing for this request, if the schema changed."""
+        """Say whether it would train from nothing for this request, if the schema changed."""
         return False
 
     def start_over(self, strategy: S, backend: Backend, request: Request) -> Candidate | None:
@@ -119,7 +120,7 @@ class Unlearner(ABC, Generic[S]):
         return None
 
     def outlasts_hold(self, folder: RunFolder) -> Candidate:
-        """What it has stored or lifted since a hold began, and must stay so when that hold is undone."""
+        """Give what it has stored or lifted since a hold began, and must stay so when that hold is undone."""
         return Candidate(None)
 
     def mend(self, strategy: S, backend: Backend) -> Candidate | None:
@@ -127,5 +128,5 @@ class Unlearner(ABC, Generic[S]):
         return None
 
     def after_training(self, strategy: S, backend: Backend) -> Candidate | None:
-        """Work that had to wait for the last round."""
+        """Do the work that had to wait for the last round."""
         return self.mend(strategy, backend)

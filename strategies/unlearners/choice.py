@@ -24,7 +24,7 @@ def unlearner(folder: RunFolder, name: str | None) -> Unlearner[Any]:
 
 
 def choose(folder: RunFolder, request: Request) -> Request:
-    """The request with its method and that method's promise filled in, or else a refusal."""
+    """Fill in a request's method and that method's promise, or refuse it."""
     defaults = [method for method in available(folder).values() if method.is_default_for(request.target)]
     refusals = []
     for method in defaults if request.by_default else [unlearner(folder, request.method)]:

@@ -20,7 +20,7 @@ class RetrainReport(Report, frozen=True):
 
 
 class Retrain(Unlearner[Averaging]):
-    """A client that was picked for a round, and had no part in it, is asked again if it is there now."""
+    """Runs rounds again without the target. A client that was picked but had no part is asked if it is there now."""
 
     name = "retrain"
     can_hold = True
@@ -93,7 +93,7 @@ def _rerun(
 
 
 def _last_clean(log: RoundLog, target: Target, there: Collection[str]) -> int:
-    """The server does not know who holds a class, so any round may have seen one."""
+    """Find the last round that needs no rerun. The server does not know who has a class, so any may have seen one."""
     touched = log.rounds_of(target.clients)[:1] if target.clients else [1]
     lacking = (t for t, own in enumerate(log.conditions()) if own.changed or not own.absent.isdisjoint(there))
     return log.last_exact(at_most=min([*touched, next(lacking, log.rounds + 1)]) - 1)

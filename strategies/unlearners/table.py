@@ -14,7 +14,7 @@ BUILT_IN = tuple(dict.fromkeys(method.name for method in UNLEARNERS))
 
 
 def register(method: str, home: Path) -> str:
-    """A method's name. One given as `module:Class` is added for this process; no request can name one that way."""
+    """Resolve a method's name. A `module:Class` is added for this process; no request can name one that way."""
     if method in BUILT_IN:
         return method
     if ":" not in method:

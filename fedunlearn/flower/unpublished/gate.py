@@ -44,14 +44,14 @@ HOLD_SECONDS = 25.0
 
 @dataclass(frozen=True)
 class SiteCall:
-    """Its key is only a claim until the SuperLink has accepted something under the same signature."""
+    """One call from a site. Its key is only a claim until the SuperLink accepts something under that signature."""
 
     session: SiteSession
     request: Request
     link: httpx.AsyncClient
 
     async def forward(self, action: str | None = None, body: protobuf.Message | None = None) -> bytes:
-        """This call, or another in the caller's name. The SuperLink's refusal becomes ours."""
+        """Forward this call, or another in the caller's name. The SuperLink's refusal becomes ours."""
         headers = {name: value for name, value in self.request.headers.items() if name.startswith("flwr-")}
         answer = await self.link.post(
             action or self.request.path_params["action"],
@@ -70,7 +70,10 @@ class SiteCall:
         self.session.heard()
 
     def pending(self, refusal: int = 403) -> PendingTask:
-        """On 403 a SuperNode quietly drops its reply. It clears up a half-fetched instruction only on other codes."""
+        """Return the task that the site has taken, or refuse the call.
+
+        On 403 a SuperNode quietly drops its reply. It clears up a half-fetched instruction only on other codes.
+        """
         if (pending := self.session.pending) is None or not pending.handed_over or pending.fault:
             raise HTTPException(refusal, "nothing is expected of this site.")
         return pending
@@ -87,7 +90,7 @@ async def relay(call: SiteCall) -> bytes:
 
 
 async def activate(call: SiteCall) -> bytes:
-    """A node that crashed is still on the SuperLink's books. Any other is put on them, so that one way serves both."""
+    """Connect a site. A crashed node is still active at the SuperLink, so every node is deactivated there first."""
     await call.authenticate()
     await call.forward("deactivate-node", DeactivateNodeRequest(node_id=call.session.node))
     answer = await relay(call)
@@ -98,7 +101,7 @@ async def activate(call: SiteCall) -> bytes:
 
 
 async def deactivate(call: SiteCall) -> bytes:
-    """The SuperLink is not told, as it would discard a reply that is complete but not yet collected."""
+    """Mark a site offline. The SuperLink is not told, as it would discard a complete reply not yet collected."""
     await call.authenticate()
     call.session.hung_up()
     return b""
@@ -199,7 +202,7 @@ ACTIONS: dict[str, Callable[[SiteCall], Awaitable[bytes]]] = {
 
 
 def build(session_of: Callable[[str], SiteSession | None], link: httpx.AsyncClient) -> Starlette:
-    """`session_of` takes a public key as Flower's header spells it."""
+    """Make the gate's web app. `session_of` takes a public key as Flower's header spells it."""
 
     async def answer(request: Request) -> Response:
         action = ACTIONS.get(request.path_params["action"])
@@ -222,7 +225,7 @@ def build(session_of: Callable[[str], SiteSession | None], link: httpx.AsyncClie
 def serving(
     session_of: Callable[[str], SiteSession | None], port: int, superlink: str, trust: ssl.SSLContext
 ) -> Iterator[None]:
-    """On loopback, where nginx finds it."""
+    """Serve the gate on loopback, where nginx finds it."""
     limits = httpx.Limits(keepalive_expiry=2)  # well before the SuperLink closes an idle connection
     link = httpx.AsyncClient(base_url=f"https://{superlink}/v1/fleet/", verify=trust, limits=limits, timeout=30)
     config = uvicorn.Config(

@@ -76,7 +76,7 @@ class Link(HttpGrid):
         return self._control.RegisterNode(RegisterNodeRequest(public_key=public_key)).node_id
 
     def reply_to(self, instruction: str) -> Message:
-        """Raises where the reply is not whole or not well formed.
+        """Fetch the reply to an instruction, and raise where it is not whole or not well formed.
 
         `pull_messages` would wait for minutes on a missing part, and fetch a part as often as the reply names it.
         """
@@ -96,7 +96,10 @@ class Link(HttpGrid):
 
 
 def assemble(root: str, parts: dict[str, bytes]) -> Message:
-    """Flower takes an array for another's chunk, so a few bytes could multiply their size at each level."""
+    """Build a message from its parts.
+
+    Flower takes an array for another's chunk, so a few bytes could multiply their size at each level.
+    """
     heads = {name: get_object_head_values_from_object_content(part) for name, part in parts.items()}
     for kind, children, _ in heads.values():
         if kind == Array.__name__ and any(heads[child][0] != ArrayChunk.__name__ for child in children):

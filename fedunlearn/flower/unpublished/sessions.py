@@ -1,4 +1,4 @@
-"""What the server expects of each site. The grid sets it, and the gate holds sites to it."""
+"""What the server expects of each site. The backend sets it, and the gate enforces it."""
 
 import asyncio
 import json
@@ -53,7 +53,7 @@ class PendingTask:
 
 @dataclass
 class SiteSession:
-    """The server's end of its dealings with one key."""
+    """The server's state for the site that has one key."""
 
     client: str
     node: int

@@ -29,7 +29,7 @@ class Gathered:
     asked: int = 0
 
     def pools(self, folder: RunFolder) -> tuple[Pool, Pool]:
-        """Of what is retained, and of what is suppressed."""
+        """Pool the releases into what is retained and what is suppressed."""
         retained, suppressed, exclusions = Pool(), Pool(), folder.exclusions()
         for client, artefact in sorted(self.releases.items()):
             release, multiplier = Sums(**folder.store.read(artefact)), artefact.notes["multiplier"]
@@ -42,7 +42,7 @@ class Gathered:
 
 
 def gather(folder: RunFolder, backend: Backend, width: int) -> Gathered:
-    """Each eligible client's release for the latest model; and a suppressed client's, if it made one before."""
+    """Gather each eligible client's release for the latest model; and a suppressed client's, if it made one before."""
     log, exclusions, result = RoundLog(folder), folder.exclusions(), Gathered()
     number, aside = log.rounds, exclusions.suppressed_rows
     for stored in folder.store.all("centroids"):
@@ -82,7 +82,7 @@ def gather(folder: RunFolder, backend: Backend, width: int) -> Gathered:
 
 
 def _check(reply: Released) -> None:
-    """Each row adds at most 1 to an entry. One absurd release would spoil the pool of all."""
+    """Refuse an absurd release, which would spoil the pool of all. Each row adds at most 1 to an entry."""
     parts = (reply.sums, reply.counts, reply.moment, reply.lengths)
     if any(part.is_floating_point() and (part.abs() > MAX_ROWS).any() for part in parts):
         raise ValueError("its release is larger than any rows could make it")

@@ -119,7 +119,7 @@ class FedUPUnlearner(Unlearner[Averaging]):
 
 
 def _refit(strategy: Averaging, backend: Backend, marks: Sequence[Artefact], new: Target | None = None) -> Candidate:
-    """A filter for `marks`. Where none can be had, classes are still masked, and the rest shows as stale."""
+    """Fit a filter for `marks`. Where none can be had, classes are still masked, and the rest shows as stale."""
     folder, number = strategy.folder, strategy.log.rounds
     details = _privacy(folder)
     if not marks:

@@ -91,7 +91,7 @@ class Erasure:
         )
 
     def with_clients(self, plan: SweepPlan, responses: Responses | None, escalate: bool) -> Candidate:
-        """With probes, unless `responses` stand in for them. If the check fails, it may `escalate` to retraining."""
+        """Correct with probes, or `responses` in their place. If the check fails, it may `escalate` to retraining."""
         sweep = self._sweep(plan, responses)
         try:
             if not finite(self._run(sweep)):
@@ -123,7 +123,7 @@ class Erasure:
             self._rows_trained += sweep.reruns.rows_trained
 
     def _checked(self, sweep: Sweep) -> dict[str, Any]:
-        """Only what was measured. Where every round was real, there is nothing to doubt."""
+        """Check a sweep, and report only what was measured. Where every round was real, there is nothing to doubt."""
         ending, details = sweep.ending, dict[str, Any](checked=sweep.exact or sweep.ending is not None)
         if self._rejected:
             details["note"] = f"The correction failed its check, so {sweep.real_rounds} rounds were run again."
@@ -141,7 +141,7 @@ class Erasure:
         return details | {"loss_ratio": ratio, "estimated_kl": self._estimate(sweep, ending)}
 
     def _estimate(self, sweep: Sweep, ending: Ending) -> float | None:
-        """The KL divergence from retraining, in the circumstances that it is calibrated for."""
+        """Estimate the KL divergence from retraining, in the circumstances that it is calibrated for."""
         probes, shifted = sweep.probes, len(sweep.plan.cohorts) - sweep.real_rounds
         if not sweep.probed_rounds or sweep.noise or probes.momentum or sweep.real_rounds > CALIBRATED_ROUNDS:
             return None
@@ -153,7 +153,7 @@ class Erasure:
         return float(f"{own + earlier:.2g}")
 
     def _error_of_a_probe(self, plan: SweepPlan, ending: Ending) -> float | None:
-        """How far one probe's typical error moves the outputs, as a KL divergence on retained rows."""
+        """Measure how far one probe's typical error moves the outputs, as a KL divergence on retained rows."""
         log, done, replies = self.log, ending.done, ending.replies
         place = {client: position for position, client in enumerate(log.cohort(done.number))}
         clients = sorted(replies.updates.keys() - plan.gone, key=lambda client: (-replies.cohort[client].rows, client))

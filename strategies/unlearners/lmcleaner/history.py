@@ -31,7 +31,7 @@ class Noise(BaseModel, frozen=True):
 
 
 class History(BaseModel, frozen=True):
-    """It is stored with each correction, so a restore takes it back too."""
+    """The error and noise of the corrections so far. It is stored with each, so a restore takes it back too."""
 
     guessed: float = 0.0
     """The share of the latest correction, and of the unchecked ones under it, that rests on a model of curvature."""

@@ -119,7 +119,7 @@ class LMCleanerUnlearner(Unlearner[Averaging]):
         return request.replay != 0 and _has_work(folder, request) and SweepPlan.of(folder, request).is_all_real
 
     def start_over(self, strategy: Averaging, backend: Backend, request: Request) -> Candidate | None:
-        """Where it would run every round again anyway, it may as well do so under the new schema."""
+        """Retrain under the new schema, as every round would be run again anyway."""
         try:
             candidate = Retrain().start_over(strategy, backend, request)
         except FedUnlearnError:  # a client is away, and its logged updates can stand in under the old schema alone
@@ -136,7 +136,7 @@ def _saying_why_all(candidate: Candidate, folder: RunFolder, request: Request) -
 
 
 def _with_nobody(erasure: Erasure, request: Request, error: ClientsOffline) -> Candidate:
-    """From the log alone where the log vouches for the result, to be repaired later. Otherwise the request waits."""
+    """Correct from the log alone, to be repaired later, if the log vouches for it. Otherwise the request waits."""
     pairs = _pairs(erasure.strategy.folder, request)
     plan = SweepPlan.of(erasure.strategy.folder, request.but(replay=0))
     if not (request.waits_for or request.epsilon or plan.owners or plan.repair) and pairs.known(plan.rounds):

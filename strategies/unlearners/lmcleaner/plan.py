@@ -62,7 +62,7 @@ class SweepPlan:
         return self.last is not None and self.last >= len(self.retraining)
 
     def ending_with(self, last: int) -> "SweepPlan":
-        """Real rounds may reach back before the target's first, into those that earlier erasures corrected."""
+        """Make the `last` rounds real. They may reach back before the target's first, into earlier corrections."""
         first = min([self.rounds.start, *list(self.retraining)[::-1][:last]])
         cohorts = {number: rows for number, rows in self.retraining.items() if number >= first}
         return replace(self, rounds=range(first, self.rounds.stop), cohorts=cohorts, last=last)
@@ -71,6 +71,6 @@ class SweepPlan:
         return replace(self, budget=UNLIMITED).ending_with(len(self.retraining))
 
     def least_work(self) -> int:
-        """The owners' rounds, and the real rounds that the request fixes."""
+        """Count the rows of the owners' rounds, and the real rounds that the request fixes."""
         real = set(list(self.cohorts)[::-1][: self.last or 0])
         return sum(n for t, rows in self.cohorts.items() for c, n in rows.items() if t in real or c in self.owners)

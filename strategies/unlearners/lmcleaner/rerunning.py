@@ -23,7 +23,7 @@ class CheckFailed(FedUnlearnError):
 
 @dataclass
 class Replies:
-    """One round's."""
+    """What came back from the clients that ran one round again."""
 
     cohort: dict[str, ClientStats] = field(default_factory=dict)
     updates: dict[str, Tensor] = field(default_factory=dict)
@@ -33,10 +33,13 @@ class Replies:
 
 
 class Reruns:
-    """A client that fails once is not asked again, or each round would wait for its timeout."""
+    """Has clients run rounds again. One that fails is not asked again, or each round would wait for its timeout."""
 
     def __init__(self, strategy: Averaging, backend: Backend, cohorts: Cohorts, owners: Set[str], alone: bool) -> None:
-        """`owners` must answer. With `alone`, nobody else is going to be asked."""
+        """Check that enough clients are online.
+
+        `owners` must answer. With `alone`, nobody else is going to be asked.
+        """
         self._strategy, self._backend, self._owners = strategy, backend, owners
         self._rows = rows_by_client(cohorts) if not alone else {}
         offline = {*self._rows, *owners}.difference(backend.online()) if self._rows or owners else ()
@@ -62,7 +65,7 @@ class Reruns:
             self._require_enough()
 
     def _require_enough(self) -> None:
-        """Clients that are online and fail are at fault, and waiting would not mend that."""
+        """Raise if too few clients are left. Those that fail while online are at fault, so waiting would not help."""
         offline = set(self.away).difference(self._backend.online()) if self.away else set()
         if owners := {client: why for client, why in self.away.items() if client in self._owners}:
             kind = calls.ClientsOffline if offline >= owners.keys() else calls.NoClientAnswered

@@ -31,7 +31,7 @@ class Ending:
 
 @dataclass
 class Sweep:
-    """The target's logged updates are never read. With `guesses`, those take the place of probes."""
+    """One pass over the log, which never reads the target's updates. Any `guesses` take the place of probes."""
 
     log: RoundLog
     plan: SweepPlan
@@ -64,7 +64,7 @@ class Sweep:
             self.probes.calm, self.escalated_at = False, plan.rounds.start
 
     def _damps_errors(self) -> bool:
-        """Whether later rounds wear down the error of one that has no probe."""
+        """Say whether later rounds wear down the error of one that has no probe."""
         first, last, size = self.plan.rounds.start - 1, self.plan.rounds[-1], self.probes.size
         marks = (self.log.checkpoint(number).weights[:size] for number in (first, (first + last) // 2, last))
         return not self.probes.momentum and has_slowed(*marks)
@@ -127,7 +127,7 @@ class Sweep:
         return probers
 
     def _combined(self, number: int, start: TrainState, replies: Replies) -> Round:
-        """A round that everyone has run again."""
+        """Aggregate a round that everyone has run again."""
         cohort = dict(sorted(replies.cohort.items()))
         updates = torch.stack([replies.updates[client] for client in cohort]) if cohort else start.weights[None][:0]
         return Round(
@@ -137,7 +137,7 @@ class Sweep:
     def _shifted(
         self, number: int, start: TrainState, v: Tensor, replies: Replies, probers: list[str], real: bool
     ) -> Round:
-        """Probers get the same shift as the rest. A later probe can then cancel it, when one of them is forgotten."""
+        """Shift a round's logged updates, the probers' too, so that a later probe can cancel it if one is forgotten."""
         logged, before = self.log.cohort(number), self.log.shifted(number)
         own = [client for client in replies.updates if client not in probers]
         kept = [c for c in logged if c not in self.plan.gone and c not in replies.emptied and c not in own]

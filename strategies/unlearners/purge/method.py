@@ -26,7 +26,7 @@ from fedunlearn.system.console import logger
 
 
 class PurgeUnlearner(Unlearner[Distillation]):
-    """A student is brought in line with every request that has been accepted, so several cost it one retraining."""
+    """Brings each affected student in line with every accepted request, so several cost it one retraining."""
 
     name = "purge"
     strategy = Distillation
@@ -98,7 +98,10 @@ class PurgeUnlearner(Unlearner[Distillation]):
         return True
 
     def start_over(self, strategy: Distillation, backend: Backend, request: Request) -> Candidate | None:
-        """The stored transfer rows and soft labels are of the old schema, so it needs the file and every teacher."""
+        """Train from nothing.
+
+        The stored transfer rows and labels are outdated, so it needs the file and every teacher.
+        """
         draft, target = Draft(strategy.folder), request.target
         students, teachers = draft.plan.students, [client for client in draft.plan.roster if client in draft.eligible]
         draft.scrub(students)
@@ -123,18 +126,18 @@ class PurgeUnlearner(Unlearner[Distillation]):
         return stored.reached_by(request.target)
 
     def _needed(self, stored: Stored, request: Request) -> frozenset[str]:
-        """The teachers without whose answer the request fails."""
+        """Find the teachers without whose answer the request fails."""
         return stored.eligible.intersection(request.target.clients or ())
 
     def _teachers(self, stored: Stored, request: Request) -> list[str]:
-        """Those, and any of the same students' that another request is waiting for."""
+        """List the needed teachers, and any of the same students' that another request is waiting for."""
         needed, eligible = self._needed(stored, request), stored.eligible
         teachers = stored.teachers_of(self._students(stored, request))
         return [client for client in teachers if client in needed or (client in eligible and stored.barred(client))]
 
 
 def _granted(folder: RunFolder, request: Request) -> Stored:
-    """The store, under the standing that there is once the request has been accepted."""
+    """Read the store under the exclusions that apply once the request has been accepted."""
     return Stored(folder, Exclusions(folder.manifest, [*folder.requests.all(), request]))
 
 
@@ -181,6 +184,6 @@ def _candidate(
 
 
 def _taught_rows(draft: Draft, clients: Iterable[str]) -> int:
-    """All the rows of these teachers, though one that had a checkpoint trained on fewer."""
+    """Count all the rows of these teachers, though one that had a checkpoint trained on fewer."""
     stored = (labels for client in clients if (labels := draft.get(LABELS, client)) and labels.file)
     return sum(int(draft.folder.store.read(labels)[COUNTS].sum()) for labels in stored)

@@ -21,7 +21,7 @@ class RetrainEnsemble(PurgeUnlearner):
         return stored.plan.students
 
     def _needed(self, stored: Stored, request: Request) -> frozenset[str]:
-        """A teacher that the run has gone on without is asked, but may stay away."""
+        """Find the teachers that must answer. One that the run has gone on without is asked, but may stay away."""
         absent = {c for c in stored.plan.roster if stored.get(DROPPED, c) and not stored.get(LABELS, c)}
         return (stored.eligible - absent) | super()._needed(stored, request)
 

@@ -19,7 +19,7 @@ class WorkReport(Report, frozen=True):
 
 
 def survives(stored: Stored, student: int) -> bool:
-    """Whether it keeps both a teacher and transfer rows."""
+    """Say whether a student keeps both a teacher and transfer rows."""
     notes = stored.artefacts[SHARD, str(student)].notes
     rows = notes["ends"][-1] + notes["gaps"] - len(stored.gaps[student])
     return bool(rows) and not stored.eligible.isdisjoint(stored.plan.teachers(student))
@@ -44,7 +44,7 @@ def report(stored: Stored, students: Sequence[int], teachers: Sequence[str], sli
 
 
 def _ends(stored: Stored, student: int) -> list[int]:
-    """As they are once the shard has its new gaps."""
+    """Find where a student's slices end once its shard has its new gaps."""
     if not stored.has_new_gaps(student):
         return stored.ends(student)
     shard = stored.shard(student)

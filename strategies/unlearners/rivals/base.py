@@ -39,15 +39,15 @@ class Lab:
 
     @property
     def weights(self) -> Tensor:
-        """A copy of the trained model's."""
+        """A copy of the trained model's weights."""
         return self.log.checkpoint(self.log.rounds).weights.clone()
 
     def share(self, fraction: float) -> int:
-        """That share of the run's rounds."""
+        """Count the rounds that make up that share of the run's."""
         return math.ceil(fraction * self.log.rounds)
 
     def round(self, weights: Tensor, number: int | None = None, effort: float = 1.0) -> Round:
-        """One round by the retained clients: a new one, or logged round `number` again, for `effort` of the epochs."""
+        """Run a round of the retained clients: a new one, or logged round `number`, for `share` of the epochs."""
         self._next += number is None
         number, epochs = number or self.log.rounds + self._next, effort * self.log.settings.local.epochs
         done = self.strategy.round(number, TrainState(weights), epochs).on(self.backend)
@@ -64,7 +64,7 @@ class Lab:
     def at_leaver(
         self, work: Callable[..., None], weights: Tensor, given: Tensor | None = None, **options: float
     ) -> Tensor:
-        """The weights after the leaving client has run `work(model, batches, given, **options)`.
+        """Return the weights after the leaving client has run `work(model, batches, given, **options)`.
 
         `work` is a module-level function that changes the model in place.
         """
@@ -88,7 +88,7 @@ class RivalReport(Report, frozen=True):
 
 
 class Rival(Unlearner[Averaging]):
-    """Its result replaces the last checkpoint. It promises nothing, so the log stays and the erasure is still owed."""
+    """A method for comparison, whose result replaces the last checkpoint. The log stays, and the erasure is owed."""
 
     strategy = Averaging
     promise = "none"
@@ -97,7 +97,7 @@ class Rival(Unlearner[Averaging]):
 
     @abstractmethod
     def forget(self, lab: Lab) -> Tensor:
-        """The new weights."""
+        """Compute the new weights."""
 
     def is_default_for(self, target: Target) -> bool:
         return False

@@ -41,7 +41,7 @@ def _same_length(direction: Tensor, like: Tensor) -> Tensor:
 
 
 def descend(model: nn.Module, batches: Iterable[tuple[Tensor, Tensor]], _: Tensor, lr: float) -> None:
-    """On `-log(1 - p/2)`, which unlike ascent on cross-entropy is bounded."""
+    """Descend on `-log(1 - p/2)`, which unlike ascent on cross-entropy is bounded."""
     optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr)
     for x, y in batches:
         optimizer.zero_grad()
