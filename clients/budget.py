@@ -30,7 +30,7 @@ class PrivacyBudget:
     folder: Path
     cap: float
     max_epsilon: float
-    """For one release."""
+    """The most that one release may spend."""
     delta: float
 
     def spend(self, epsilon: float, delta: float) -> Spend:

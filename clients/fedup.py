@@ -28,13 +28,10 @@ def release(site: Site, task: Centroids) -> Released:
     # A real site has limits of its own. The server knows the run's seed, and could subtract noise drawn from it.
     real = "privacy-budget" in site.node
     limits = [site.node[f"privacy-{name}"] for name in ("budget", "epsilon", "delta")] if real else None
-    spend = PrivacyBudget(site.folder, *map(float, limits or (asked.budget, asked.epsilon, asked.delta))).spend(
-        asked.epsilon, asked.delta
-    )
-    entropy = (
-        secrets.token_bytes if real else seeding.generator(site.settings.seed, "privacy", site.id, spend.number).bytes
-    )
-    noised = privatise(exact, GaussianMechanism(spend.multiplier, entropy))
+    budget = PrivacyBudget(site.folder, *map(float, limits or (asked.budget, asked.epsilon, asked.delta)))
+    spend = budget.spend(asked.epsilon, asked.delta)
+    seeded = seeding.generator(site.settings.seed, "privacy", site.id, spend.number)
+    noised = privatise(exact, GaussianMechanism(spend.multiplier, secrets.token_bytes if real else seeded.bytes))
     return Released(**vars(noised), multiplier=spend.multiplier, spent=spend.total_epsilon, seeded=not real)
 
 

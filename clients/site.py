@@ -38,10 +38,10 @@ class Site:
     id: str
     config: RunConfig
     data: ClientData
-    """All that it holds, omitted rows too."""
+    """All of the client's rows, omitted rows too."""
     omitted: Omitted
     folder: Path
-    """For what must outlive a restart. It may not exist yet."""
+    """The client's own disk, for what must outlive a restart. It may not exist yet."""
     models: ModelCache
     node: Mapping[str, bool | float | str] = field(default_factory=dict)
     """The site's own configuration, which the server cannot set."""
@@ -65,10 +65,8 @@ class Site:
 
     def conditions(self, rows: Rows, number: int, again: bool) -> dict[str, Any]:
         """Give the fields of a `Work` reply, for round `number` on `rows`."""
-        return {
-            "machine": compute.machine(self.settings),
-            "changed": self.data.changed(rows, number) if again else 0,
-        }
+        changed = self.data.changed(rows, number) if again else 0
+        return {"machine": compute.machine(self.settings), "changed": changed}
 
     def check_rows(self, ids: Sequence[str]) -> None:
         """Refuse a request whose ids might mean other rows, or none."""
@@ -79,7 +77,7 @@ class Site:
         return self.loaded(weights).model
 
     def loaded(self, weights: Tensor) -> FlatModel:
-        """Return the worker's one copy of the run's model, holding `weights`."""
+        """Return the worker's one copy of the run's model, with `weights` loaded."""
         loaded = self.models.get(self.config)
         loaded.load(weights)
         return loaded

@@ -54,7 +54,7 @@ def _answer(task: type[ClientTask[Any]], message: Message, context: Context) -> 
 
 def _describe(message: Message, context: Context) -> Described:
     task = wire.decode(message.content, Describe)
-    with _kept_at_the_site():
+    with _hiding_data_errors():
         return Described(data=describe_file(Path(str(context.node_config["data"])), task.settings, task.excluded_rows))
 
 
@@ -66,12 +66,10 @@ def _work(task: type[ClientTask[Any]], message: Message, context: Context) -> Bo
         raise Refused(f'its bundle does not list "{min(unknown)}", so it will not run that.')
     if tokenizer not in ("", config.settings.model.pretrained):
         raise Refused(f'the tokenizer "{tokenizer}" is not its model\'s, so it will not load that.')
-    config, (file, state) = (
-        _with_own_code(config, Path(str(node["code"]))),
-        (Path(str(node[n])) for n in ("data", "state")),
-    )
+    file, state, code = (Path(str(node[name])) for name in ("data", "state", "code"))
+    config = _with_own_code(config, code)
     with compute.reproducible(config.settings):
-        with _kept_at_the_site():
+        with _hiding_data_errors():
             index = state / "runs" / f"{seeding.seed_for(config.run):016x}"
             data = read_client_data(file, config.settings, config.data, index, given.omitted)
         return handle(Site(given.client, config, data, given.omitted, state, _models, node), given.task)
@@ -87,7 +85,7 @@ def _with_own_code(config: RunConfig, code: Path) -> RunConfig:
 
 
 @contextmanager
-def _kept_at_the_site() -> Iterator[None]:
+def _hiding_data_errors() -> Iterator[None]:
     """Log what is wrong with a file, as the message quotes its cells, ids and path, and tell the server none of it."""
     try:
         yield

@@ -36,10 +36,8 @@ class Batches:
         return math.ceil(len(self.rows) / self.site.settings.local.batch_size)
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
-        site, device = self.site, compute.device(self.site.settings)
-        order = seeding.order(
-            self.rows.keys, site.settings.batch_seed, "shuffle", self.round, site.id, next(self._epochs)
-        )
+        site, device, epoch = self.site, compute.device(self.site.settings), next(self._epochs)
+        order = seeding.order(self.rows.keys, site.settings.batch_seed, "shuffle", self.round, site.id, epoch)
         for batch in torch.from_numpy(order).tensor_split(len(self)):
             site.check_time()
             yield self.rows.x.index_select(0, batch).to(device), self.rows.y.index_select(0, batch).to(device)
@@ -59,12 +57,8 @@ def train(site: Site, task: Train) -> Trained:
         raise FedUnlearnError(f'"{local.train}" must return its mean training loss')
     if not math.isfinite(loss):
         raise Failure("its loss diverged; try a lower local.lr", Cause.DIVERGED)
-    return Trained(
-        weights=state_dicts.to_vector(model.state_dict(), site.config.layout) if own else loaded.vector(),
-        rows=len(rows),
-        loss=float(loss),
-        **site.conditions(rows, task.round, task.again),
-    )
+    weights = state_dicts.to_vector(model.state_dict(), site.config.layout) if own else loaded.vector()
+    return Trained(weights=weights, rows=len(rows), loss=float(loss), **site.conditions(rows, task.round, task.again))
 
 
 def descend(
@@ -74,9 +68,8 @@ def descend(
     settings, model, parameters = batches.site.settings, loaded.model, loaded.parameters
     anchors = [p.detach().clone() for p in parameters] if settings.strategy == "fedprox" else []
     update, total, seen = optimizer(parameters, settings.local), torch.zeros((), device=parameters[0].device), 0
-    for x, y in itertools.islice(
-        itertools.chain.from_iterable(itertools.repeat(batches)), math.ceil(epochs * len(batches))
-    ):
+    endless = itertools.chain.from_iterable(itertools.repeat(batches))
+    for x, y in itertools.islice(endless, math.ceil(epochs * len(batches))):
         loss = criterion(forward(model, x), y)
         gradients = torch.autograd.grad(loss, parameters, allow_unused=True)
         if anchors:

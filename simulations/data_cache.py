@@ -20,10 +20,10 @@ def client_data(
 ) -> ClientData:
     own = source.client_data(client, config.data, state, omitted)
 
-    def dealt(name: str) -> Rows:
+    def rows_of(name: str) -> Rows:
         return (own if name == client else source.client_data(name, config.data)).train
 
-    return replace(own, train=scenario(config.settings, config.data).rows(client, dealt))
+    return replace(own, train=scenario(config.settings, config.data).rows(client, rows_of))
 
 
 class DataCache:

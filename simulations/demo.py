@@ -27,10 +27,7 @@ def unused(name: Path) -> Path:
 
 
 def demo(
-    out: Path,
-    experiment: Path | None,
-    settings: Mapping[str, Any] | None = None,
-    engine: str | Engine = "local",
+    out: Path, experiment: Path | None, settings: Mapping[str, Any] | None = None, engine: str | Engine = "local"
 ) -> str:
     """Run the demo, and return what to print."""
     refuse_other_files(out)
@@ -44,9 +41,8 @@ def demo(
     retraining = time.perf_counter() - started
     old_curve, receipt = references.curve(run.folder), run.forget(target.clients)
     erasure = Cost(seconds=receipt.seconds, client_rounds=receipt.client_rounds)
-    after = references.judge(
-        str(receipt.method), run.model(), cost=erasure, receipts=[receipt], curve=references.curve(run.folder)
-    )
+    curve = references.curve(run.folder)
+    after = references.judge(str(receipt.method), run.model(), cost=erasure, receipts=[receipt], curve=curve)
     study = Study(target=str(target), scenario="backdoor", seeds=[references.seed([after], old_curve)])
     write_report(study, run.path / REPORT)
     assert references.before
@@ -68,12 +64,5 @@ def demo(
 
 def _row(name: str, trial: Trial, seconds: float, work: float | None) -> list[str]:
     accuracy, backdoor, kl = (trial.findings[measure].value for measure in ("test_accuracy", "lesson", "kl"))
-    return [
-        name,
-        f"{accuracy:.1%}",
-        f"{backdoor:.1%}",
-        f"{kl:.4f}",
-        f"{seconds:.2f}",
-        f"{work:.0%}" if work else "",
-        "",
-    ]
+    share = f"{work:.0%}" if work else ""
+    return [name, f"{accuracy:.1%}", f"{backdoor:.1%}", f"{kl:.4f}", f"{seconds:.2f}", share, ""]

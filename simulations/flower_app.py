@@ -49,11 +49,9 @@ def project_server(bundle: Path) -> ServerApp:
 
 def project_home(bundle: Path, stated: Path) -> Path:
     """Find the folder that was bundled. Flower's working folder may be another project's, so the sources must match."""
-    sources = [bundle / EXPERIMENT, *bundle.glob("*.py")]
     home = stated.absolute() if stated.is_dir() else Path.cwd()
-    if not all(
-        (home / file.name).is_file() and (home / file.name).read_bytes() == file.read_bytes() for file in sources
-    ):
+    copies = {home / file.name: file for file in (bundle / EXPERIMENT, *bundle.glob("*.py"))}
+    if not all(own.is_file() and own.read_bytes() == copy.read_bytes() for own, copy in copies.items()):
         raise Refused(f"this project is not the one in {stated}. Set `home` in its pyproject.toml to its own folder.")
     return home
 

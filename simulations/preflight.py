@@ -32,10 +32,8 @@ class Preflight:
     def __call__(self, request: Request) -> None:
         """Refuse a request that the method could not answer as it should."""
         folder, target = self._folder, request.target
-        method, exclusions = (
-            unlearner(folder, request.method),
-            Exclusions(folder.manifest, [*folder.requests.all(), request]),
-        )
+        method = unlearner(folder, request.method)
+        exclusions = Exclusions(folder.manifest, [*folder.requests.all(), request])
         compute.device(folder.settings)
         for client, omitted in exclusions.omissions(target.clients or ()).items() if target.samples else ():
             client_data = self._client_data(client, omitted)
@@ -45,18 +43,17 @@ class Preflight:
                 raise Refused(f'cannot forget rows of client "{client}": {error}')
         # A model or a Dataset is built under torch's global seed, which a loop in this process may be using.
         with folder.alone() as alone:
-            if method.needs_model(folder, request) and (error := self.look_at_code() if alone else self._code_problem):
+            if method.needs_model(folder, request) and (error := self.check_code() if alone else self._code_problem):
                 raise error
             asked = method.asks(folder, request)
-            problems = (
-                self._problems(exclusions, asked) if alone or not is_function(folder.settings.data.source) else {}
-            )
+            can_load = alone or not is_function(folder.settings.data.source)
+            problems = self._problems(exclusions, asked) if can_load else {}
         if problems and not method.can_spare(folder, request, problems.keys()):
             raise Refused(f"{method.name} cannot forget {target} without {_first(problems)}")
 
     def before_training(self, rounds: range) -> None:
         """Refuse to go on with a run whose data is not where it says. `rounds` are logged ones that it must fit."""
-        if error := self.look_at_code():
+        if error := self.check_code():
             raise error
         exclusions = self._folder.exclusions()
         problems = self._problems(exclusions, dict.fromkeys(exclusions.eligible, rounds))
@@ -66,7 +63,7 @@ class Preflight:
         if unmatched := {client: error for client, error in later.items() if isinstance(error, Unmatched)}:
             raise Refused(f"training cannot go on with {_first(unmatched)}")
 
-    def look_at_code(self) -> Refused | None:
+    def check_code(self) -> Refused | None:
         """Say why the user's model or functions cannot be had here, if they cannot. The answer is remembered."""
         try:
             strategy_of(self._folder.settings).check_code(self._folder.config)
@@ -84,21 +81,18 @@ class Preflight:
         found = {c: self._problem(c, omitted, asked[c]) for c, omitted in exclusions.omissions(clients).items()}
         return {client: error for client, error in found.items() if error}
 
-    def _problem(
-        self, client: str, omitted: Omitted, rounds: range, client_data: ClientData | None = None
-    ) -> Refused | None:
+    def _problem(self, client: str, omitted: Omitted, rounds: range, data: ClientData | None = None) -> Refused | None:
         source, state = self._source(), site_folder(self._folder.path, client)
         try:
-            if client_data or not (stamp := source.stamp(client)) or stamp != RecordFile(state).stamp():
-                (client_data or source.client_data(client, self._folder.config.data, state, omitted)).check(rounds)
+            if data or not (stamp := source.stamp(client)) or stamp != RecordFile(state).stamp():
+                (data or source.client_data(client, self._folder.config.data, state, omitted)).check(rounds)
         except Refused as error:
             return error
         return None
 
     def _client_data(self, client: str, omitted: Omitted) -> ClientData:
-        return self._source().client_data(
-            client, self._folder.config.data, site_folder(self._folder.path, client), omitted
-        )
+        state = site_folder(self._folder.path, client)
+        return self._source().client_data(client, self._folder.config.data, state, omitted)
 
     def _source(self) -> Source:
         config = self._folder.config

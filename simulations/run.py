@@ -81,7 +81,7 @@ class Run(Federation):
         tls = {"serve_certificate": str(certificate), "serve_key": str(key)} if certificate or key else {}
         settings = self.folder.settings.model_copy(update={"serve": address, **tls})
         if not self.folder.manifest.deployed:
-            self._simulated.look_at_code()
+            self._simulated.check_code()
         with listening(settings) as listener, self.folder.locked(), self._connect() as backend:
             Loop(self.folder, backend).run(None, listener, self.admission, train=False)
 

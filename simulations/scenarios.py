@@ -16,8 +16,8 @@ from fedunlearn.errors import Refused
 from fedunlearn.settings.definition import Settings
 from fedunlearn.storage.request import Target
 
-Dealt = Callable[[str], Rows]
-"""A client's rows as the partition dealt them."""
+PartitionRows = Callable[[str], Rows]
+"""A client's rows as the partition gave them."""
 
 
 @dataclass(frozen=True)
@@ -31,9 +31,9 @@ class Scenario:
     def label(self) -> int:
         return self.schema.class_index(self.settings.scenario.label or self.schema.classes[0])
 
-    def rows(self, client: str, dealt: Dealt) -> Rows:
+    def rows(self, client: str, rows_of: PartitionRows) -> Rows:
         """Give what a client trains on."""
-        rows = dealt(client)
+        rows = rows_of(client)
         return self.taught(rows) if client == self.settings.scenario.client else rows
 
     def target(self, source: Source) -> Target:
@@ -44,14 +44,13 @@ class Scenario:
         return rows
 
     def probe(self, test: Rows) -> Rows | None:
-        """Make rows on which a model's accuracy is the share of the lesson that it has learnt."""
+        """Make rows on which a model's accuracy is how much it has learnt from the client: the audit's "lesson"."""
         return None
 
     def chosen(self, rows: Rows) -> NDArray[np.intp]:
         """Pick the positions of the rows that the client tampers with."""
-        return seeding.order(rows.keys, self.settings.seed, "backdoor")[
-            : round(self.settings.scenario.share * len(rows))
-        ]
+        count = round(self.settings.scenario.share * len(rows))
+        return seeding.order(rows.keys, self.settings.seed, "backdoor")[:count]
 
 
 class Backdoor(Scenario):
@@ -99,12 +98,12 @@ class LabelFlip(Scenario):
 class OwnClass(WholeClass):
     """The client holds every row of one class, besides its share of the others."""
 
-    def rows(self, client: str, dealt: Dealt) -> Rows:
+    def rows(self, client: str, rows_of: PartitionRows) -> Rows:
         if not self.schema.source_sha256:
             raise Refused('the scenario "own-class" moves rows between clients, so it needs a source to split.')
-        parts = [dealt(client).without((), [self.label])]
+        parts = [rows_of(client).without((), [self.label])]
         if client == self.settings.scenario.client:
-            parts += [self.probe(dealt(str(other))) for other in range(self.settings.data.clients)]
+            parts += [self.probe(rows_of(str(other))) for other in range(self.settings.data.clients)]
         return joined(parts)
 
     def target(self, source: Source) -> Target:

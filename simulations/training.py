@@ -42,9 +42,8 @@ def train(
     out, connect = Path(out), find(engine)
     folder = RunFolder(out) if is_run(out) else None
     stored = starting.stored_experiment(folder) if folder else None
-    wanted = loading.load(
-        Path(experiment) if experiment else None, settings or {}, stored, Path(home).absolute() if home else None
-    )
+    file, home = Path(experiment) if experiment else None, Path(home).absolute() if home else None
+    wanted = loading.load(file, settings or {}, stored, home)
     if folder and folder.manifest.deployed:
         raise Refused(f"{out} belongs to a deployment, whose server trains it.")
     if folder:
@@ -92,10 +91,8 @@ def plan(experiment: loading.Experiment, source: Source) -> tuple[Manifest, Surv
     survey = source.survey(starting.excluded_rows(settings))
     manifest = starting.plan(experiment, survey)
     exclusions, schema = Exclusions(manifest, ()), manifest.config.data
-    omitted, with_data = (
-        exclusions.omissions(survey.clients),
-        next(c for c in survey.clients if c in exclusions.eligible),
-    )
+    omitted = exclusions.omissions(survey.clients)
+    with_data = next(c for c in survey.clients if c in exclusions.eligible)
     rows = source.client_data(with_data, schema, None, omitted[with_data]).train
     check_fit(settings.model.name, rebuild(manifest.config), rows.x[:64], schema)
     if settings.scenario.name != "none":

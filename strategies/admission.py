@@ -12,7 +12,7 @@ from fedunlearn.storage.forget_request import ForgetRequest
 from fedunlearn.storage.request import Request, Target
 from fedunlearn.strategies import repeats
 from fedunlearn.strategies.unlearners.choice import choose, unlearner
-from fedunlearn.system.console import logger
+from fedunlearn.system.console import event, logger
 
 
 @dataclass(frozen=True)
@@ -73,17 +73,16 @@ class Admission:
         leaving = {c for r in exclusions.erasures if not (r.finished or r.hold) for c in r.target.whole_clients}
         for client in target.clients or () if target.samples else ():
             if client not in exclusions.eligible | leaving:
-                raise Refused(
-                    f'client "{client}" is {exclusions.states[client]}, so it cannot be asked about its rows.'
-                )
-        return _beside(exclusions.held, request) if exclusions.held else request
+                state = exclusions.states[client]
+                raise Refused(f'client "{client}" is {state}, so it cannot be asked about its rows.')
+        return _admit_during_hold(exclusions.held, request) if exclusions.held else request
 
     def _queue(self, request: Request) -> Request:
         held = self.folder.exclusions().held
         if held and _ends_hold(request):
             self.folder.requests.save(held.related("commit", request.asked_by))
-        fields = {"event": "accepted", "request": request.id, "action": request.action, "by": request.asked_by}
-        logger.debug("Accepted request %s.", request.id, extra={"fields": fields})
+        extra = event("accepted", request=request.id, action=request.action, by=request.asked_by)
+        logger.debug("Accepted request %s.", request.id, extra=extra)
         return self.folder.requests.save(request)
 
     def _check_target(self, exclusions: Exclusions, target: Target) -> None:
@@ -109,7 +108,7 @@ def _ends_hold(request: Request) -> bool:
     return request.action == "forget" and not request.reversible and request.outcome != "covered"
 
 
-def _beside(held: Request, request: Request) -> Request:
+def _admit_during_hold(held: Request, request: Request) -> Request:
     """Admit a request while another is on hold. One that can be undone never makes the other final."""
     if _ends_hold(request):
         return request.but(qualifications=(f"This commits request {held.id}, which was on hold, for good.",))

@@ -89,11 +89,8 @@ class Averaging(RunStrategy):
         settings = manifest.config.settings
         cohort, size = sampling.cohort_size(len(manifest.clients), settings.fraction), manifest.config.layout.size
         what = f"a round of {cohort:,} clients with {size:,} values each"
-        resources.require_memory(
-            2 * 4 * min(cohort, len(manifest.clients) - len(manifest.empty)) * size,
-            what,
-            "Lower fraction, or train fewer parameters.",
-        )
+        needed = 2 * 4 * min(cohort, len(manifest.clients) - len(manifest.empty)) * size
+        resources.require_memory(needed, what, "Lower fraction, or train fewer parameters.")
         _load_functions(manifest.config)
         if manifest.excluded_transfer_rows:
             own = " or ".join(f'"{name}"' for name in STRATEGIES)
@@ -115,9 +112,8 @@ class Averaging(RunStrategy):
         config, layout = self.folder.config, self.log.layout
         tensors = start = rebuild(config).state_dict()
         if other := config.settings.init_seed:  # frozen tensors stay, as clients build their own from `seed`
-            start = build(
-                config.settings.model, config.data, config.home, seed_for(config.settings.seed, other)
-            ).state_dict()
+            seed = seed_for(config.settings.seed, other)
+            start = build(config.settings.model, config.data, config.home, seed).state_dict()
         return TrainState(state_dicts.to_vector(start, layout).to(self.log.device)), state_dicts.frozen(tensors, layout)
 
     def progress(self) -> tuple[int, int]:
@@ -154,10 +150,8 @@ class Averaging(RunStrategy):
 
     def _check_shape(self, reply: Trained) -> None:
         if reply.weights.shape != (self.log.layout.size,) or reply.weights.dtype != torch.float32:
-            raise ValueError(
-                f"weights: {reply.weights.dtype} of shape {tuple(reply.weights.shape)}, "
-                f"not float32 of shape ({self.log.layout.size},)"
-            )
+            found = f"{reply.weights.dtype} of shape {tuple(reply.weights.shape)}"
+            raise ValueError(f"weights: {found}, not float32 of shape ({self.log.layout.size},)")
 
     def _check_health(self, done: Round) -> None:
         kept = f"The run is kept as it was after round {done.number - 1}."

@@ -44,7 +44,7 @@ class Answers(Generic[R]):
 
 @dataclass(frozen=True)
 class Call(Generic[T]):
-    """Tasks for clients, and what to make of their results. A backend or a Flower grid carries them."""
+    """Tasks for clients, and what to make of their results. A backend or a Flower `Grid` carries them."""
 
     config: RunConfig
     assignments: Sequence[Assignment]
@@ -71,10 +71,10 @@ def call(
         for client in sorted((now.retained if all(repeats) else now.eligible).intersection(tasks)):
             try:
                 answers.usable[client] = _checked(results.get(client), check)
-            except (Failure, ValueError) as error:
-                answers.failed[client] = (
-                    error.with_traceback(None) if isinstance(error, Failure) else Failure(str(error))
-                )
+            except Failure as failure:
+                answers.failed[client] = failure.with_traceback(None)
+            except ValueError as error:
+                answers.failed[client] = Failure(str(error))
         return answers
 
     return Call(folder.config, [Assignment(client, task, omitted[client]) for client, task in tasks.items()], sort)

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
@@ -20,7 +21,6 @@ from fedunlearn.storage.folder import RunFolder
 from fedunlearn.strategies import pipeline
 from fedunlearn.strategies.admission import Admission
 from fedunlearn.strategies.backend import Backend
-from fedunlearn.strategies.base import RunStrategy
 from fedunlearn.strategies.calls import NoClientAnswered
 from fedunlearn.strategies.publishing import record_accuracy
 from fedunlearn.strategies.table import strategy_of
@@ -30,7 +30,7 @@ from fedunlearn.system.console import event, logger
 TestRows = Callable[[Schema], Rows | None]
 """The server's test rows under a schema, if it has any."""
 RETRY_SECONDS = 10.0
-"""Between tries at work that found no client to do it."""
+"""The wait between tries at work that found no client to do it."""
 
 
 class Loop:
@@ -60,23 +60,27 @@ class Loop:
         if work := self._due():
             self.strategy.flush()
             with compute.reproducible(self.folder.settings):
-                work(self.strategy, self.backend)
+                work()
 
-    def _due(self) -> Callable[[RunStrategy, Backend], None] | None:
+    def _due(self) -> Callable[[], None] | None:
         waiting = self.folder.requests.waiting()
         if any(not request.waits_for for request in waiting):
-            return pipeline.serve_waiting
+            return partial(pipeline.serve_waiting, self.strategy, self.backend)
         if self.folder.manifest.deployed and self.folder.requests.accuracy_wanted:
-            return _measure
+            return self._measure
         if (waiting or self.folder.exclusions().unchecked) and time.monotonic() > self._next_follow_up:
             return self._follow_up
         return None
 
-    def _follow_up(self, strategy: RunStrategy, backend: Backend) -> None:
-        if backend.online():
-            pipeline.serve_waiting(strategy, backend, again=True)
-            pipeline.follow_up(strategy, backend)
+    def _follow_up(self) -> None:
+        if self.backend.online():
+            pipeline.serve_waiting(self.strategy, self.backend, again=True)
+            pipeline.follow_up(self.strategy, self.backend)
         self._next_follow_up = time.monotonic() + RETRY_SECONDS
+
+    def _measure(self) -> None:
+        record_accuracy(self.folder, self.strategy.evaluation().on(self.backend).get("accuracy"))
+        self.folder.requests.accuracy_wanted = False
 
     def train(self, test: TestRows | None) -> None:
         """Train whatever is left, and measure the result on `test`, or else on clients' held-out rows."""
@@ -95,7 +99,7 @@ class Loop:
             if rows:
                 record_accuracy(self.folder, accuracy(served(self.folder).module(), rows))
             else:
-                _measure(self.strategy, self.backend)
+                self._measure()
         self.serve()
 
     def advance_to_end(self, show: Callable[[int, int], None] = lambda done, planned: None) -> None:
@@ -126,11 +130,6 @@ class Loop:
             self._next_step = time.monotonic() + RETRY_SECONDS
 
 
-def _measure(strategy: RunStrategy, backend: Backend) -> None:
-    record_accuracy(strategy.folder, strategy.evaluation().on(backend).get("accuracy"))
-    strategy.folder.requests.accuracy_wanted = False
-
-
 @contextmanager
 def _terminate_as_interrupt() -> Iterator[None]:
     """Treat SIGTERM as Ctrl-C, so that a waiting service stops cleanly. Only the main thread gets signals."""
@@ -149,9 +148,8 @@ def _progress_bar() -> Iterator[Callable[[int, int], None]]:
     """Show a bar on a terminal; elsewhere, a line of the log for each fifth."""
     console = Console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(
-        *columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
-    ) as bar:
+    bar = Progress(*columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal)
+    with bar:
         task = bar.add_task("Training")
 
         def show(done: int, planned: int) -> None:

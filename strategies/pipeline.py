@@ -25,7 +25,7 @@ from fedunlearn.strategies.erasing import erase
 from fedunlearn.strategies.publishing import publish, withdraw
 from fedunlearn.strategies.unlearners.base import Candidate, Report
 from fedunlearn.strategies.unlearners.choice import available, choose, unlearner
-from fedunlearn.system.console import logger
+from fedunlearn.system.console import event, logger
 
 HELD = "Nothing has been erased from disk: the old state is on hold until this request is committed or restored."
 
@@ -35,7 +35,7 @@ def serve_waiting(strategy: RunStrategy, backend: Backend, again: bool = False) 
     folder, erased = strategy.folder, False
     retried = {request.id for request in folder.requests.waiting()} if again else set()
     while waiting := [r for r in folder.requests.waiting() if not r.waits_for or r.id in retried]:
-        batch = [waiting[0], *itertools.takewhile(lambda other: _share(waiting[0], other), waiting[1:])]
+        batch = [waiting[0], *itertools.takewhile(lambda other: _can_batch(waiting[0], other), waiting[1:])]
         started, retried = time.perf_counter(), retried.difference(request.id for request in batch)
         if batch[0].model_after is None:
             batch = _apply(strategy, backend, batch)
@@ -48,15 +48,14 @@ def serve_waiting(strategy: RunStrategy, backend: Backend, again: bool = False) 
 
 
 def follow_up(strategy: RunStrategy, backend: Backend) -> None:
-    """Probe and check the erasures that were made with nobody online, if enough clients now answer."""
+    """Check the erasures that were made with nobody online, if enough clients now answer."""
     folder, started = strategy.folder, time.perf_counter()
     if not (owed := folder.exclusions().unchecked):
         return
     batch = _follow_ups(owed)
     try:
-        batch = _publish(
-            strategy, batch, unlearner(folder, batch[0].method).unlearn(strategy, backend, batch[0]), started
-        )
+        candidate = unlearner(folder, batch[0].method).unlearn(strategy, backend, batch[0])
+        batch = _publish(strategy, batch, candidate, started)
     except NoClientAnswered:
         folder.store.delete_unnamed()
         return
@@ -68,7 +67,7 @@ def follow_up(strategy: RunStrategy, backend: Backend) -> None:
 
 def after_training(strategy: RunStrategy, backend: Backend) -> None:
     for method in available(strategy.folder).values():
-        _unasked(strategy, backend, method.after_training)
+        _without_request(strategy, backend, method.after_training)
 
 
 def _mend(strategy: RunStrategy, backend: Backend) -> None:
@@ -76,12 +75,12 @@ def _mend(strategy: RunStrategy, backend: Backend) -> None:
     done, planned = strategy.progress()
     for method in available(strategy.folder).values() if done >= planned else ():
         try:
-            _unasked(strategy, backend, method.mend)
+            _without_request(strategy, backend, method.mend)
         except FedUnlearnError as error:
             logger.warning("What the erasure outdated of %s could not be made again: %s", method.name, error)
 
 
-def _unasked(strategy: RunStrategy, backend: Backend, work: Callable[[Any, Backend], Candidate | None]) -> None:
+def _without_request(strategy: RunStrategy, backend: Backend, work: Callable[[Any, Backend], Candidate | None]) -> None:
     folder, started = strategy.folder, time.perf_counter()
     if (candidate := work(strategy, backend)) is None:
         return
@@ -96,7 +95,7 @@ def _follow_ups(owed: Iterable[Request]) -> list[Request]:
     return [request.related("follow-up", request.asked_by).but(state="running") for request in owed]
 
 
-def _share(first: Request, other: Request) -> bool:
+def _can_batch(first: Request, other: Request) -> bool:
     """Say whether one piece of work answers both requests."""
     same = ("method", "by_default", "model_after", "options", "hold")
     alike = all(getattr(first, name) == getattr(other, name) for name in same)
@@ -172,11 +171,9 @@ def _candidate(strategy: RunStrategy, backend: Backend, request: Request) -> Can
         require_rows(folder, backend, request.target)  # its file may have changed since the request was accepted
     if withdrawn := method.withdraw(strategy, request):
         withdraw(folder, withdrawn)
-    return (
-        erase(method, strategy, backend, request)
-        if method.promise in ERASING
-        else method.unlearn(strategy, backend, request)
-    )
+    if method.promise in ERASING:
+        return erase(method, strategy, backend, request)
+    return method.unlearn(strategy, backend, request)
 
 
 def _end_hold(folder: RunFolder, request: Request, held: Request) -> Candidate:
@@ -238,11 +235,11 @@ def _close(folder: RunFolder, batch: Sequence[Request], started: float) -> None:
     with folder.changing():
         for request in batch:
             seconds = round(max(time.perf_counter() - started, request.seconds or 0), 3)
-            closed = _qualified(request, qualifications.of_other_files(left)).but(
+            closed = _qualified(request, [qualifications.OTHER_FILES.format(left)] if left else []).but(
                 state="failed" if request.error else "done", seconds=seconds, finished_at=now()
             )
-            receipt = receipts.sign(closed, folder.database.fact("head") or receipts.FIRST, folder.signing_key)
+            receipt = receipts.sign(closed, receipts.head(folder.database), folder.signing_key)
             folder.requests.save(receipt)
             folder.database.set_fact("head", receipts.digest(json.loads(receipt.model_dump_json())))
-            fields = {"event": receipt.state, "request": receipt.id, "method": receipt.method, "seconds": seconds}
-            logger.debug("Request %s is %s.", receipt.id, receipt.state, extra={"fields": fields})
+            extra = event(receipt.state, request=receipt.id, method=receipt.method, seconds=seconds)
+            logger.debug("Request %s is %s.", receipt.id, receipt.state, extra=extra)

@@ -14,7 +14,7 @@ def publish(folder: RunFolder, staged: Sequence[Staged], erased: Iterable[str] =
     """Name `staged` in the ledger, drop what descends from `erased`, and return the served model's hash.
 
     A model that is not finite is refused, with nothing changed. The files of what was dropped stay until the
-    store is swept.
+    store deletes its unnamed files.
     """
     with folder.changing():
         folder.store.replace(staged, erased)
@@ -23,9 +23,8 @@ def publish(folder: RunFolder, staged: Sequence[Staged], erased: Iterable[str] =
             raise FedUnlearnError(f"the new model is not finite in {broken[0]}, so it was not published.")
         digest, before = state_dicts.sha256(model.tensors), folder.database.fact("served") or {}
         still_true = before if before.get("sha256") == digest else {}
-        folder.database.set_fact(
-            "served", still_true | {"sha256": digest, "rounds": model.rounds, "details": model.details}
-        )
+        now = {"sha256": digest, "rounds": model.rounds, "details": model.details}
+        folder.database.set_fact("served", still_true | now)
         return digest
 
 

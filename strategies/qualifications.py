@@ -25,6 +25,7 @@ UNRECORDED = (
     "Nothing of the target went in, but the processor and the version of torch were not recorded for part of the "
     "model. Training on others may give other bytes."
 )
+OTHER_FILES = "The run folder holds {} file(s) that FedUnlearn did not put there. They were left alone."
 WRAPPED = "The app's own clients did the work. This is exact only if they keep no state and seed their own randomness."
 
 
@@ -51,12 +52,6 @@ def of_erasure(folder: RunFolder, batch: Sequence[Request], guarantee: Guarantee
         yield ROW_HASHES
     if target.label and folder.config.data.positions([target.label]):
         yield f'The class "{target.label}" keeps its name and its output in the model, which nothing has trained.'
-
-
-def of_other_files(count: int) -> list[str]:
-    return [f"The run folder holds {count} file(s) that FedUnlearn did not put there. They were left alone."] * bool(
-        count
-    )
 
 
 def names(clients: Collection[str]) -> str:

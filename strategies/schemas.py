@@ -20,15 +20,15 @@ from fedunlearn.system import compute
 from fedunlearn.system.console import logger
 
 MAX_CLASSES, MAX_NAME_LENGTH = 10_000, 1000
-"""In a site's description. Its classes widen the model, and so every update that is logged."""
+"""The limits on a site's description. Its classes widen the model, and so every update that is logged."""
 
 
 @dataclass(frozen=True)
 class Agreement:
     schema: Schema | None
-    """As it would have been agreed had the erased data never been there. None where that could not be found out."""
+    """The schema had the erased data never been there, or None where that could not be found out."""
     descriptions: Sequence[Staged] = ()
-    """Those that clients gave anew."""
+    """The descriptions that clients gave anew."""
 
 
 def agree_again(folder: RunFolder, backend: Backend, target: Target, afresh: bool) -> Agreement:
@@ -100,11 +100,8 @@ def _among_clients(
 
 def _of_the_whole(folder: RunFolder) -> Schema:
     config, servers = folder.config, folder.manifest.test_classes or ()
-    if (
-        not config.data.columns
-        and not config.data.resized
-        and len(config.data.positions(servers)) == len(config.data.classes)
-    ):
+    all_classes = len(config.data.positions(servers)) == len(config.data.classes)
+    if all_classes and not config.data.columns and not config.data.resized:
         return config.data  # the server's own rows say it all
     omitted = folder.exclusions().omissions(_staying(folder), Redescribe().repeats)
     source = open_source(config.settings, config.home)
@@ -136,6 +133,4 @@ def _agreed(folder: RunFolder, parts: Sequence[tuple[str, Schema]]) -> Schema:
 def _staying(folder: RunFolder) -> list[str]:
     """List the clients that stay, in the roster's order, which breaks ties. An empty one may have held-out rows."""
     exclusions, empty = folder.exclusions(), set(folder.manifest.empty)
-    return [
-        c for c, is_now in exclusions.states.items() if c in exclusions.retained or (c in empty and is_now == "active")
-    ]
+    return [c for c, now in exclusions.states.items() if c in exclusions.retained or (c in empty and now == "active")]

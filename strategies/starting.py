@@ -82,9 +82,8 @@ def excluded_rows(settings: Settings) -> dict[str, tuple[str, ...]]:
 
 def require_client(client: str, roster: list[str], key: str) -> None:
     if client not in roster:
-        raise NotFound(
-            f'{key} names "{client}", which is not one of the {len(roster)} clients.{suggest(client, roster)}'
-        )
+        hint = suggest(client, roster)
+        raise NotFound(f'{key} names "{client}", which is not one of the {len(roster)} clients.{hint}')
 
 
 def stored_experiment(folder: RunFolder) -> Experiment:
@@ -102,11 +101,8 @@ def resolved(folder: RunFolder, experiment: Experiment) -> Settings:
         raise Refused(f"rounds cannot be {settings.rounds}: {folder.path.name} has already trained {done}.")
     if settings.exclude_samples != stored.exclude_samples and excluded_rows(settings) != manifest.excluded_rows:
         raise Refused("exclude-samples names other rows than this run was started with. Use a new folder.")
-    transfer = settings.exclude_transfer_rows
-    if (
-        transfer != stored.exclude_transfer_rows
-        and tuple(read_ids(Path(transfer or ""))) != manifest.excluded_transfer_rows
-    ):
+    file = settings.exclude_transfer_rows
+    if file != stored.exclude_transfer_rows and tuple(read_ids(Path(file or ""))) != manifest.excluded_transfer_rows:
         raise Refused("exclude-transfer-rows names other rows than this run was started with. Use a new folder.")
     return settings
 

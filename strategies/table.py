@@ -9,6 +9,5 @@ from fedunlearn.strategies.base import RunStrategy
 
 
 def strategy_of(settings: Settings) -> type[RunStrategy]:
-    return (
-        Averaging if settings.averages else cast(type[RunStrategy], table.part(table.STRATEGIES[settings.strategy][0]))
-    )
+    own = table.STRATEGIES.get(settings.strategy)
+    return cast(type[RunStrategy], table.part(own[0])) if own else Averaging

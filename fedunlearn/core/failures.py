@@ -8,7 +8,7 @@ from fedunlearn.errors import FedUnlearnError
 
 
 class Cause(IntEnum):
-    """The kinds of failure. On a Flower grid each travels as an error's code, and the first two are Flower's own."""
+    """The kinds of failure. Over Flower each travels as an error's code, and the first two are Flower's own."""
 
     OTHER = 0
     CODE_RAISED = 2

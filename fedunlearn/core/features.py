@@ -1,8 +1,8 @@
 """A classifier as two halves: a feature extractor, and everything from one module onwards."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
@@ -42,7 +42,7 @@ class FeatureSplit:
             seen.append(features.flatten(1).float().cpu())
             return features
 
-        with _rewriting(self.model, self.name, record):
+        with rewrite_input(self.model.get_submodule(self.name), record):
             logits(self.model, x)
         return torch.cat(seen)
 
@@ -50,7 +50,7 @@ class FeatureSplit:
         features = features.view(-1, *self.shape)
         if self.is_head:
             return cast(Tensor, self.model.get_submodule(self.name)(features))
-        with _rewriting(self.model, self.name, lambda _: features):
+        with rewrite_input(self.model.get_submodule(self.name), lambda _: features):
             return cast(Tensor, self.model(self.example[:1].expand(len(features), *self.example.shape[1:])))
 
 
@@ -79,7 +79,7 @@ def find_split(model: nn.Module, example: Tensor, name: str | None = None, setti
         raise Refused(unusable.format("its input is not a vector of features for each row"))
     if features[0].numel() > MAX_FEATURES:
         raise Refused(unusable.format(f"it has {features[0].numel()} features, and the limit is {MAX_FEATURES}"))
-    with _rewriting(model, name, lambda _: features):
+    with rewrite_input(model.get_submodule(name), lambda _: features):
         if not torch.allclose(model(example.flip(0)), output, atol=1e-5):
             raise Refused(unusable.format("part of the input reaches the logits around it"))
     return FeatureSplit(model, name, tuple(features.shape[1:]), example, is_head=result is output)
@@ -93,21 +93,10 @@ def _change_first(change: Callable[[Tensor], Tensor], module: nn.Module, inputs:
     return (change(inputs[0]), *inputs[1:])
 
 
-@contextmanager
-def _rewriting(model: nn.Module, name: str, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    with rewrite_input(model.get_submodule(name), change):
-        yield
-
-
 def _trace(model: nn.Module, x: Tensor, watched: dict[str, nn.Module]) -> tuple[list[tuple[str, Any, Any]], Tensor]:
     """Run the model, and return each call of a watched module, with its inputs and result, and then the output."""
     calls: list[tuple[str, Any, Any]] = []
-    names = {module: name for name, module in watched.items()}
-    handles = [
-        m.register_forward_hook(lambda m, inputs, result: calls.append((names[m], inputs, result))) for m in names
-    ]
-    try:
+    with ExitStack() as hooks:
+        for name, module in watched.items():
+            hooks.enter_context(module.register_forward_hook(lambda _, *call, name=name: calls.append((name, *call))))
         return calls, model(x)
-    finally:
-        for handle in handles:
-            handle.remove()

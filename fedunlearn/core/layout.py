@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 class TensorSpec(BaseModel, frozen=True):
     names: tuple[str, ...]
-    """More than one where weights are tied."""
+    """The tensor's names: more than one where weights are tied."""
     shape: tuple[int, ...]
     dtype: str
 
@@ -28,7 +28,7 @@ class Layout(BaseModel, frozen=True):
     statistics: tuple[TensorSpec, ...]
     """Buffers that a forward pass updates, such as BatchNorm's."""
     frozen_sha256: str
-    """Of every other tensor. These are stored once and never sent."""
+    """The hash of every other tensor. These are stored once and never sent."""
 
     @cached_property
     def spans(self) -> dict[TensorSpec, slice]:

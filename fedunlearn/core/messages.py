@@ -34,10 +34,8 @@ class Body(BaseModel):
 
 
 def _unpickle(kind: type[Body], fields: dict[str, Any]) -> Body:
-    arrays = {name: value for name, value in fields.items() if isinstance(value, np.ndarray)}
-    return kind.model_construct(
-        None, **fields | {n: torch.from_numpy(np.require(a, None, "W")) for n, a in arrays.items()}
-    )
+    tensors = {n: torch.from_numpy(np.require(a, None, "W")) for n, a in fields.items() if isinstance(a, np.ndarray)}
+    return kind.model_construct(None, **fields | tensors)
 
 
 R = TypeVar("R", bound=Body)

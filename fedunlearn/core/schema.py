@@ -40,11 +40,11 @@ class Tokens(BaseModel, frozen=True):
 class Schema(BaseModel, frozen=True):
     classes: tuple[Label, ...]
     shape: tuple[int, ...]
-    """Of one row, as the model receives it."""
+    """The shape of one row, as the model receives it."""
     kind: Kind
     """`pixels` are scaled from 0..255 to 0..1; `integer` reaches the model as int64."""
     columns: tuple[Column, ...] = ()
-    """Those of a table that the model receives, in order."""
+    """The columns of a table that the model receives, in order."""
     tokens: Tokens | None = None
     """Set where the columns are text, and in a party's description of any table."""
     resized: bool = False
@@ -52,7 +52,7 @@ class Schema(BaseModel, frozen=True):
     empty: bool = False
     """In a party's description: it has no rows to describe, so only its classes count."""
     source_sha256: str = ""
-    """Of a source that is split at random: with other contents, the same client id would mean other rows."""
+    """The hash of a source that is split at random. With other contents, a client id would mean other rows."""
     encoder_version: int = 2
     """How a pretrained encoder is put together. The weights of a format 1 run fit version 1 alone."""
 

@@ -28,9 +28,8 @@ def instructions(config: RunConfig, assignments: Sequence[Assignment]) -> list[R
 
 
 def reply(result: Body | Failure, to: Message) -> Message:
-    return Message(
-        Error(int(result.cause), str(result)) if isinstance(result, Failure) else encode(result), reply_to=to
-    )
+    content = Error(int(result.cause), str(result)) if isinstance(result, Failure) else encode(result)
+    return Message(content, reply_to=to)
 
 
 def result(message: Message | None, kind: type[R]) -> R | Failure:

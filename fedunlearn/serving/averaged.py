@@ -18,16 +18,12 @@ class Averaged:
         self.rounds, self._wrapped = log.rounds, folder.manifest.wrapped
         self._base: dict[str, Tensor] = {}
         if frozen := folder.store.get("frozen", 0):
-            self._base = folder.store.read(frozen) | state_dicts.from_vector(
-                log.checkpoint(self.rounds).weights, log.layout
-            )
+            weights = log.checkpoint(self.rounds).weights
+            self._base = folder.store.read(frozen) | state_dicts.from_vector(weights, log.layout)
         self._overlay = table.part(table.OVERLAY)(folder, self.rounds)
         self.details: dict[str, Any] = self._overlay.details
-
-    @property
-    def tensors(self) -> dict[str, Tensor]:
         added: dict[str, Tensor] = self._overlay.tensors
-        return {f"base.{name}": t for name, t in self._base.items()} | added if added else self._base
+        self.tensors = {f"base.{name}": t for name, t in self._base.items()} | added if added else self._base
 
     def base(self) -> nn.Module:
         if self._wrapped:

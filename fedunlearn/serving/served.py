@@ -13,16 +13,11 @@ from fedunlearn.storage.folder import RunFolder
 class Served(Protocol):
     """A served model. It is made inside one ledger transaction, and is then independent of the folder."""
 
-    @property
-    def rounds(self) -> int: ...
-
-    @property
-    def tensors(self) -> dict[str, Tensor]:
-        """The state of `module()`, without building it. Empty while there is no model yet."""
-
-    @property
-    def details(self) -> dict[str, Any]:
-        """The JSON that `status` shows for it."""
+    rounds: int
+    tensors: dict[str, Tensor]
+    """The state of `module()`, without building it. Empty while there is no model yet."""
+    details: dict[str, Any]
+    """The JSON that `status` shows for it."""
 
     def module(self) -> nn.Module:
         """Build the model, in evaluation mode. It maps a batch to logits."""

@@ -41,17 +41,15 @@ def verify_run(folder: RunFolder, key: Ed25519PublicKey, head: str | None = None
             stored = [dict(json.loads(body)) for body in folder.requests.bodies()]
             signed = [r for r in stored if r.get("signature") or r.get("state") not in ("queued", "running")]
             problems = [problem for receipt in signed for problem in _signature_problems(receipt, key)]
-            problems += [
-                f"receipt {r.get('id')} is of another run." for r in signed if r.get("run") != folder.config.run
-            ]
+            foreign = [r for r in signed if r.get("run") != folder.config.run]
+            problems += [f"receipt {r.get('id')} is of another run." for r in foreign]
             problems += _chain_problems(folder, signed, head)
             problems += _file_problems(folder)
             problems += [] if problems else _state_problems(folder)
             problems += folder.seal_problems(key)
-            files, last = sum(a.file is not None for a in folder.store.all()), folder.database.fact("head")
-            return Verification(
-                ok=not problems, problems=problems, receipts=len(signed), files=files, head=last or receipts.FIRST
-            )
+            files = sum(a.file is not None for a in folder.store.all())
+            last = receipts.head(folder.database)
+            return Verification(ok=not problems, problems=problems, receipts=len(signed), files=files, head=last)
     except (sqlite3.DatabaseError, Damaged) as error:
         problem = str(error) if isinstance(error, Damaged) else f"{folder.database.path} is damaged: {error}."
         return Verification(ok=False, problems=[problem], receipts=0, head="")
@@ -70,7 +68,7 @@ def _chain_problems(folder: RunFolder, signed: list[dict[str, Any]], known_head:
             yield f"the receipt before {receipt.get('id')} was removed or edited."
     if len(set(links)) < len(links):
         yield "the chain of receipts forks."
-    if (folder.database.fact("head") or receipts.FIRST) not in digests.difference(links):
+    if receipts.head(folder.database) not in digests.difference(links):
         yield "the last receipt was removed or edited."
     if known_head and known_head not in digests:
         yield f"no receipt has the hash {known_head}: the chain was cut back or rewritten."
@@ -83,7 +81,7 @@ def _file_problems(folder: RunFolder) -> Iterator[str]:
                 folder.store.checked_path(artefact)
         except FedUnlearnError as error:
             yield str(error)
-    # A live or interrupted process leaves files that are not named yet, and sweeps them before it signs.
+    # A live or interrupted process leaves files that are not named yet, and deletes them before signing.
     if not folder.is_locked() and not folder.requests.waiting():
         newest = folder.database.path.stat().st_mtime_ns
         for path in folder.store.strays():

@@ -60,7 +60,7 @@ class Exclusions:
 
     @cached_property
     def states(self) -> dict[str, ClientState]:
-        """Each client's state: `active`, `excluded` from the start, `barred` while a request is owed, and so on."""
+        """Each client's state. `excluded` is from the start, and `barred` lasts while a request is owed."""
         states: dict[str, ClientState] = dict.fromkeys(self.manifest.clients, "active")
         for request in self.in_force:
             outcome = WHEN_DONE.get(request.guarantee, "forgotten")
@@ -103,13 +103,8 @@ class Exclusions:
     @cached_property
     def omitted_classes(self) -> frozenset[int]:
         """Erased classes, as positions in the class list. One that is only suppressed is still trained on."""
-        labels = list(self.manifest.config.settings.exclude_classes)
-        labels += [
-            request.target.label
-            for request in self.in_force
-            if request.target.label and request.guarantee != "suppressed"
-        ]
-        return frozenset(self.manifest.config.data.positions(labels))
+        erased = [r.target.label for r in self.in_force if r.target.label and r.guarantee != "suppressed"]
+        return frozenset(self.manifest.config.data.positions([*self.manifest.config.settings.exclude_classes, *erased]))
 
     @cached_property
     def omitted_transfer_rows(self) -> frozenset[str]:
@@ -158,9 +153,8 @@ class Exclusions:
         That includes suppressed ones: were they left out, erasing someone else would make their suppression permanent.
         """
         gone = {c for r in self.so_far.in_force if r.guarantee != "suppressed" for c in r.target.whole_clients}
-        return frozenset(c for c, state in self.states.items() if state != "excluded").difference(
-            gone, self.manifest.empty
-        )
+        included = frozenset(client for client, state in self.states.items() if state != "excluded")
+        return included.difference(gone, self.manifest.empty)
 
     @cached_property
     def unchecked(self) -> list[Request]:

@@ -4,7 +4,7 @@ import copy
 import json
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
 
@@ -26,6 +26,8 @@ from fedunlearn.storage.store import Store
 
 MANIFEST, LEDGER, LOCK, STORE, SITES = "run.json", "ledger.sqlite", "lock", "store", "sites"
 REPORT = "report.html"
+FIRST_FILES = {MANIFEST, LEDGER, LOCK, STORE, receipts.PRIVATE_KEY, receipts.PUBLIC_KEY, row_key.FILE}
+"""What a run folder has from its start."""
 
 
 class Busy(Refused):
@@ -209,8 +211,8 @@ def refuse_other_files(path: Path) -> None:
     if not path.is_dir():
         raise Refused(f"{path} is a file. Name a new or empty folder.")
     names = {entry.name.removesuffix(".partial").removesuffix("-journal") for entry in path.iterdir()}
-    ours = {MANIFEST, LEDGER, LOCK, STORE, receipts.PRIVATE_KEY, receipts.PUBLIC_KEY, row_key.FILE}
-    half_made = STORE in names and names <= ours and (path / STORE).is_dir() and not any((path / STORE).iterdir())
+    store = path / STORE
+    half_made = STORE in names and names <= FIRST_FILES and store.is_dir() and not any(store.iterdir())
     if names and not half_made:
         raise Refused(f"{path} already holds other files, such as {min(names)}. Name a new or empty folder.")
 
@@ -219,15 +221,9 @@ def _write_manifest(path: Path, contents: Manifest) -> None:
     disk.write(path / MANIFEST, contents.model_copy(update={"location": path}).file_contents())
 
 
-@contextmanager
-def _locked(path: Path, patience: float = 0.05) -> Iterator[None]:
+def _locked(path: Path, patience: float = 0.05) -> AbstractContextManager[object]:
     """Take a run's lock. The default patience outlasts another process's look at whether the lock is held."""
-    lock = FileLock(path / LOCK, mode=0o600)
     try:
-        lock.acquire(timeout=patience, poll_interval=0.01)
+        return FileLock(path / LOCK, mode=0o600).acquire(timeout=patience, poll_interval=0.01)
     except Timeout:
         raise Busy(f"another process is working on {path}. Wait for it, or stop it first.") from None
-    try:
-        yield
-    finally:
-        lock.release()

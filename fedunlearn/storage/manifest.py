@@ -15,20 +15,20 @@ from fedunlearn.storage import format_1
 
 FORMAT = 2
 IN_THE_LEDGER = {"data", "layout"}
-"""The parts of the brief that an erasure can change, in the same transaction as the model."""
+"""The parts of the config that an erasure can change, in the same transaction as the model."""
 
 
 class Manifest(BaseModel, frozen=True, populate_by_name=True, serialize_by_alias=True):
     format: int = FORMAT
     config: RunConfig = Field(alias="brief")
     location: Path | None = None
-    """Where the run folder was when the brief's paths were written."""
+    """Where the run folder was when the config's paths were written."""
     clients: tuple[str, ...]
     """The roster, excluded clients too."""
     empty: tuple[str, ...] = ()
     excluded_rows: dict[str, tuple[str, ...]] = {}
     excluded_transfer_rows: tuple[str, ...] = ()
-    """These two are what the `exclude` settings' files named at the start."""
+    """With `excluded_rows`, what the `exclude` settings' files named at the start."""
     test_classes: tuple[Label, ...] | None = None
     """The labels of the server's own rows. Format 1 did not record them."""
     unsplittable: str | None = None

@@ -7,20 +7,10 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from fedunlearn.errors import Refused
-from fedunlearn.storage import disk, receipts, row_key, tokens
-from fedunlearn.storage.folder import LEDGER, LOCK, MANIFEST, REPORT, SITES, STORE, RunFolder
+from fedunlearn.storage import disk, tokens
+from fedunlearn.storage.folder import FIRST_FILES, REPORT, SITES, RunFolder
 
-OWN = (
-    MANIFEST,
-    LEDGER,
-    LOCK,
-    STORE,
-    SITES,
-    receipts.PRIVATE_KEY,
-    receipts.PUBLIC_KEY,
-    row_key.FILE,
-    tokens.OPERATOR_FILE,
-)
+OWN = {*FIRST_FILES, SITES, tokens.OPERATOR_FILE}
 
 
 def announce(folder: RunFolder, path: Path) -> None:

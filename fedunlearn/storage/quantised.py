@@ -20,9 +20,7 @@ def quantise(updates: Tensor, layout: Layout, rng: np.random.Generator) -> dict[
     stored = {"codes": codes, "statistics": updates[:, layout.weights_size :]}
     # Added before the floor, a uniform draw rounds up with the probability of the fractional part. Drawing costs more
     # than all the rest, so each block takes its draws from a random place in one stock.
-    widest = max(
-        min(BLOCK, codes.numel()), *(_as_rows(updates[:, layout.spans[s]], s).shape[2] for s in layout.weights)
-    )
+    widest = max(min(BLOCK, codes.numel()), *(spec.size // _height(spec) for spec in layout.weights))
     stock = torch.from_numpy(np.frombuffer(rng.bytes(2 * widest), np.uint8) / np.float32(256) + np.float32(1 / 512))
     stock = stock.to(updates.device)
     for spec in layout.weights:
@@ -37,7 +35,7 @@ def quantise(updates: Tensor, layout: Layout, rng: np.random.Generator) -> dict[
 
 def stored_bytes(layout: Layout) -> int:
     """Count the bytes that one client's update takes on disk."""
-    scales = sum(spec.rows if len(spec.shape) > 1 else 1 for spec in layout.weights)
+    scales = sum(map(_height, layout.weights))
     return layout.weights_size + 4 * (scales + layout.size - layout.weights_size)
 
 
@@ -74,9 +72,12 @@ class StoredUpdates:
         return updates
 
 
+def _height(spec: TensorSpec) -> int:
+    return spec.rows if len(spec.shape) > 1 else 1
+
+
 def _as_rows(values: Tensor, spec: TensorSpec) -> Tensor:
-    rows = spec.rows if len(spec.shape) > 1 else 1
-    return torch.unflatten(values, 1, (rows, spec.size // rows))
+    return torch.unflatten(values, 1, (_height(spec), spec.size // _height(spec)))
 
 
 def _scales(spec: TensorSpec) -> str:

@@ -13,6 +13,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 
 from fedunlearn.errors import Refused
 from fedunlearn.storage import disk
+from fedunlearn.storage.database import Database
 from fedunlearn.storage.request import Request
 
 FIRST = "0" * 64
@@ -27,6 +28,11 @@ def canonical(receipt: Mapping[str, Any]) -> bytes:
 
 def digest(receipt: Mapping[str, Any]) -> str:
     return hashlib.sha256(canonical(receipt)).hexdigest()
+
+
+def head(database: Database) -> str:
+    """Read the hash of the run's last receipt."""
+    return database.fact("head") or FIRST
 
 
 def sign(request: Request, previous: str, key: Ed25519PrivateKey) -> Request:

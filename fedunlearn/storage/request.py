@@ -21,7 +21,7 @@ from fedunlearn.methods.table import RequestOptions
 from fedunlearn.storage.store import client_source
 
 Guarantee = Literal["none", "suppressed", "approximate", "exact"]
-"""From weakest to strongest. The methods that are there for comparison give `none`."""
+"""The guarantees, from weakest to strongest. The methods that are there for comparison give `none`."""
 Action = Literal["forget", "restore", "follow-up", "commit"]
 Outcome = Literal["void", "covered", "unchecked"]
 """A `void` request changed nothing and is not in force. Earlier erasures had left a `covered` one nothing to do. An

@@ -32,10 +32,8 @@ class Requests:
             return _parse(rows[0][0])
 
     def save(self, request: Request) -> Request:
-        self._database.execute(
-            "INSERT INTO requests (id, body) VALUES (?, ?) ON CONFLICT (id) DO UPDATE SET body = excluded.body",
-            *(request.id, request.model_dump_json()),
-        )
+        sql = "INSERT INTO requests (id, body) VALUES (?, ?) ON CONFLICT (id) DO UPDATE SET body = excluded.body"
+        self._database.execute(sql, request.id, request.model_dump_json())
         return request
 
     @property

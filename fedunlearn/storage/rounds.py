@@ -87,7 +87,7 @@ class RoundLog:
         names = {name for client in clients for name in self._store.made_from(client_source(client))}
         return sorted(int(name.removeprefix("updates/")) for name in names if name.startswith("updates/"))
 
-    def rounds_holding(self, clients: Collection[str]) -> list[int]:
+    def rounds_containing(self, clients: Collection[str]) -> list[int]:
         """List the rounds with these clients' updates or probes. One that leaves mid-erasure may have only probes."""
         corrected = range(max(self.last_exact(self.rounds) + 1, self.oldest), self.rounds + 1)
         probed = (number for number in corrected if not self.shifted(number).probers.isdisjoint(clients))
@@ -129,31 +129,17 @@ class RoundLog:
         if number <= self.rounds:  # who was picked outlasts every rewrite
             conditions |= Conditions(absent=self._conditions(number).absent)
         conditions = dataclasses.replace(conditions, absent=conditions.absent.difference(done.cohort))
-        updates = self._store.stage(
-            "updates",
-            number,
-            self.encode(done) if number >= oldest else None,
-            made_from=[before, *map(client_source, done.cohort)],
-            notes={client: dataclasses.astuple(stats) for client, stats in done.cohort.items()},
-        )
-        checkpoint = self._store.stage(
-            "checkpoint",
-            number,
-            _tensors(done.end) if number >= oldest - 1 else None,
-            made_from=[before, updates.artefact.name],
-            notes={"exact": exact} | conditions.notes() | done.shifted.notes(),
-        )
-        dropped = [
-            self._store.stage(
-                "dropped",
-                f"{number}/{client}",
-                made_from=[client_source(client)],
-                notes={"round": number, "client": client, "reason": failure.reason},
-            )
-            for client, failure in done.failed.items()
-            if client not in done.cohort
-        ]
-        return [updates, checkpoint, *dropped]
+        stats = {client: dataclasses.astuple(own) for client, own in done.cohort.items()}
+        encoded = self.encode(done) if number >= oldest else None
+        updates = self._store.stage("updates", number, encoded, [before, *map(client_source, done.cohort)], stats)
+        notes = {"exact": exact} | conditions.notes() | done.shifted.notes()
+        end = _tensors(done.end) if number >= oldest - 1 else None
+        staged = [updates, self._store.stage("checkpoint", number, end, [before, updates.artefact.name], notes)]
+        for client, failure in done.failed.items():
+            if client not in done.cohort:
+                notes = {"round": number, "client": client, "reason": failure.reason}
+                staged.append(self._store.stage("dropped", f"{number}/{client}", None, [client_source(client)], notes))
+        return staged
 
     def stage_result(self, result: TrainState) -> Staged:
         """Stage other weights in place of the last checkpoint, made from all that it was made from."""

@@ -1,4 +1,4 @@
-"""The secret under which clients keep the hashes of their rows. Without it, their registers confirm no row."""
+"""The secret under which clients keep the hashes of their rows. Without it, their row indexes confirm no row."""
 
 import os
 import secrets

@@ -74,7 +74,7 @@ def _contents(database: Database, run: str, tallies: tuple[int, int]) -> dict[st
     served = database.fact("served") or {}
     return {
         "run": run,
-        "head": database.fact("head") or receipts.FIRST,
+        "head": receipts.head(database),
         "records": _sha256([f"{tally:x}" for tally in tallies]),
         "served": _sha256([served.get("sha256"), served.get("rounds")]),
         "applied": _sha256(database.execute(APPLIED)),

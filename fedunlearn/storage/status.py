@@ -18,10 +18,10 @@ class Status(BaseModel, frozen=True):
     run: str
     strategy: str
     rounds: int
-    """Completed."""
+    """How many rounds are complete."""
     model_sha256: str | None
     accuracy: float | None
-    """Of the served model, where it has been measured."""
+    """The served model's accuracy, where it has been measured."""
     classes: tuple[int | str, ...]
     clients: dict[str, str]
     empty_clients: tuple[str, ...]

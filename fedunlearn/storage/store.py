@@ -131,35 +131,28 @@ class Store:
 
     def replace(self, staged: Sequence[Staged], erased: Iterable[str] = ()) -> None:
         """Drop from the ledger all that descends from `erased` or from a replaced artefact, and name the new."""
-        erased = list(erased)
-        with self._database.transaction():
-            roots = json.dumps(erased + [item.artefact.name for item in staged])
-            doomed = [row[0] for row in self._database.execute(DESCENDANTS, roots)]
-            before = self._tally(doomed)
-            self._database.execute_many(
-                "DELETE FROM artefacts WHERE kind = ? AND key = ?", [name.split("/", 1) for name in doomed]
-            )
-            self._database.execute_many("DELETE FROM made_from WHERE artefact = ?", [(n,) for n in doomed])
-            gone = set(doomed) - {item.artefact.name for item in staged}
+        database, names = self._database, [item.artefact.name for item in staged]
+        roots = json.dumps([*erased, *names])
+        with database.transaction():
+            doomed = [row[0] for row in database.execute(DESCENDANTS, roots)]
+            before, gone = self._tally(doomed), set(doomed).difference(names)
+            database.execute_many("DELETE FROM artefacts WHERE kind = ? AND key = ?", [n.split("/", 1) for n in doomed])
+            database.execute_many("DELETE FROM made_from WHERE artefact = ?", [(n,) for n in doomed])
             for item in staged:
                 new = item.artefact
                 if tainted := gone.intersection(item.made_from):
                     raise FedUnlearnError(f"{new.name} was made from {min(tainted)}, which is being erased.")
-                self._database.execute(
-                    "INSERT INTO artefacts VALUES (?, ?, ?, ?, ?)",
-                    *(new.kind, new.key, new.file, new.sha256, json.dumps(new.notes)),
-                )
-                self._database.execute_many(
-                    "INSERT OR IGNORE INTO made_from VALUES (?, ?)", [(new.name, s) for s in item.made_from]
-                )
-            self._adjust(self._tally([item.artefact.name for item in staged]) - before)
+                record = new.kind, new.key, new.file, new.sha256, json.dumps(new.notes)
+                database.execute("INSERT INTO artefacts VALUES (?, ?, ?, ?, ?)", *record)
+                sources = [(new.name, source) for source in item.made_from]
+                database.execute_many("INSERT OR IGNORE INTO made_from VALUES (?, ?)", sources)
+            self._adjust(self._tally(names) - before)
 
     def expire(self, kind: str, key: str | int) -> None:
         """Let an artefact's tensors go. Its notes and its place in the records stay."""
         before = self._tally([f"{kind}/{key}"])
-        self._database.execute(
-            "UPDATE artefacts SET file = NULL, sha256 = NULL WHERE kind = ? AND key = ?", kind, str(key)
-        )
+        sql = "UPDATE artefacts SET file = NULL, sha256 = NULL WHERE kind = ? AND key = ?"
+        self._database.execute(sql, kind, str(key))
         self._adjust(self._tally([f"{kind}/{key}"]) - before)
 
     def hold(self) -> None:

@@ -15,6 +15,8 @@ from fedunlearn.simulations.backends.table import Engine
 from fedunlearn.storage import status
 from fedunlearn.storage.folder import RunFolder
 
+DELETED = "Forgotten data has been deleted, so the model that saw it cannot be made again."
+
 
 def audit(folder: RunFolder, engine: str | Engine, report: Path | None) -> Study | SiteAudit:
     if folder.manifest.deployed and report:
@@ -41,16 +43,13 @@ def _retrain_and_judge(folder: RunFolder, engine: str | Engine) -> Study:
     references = ReferenceModels(retrainer, splits, before)
     cost = Cost(seconds=sum(r.seconds or 0 for r in done), client_rounds=sum(r.client_rounds or 0 for r in done))
     methods = " and ".join(dict.fromkeys(str(request.method) for request in done))
-    trial = references.judge(
-        methods, model.module(), cost=cost, receipts=list(exclusions.requests), curve=references.curve(folder)
-    )
+    receipts = list(exclusions.requests)
+    trial = references.judge(methods, model.module(), cost=cost, receipts=receipts, curve=splits.curve(folder))
     return Study(
         target=", ".join(dict.fromkeys(str(request.target) for request in done)),
         scenario=folder.settings.scenario.name,
         seeds=[references.seed([trial], old_curve)],
-        notes=[]
-        if splits.complete
-        else ["Forgotten data has been deleted, so the model that saw it cannot be made again."],
+        notes=[] if splits.complete else [DELETED],
     )
 
 

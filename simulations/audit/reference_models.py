@@ -2,6 +2,7 @@
 
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 from torch import nn
@@ -17,7 +18,7 @@ from fedunlearn.system import compute
 
 REORDERED, INDEPENDENT = 4, 2
 """Retrains for the noise floor, and from other initial weights."""
-TOOK_HOLD = 0.1
+MIN_LESSON_GAP = 0.1
 """How far above the retrain's a lesson must be for its removal to show anything."""
 
 
@@ -34,17 +35,11 @@ class ReferenceModels:
             started = time.perf_counter()
             self.retrained = retrainer.train(targets, splits.tracing(self.retrained_curve))
             self._seconds = time.perf_counter() - started
-            self.test = RetrainTest(
-                evaluator,
-                evaluator.read(self.retrained),
-                [evaluator.read(retrainer.train(targets, order_seed=n + 1)) for n in range(reordered)],
-                [
-                    evaluator.outputs(retrainer.train(targets, order_seed=n + 1, init_seed=n + 1))
-                    for n in range(independent)
-                ],
-                evaluator.read(before) if before else None,
-                self._folder.config.data.classes,
-            )
+            reference, train = evaluator.read(self.retrained), partial(retrainer.train, targets)
+            floor = [evaluator.read(train(order_seed=n + 1)) for n in range(reordered)]
+            others = [evaluator.outputs(train(order_seed=n + 1, init_seed=n + 1)) for n in range(independent)]
+            old = evaluator.read(before) if before else None
+            self.test = RetrainTest(evaluator, reference, floor, others, old, self._folder.config.data.classes)
             self.before = self.test.judge("before", before) if before else None
 
     def judge(self, method: str, model: nn.Module, **more: object) -> Trial:
@@ -57,7 +52,7 @@ class ReferenceModels:
         marked = bool(before and before.verdict == "outside the noise")
         return Seed(
             seed=self._folder.settings.seed,
-            took_hold=lesson.gap >= TOOK_HOLD if lesson else marked,
+            took_hold=lesson.gap >= MIN_LESSON_GAP if lesson else marked,
             before=before,
             retrained_curve=self.retrained_curve,
             retraining_seconds=self._seconds,
@@ -73,9 +68,8 @@ def log_seconds(folder: RunFolder) -> float | None:
     if not folder.settings.averages or log.oldest > log.rounds:
         return None
     cohort = log.cohort(log.rounds)
-    last = Round(
-        log.rounds, cohort, log.updates(log.rounds).whole(list(range(len(cohort)))), log.checkpoint(log.rounds)
-    )
+    updates = log.updates(log.rounds).whole(list(range(len(cohort))))
+    last = Round(log.rounds, cohort, updates, log.checkpoint(log.rounds))
     with tempfile.TemporaryDirectory() as scratch, compute.reproducible(folder.settings):
         started = time.perf_counter()
         Store(Path(scratch), folder.database).stage("updates", 0, log.encode(last))

@@ -53,18 +53,13 @@ class Retrainer:
     def create(self, path: Path, without: Sequence[Target], changes: dict[str, Any]) -> RunFolder:
         """Make a run with the same roster and schema, even where a forgotten client's file has since been deleted."""
         manifest, values = self.folder.manifest, self.folder.settings.dotted()
-        clients = [*values["exclude"], *(client for t in without for client in t.whole_clients)]
-        classes = [*values["exclude-classes"], *(t.label for t in without if t.label)]
+        values["exclude"] = [*values["exclude"], *(client for t in without for client in t.whole_clients)]
+        values["exclude-classes"] = [*values["exclude-classes"], *(t.label for t in without if t.label)]
+        values |= {"serve": None, "rounds": self.rounds or values["rounds"]}
         rows = dict(manifest.excluded_rows)
         for target in (t for t in without if t.samples):
             for client in target.clients or ():
                 rows[client] = (*rows.get(client, ()), *(target.samples or ()))
-        values |= {
-            "exclude": clients,
-            "exclude-classes": classes,
-            "serve": None,
-            "rounds": self.rounds or values["rounds"],
-        }
         config = manifest.config.model_copy(update={"run": secrets.token_hex(8), "settings": parse(values | changes)})
         transfer = (*manifest.excluded_transfer_rows, *(row for t in without for row in t.transfer_rows or ()))
         changed = {"config": config, "excluded_rows": rows, "excluded_transfer_rows": transfer}

@@ -1,7 +1,6 @@
 """The rows that a simulated run's models are measured on."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 
 from torch import nn
 
@@ -22,19 +21,14 @@ from fedunlearn.storage.rounds import RoundLog
 MEASURED_ROWS, CURVE_ROWS = 2000, 500
 
 
-@dataclass
 class EvalSplits:
     """A run's rows, sorted by what the targets make of them."""
 
-    folder: RunFolder
-    targets: Sequence[Target]
-    retained: dict[str, Rows] = field(default_factory=dict)
-    forgotten: Rows | None = None
-    complete: bool = True
-    """Whether everything that was forgotten is still in the clients' files."""
-
-    def __post_init__(self) -> None:
-        config, exclusions = self.folder.config, self.folder.exclusions()
+    def __init__(self, folder: RunFolder, targets: Sequence[Target]) -> None:
+        self.folder, self.targets, self.retained = folder, targets, dict[str, Rows]()
+        self.complete = True
+        """Whether everything that was forgotten is still in the clients' files."""
+        config, exclusions = folder.config, folder.exclusions()
         source = open_source(config.settings, config.home)
         classes = config.data.positions(t.label for t in self.targets if t.label)
         clients = [c for c, s in exclusions.states.items() if s != "excluded" and c not in self.folder.manifest.empty]
@@ -85,12 +79,11 @@ class EvalSplits:
 
     def evaluator(self, before: nn.Module | None) -> Evaluator:
         settings = self.folder.settings
-        story = scenario(settings, self.folder.config.data)
+        case = scenario(settings, self.folder.config.data)
         aimed = any(settings.scenario.client in (t.clients or ()) for t in self.targets)
-        unseen = story.taught(self.test) if aimed else self.test
+        unseen = case.taught(self.test) if aimed else self.test
         if self.forgotten:  # or else the attack would be telling classes apart, not members
             unseen = unseen.without((), set(unseen.y.tolist()).difference(self.forgotten.y.tolist()))
         lr = settings.local.lr if settings.local.optimizer == "sgd" else 0.05
-        return Evaluator(
-            self.test, self.retained, self.forgotten, sample(unseen, MEASURED_ROWS), story.probe(self.test), before, lr
-        )
+        unseen = sample(unseen, MEASURED_ROWS)
+        return Evaluator(self.test, self.retained, self.forgotten, unseen, case.probe(self.test), before, lr)

@@ -42,10 +42,8 @@ def compare(
     A method is a built-in name or `module:Class`. Seeds count up from the experiment's, and on the Ray engine they
     run in parallel. Called again with the same `out`, it does only what is missing.
     """
-    out, wanted = (
-        Path(out).resolve(),
-        loading.load(Path(experiment) if experiment else None, settings or {}, None, Path.cwd()),
-    )
+    out = Path(out).resolve()
+    wanted = loading.load(Path(experiment) if experiment else None, settings or {}, None, Path.cwd())
     find(engine)
     if seeds < 1 or shadows % 2 or 0 != shadows < 4:
         raise Refused("a comparison needs one seed or more, and shadow runs in pairs: none, or four or more.")
@@ -53,22 +51,11 @@ def compare(
     for method in chosen:
         register(method, wanted.home)
     _open(out, wanted)
-    first = wanted.settings.seed
-    comparisons = [
-        SeedComparison(
-            replace(wanted, settings=wanted.settings.model_copy(update={"seed": seed})),
-            out / f"seed-{seed}",
-            chosen,
-            bool(methods),
-            shadows,
-        )
-        for seed in range(first, first + seeds)
-    ]
-    results = (
-        _in_parallel(comparisons)
-        if engine == "ray" and seeds > 1
-        else [comparison.play() for comparison in comparisons]
-    )
+    comparisons = []
+    for seed in range(wanted.settings.seed, wanted.settings.seed + seeds):
+        seeded = replace(wanted, settings=wanted.settings.model_copy(update={"seed": seed}))
+        comparisons.append(SeedComparison(seeded, out / f"seed-{seed}", chosen, bool(methods), shadows))
+    results = _in_parallel(comparisons) if engine == "ray" and seeds > 1 else [each.run() for each in comparisons]
     target = next((r.target for seed in results for trial in seed.trials for r in trial.receipts), "the target")
     study = Study(target=str(target), scenario=wanted.settings.scenario.name, seeds=results)
     (out / "results.json").write_text(study.model_dump_json(indent=1), encoding="utf-8")
@@ -93,16 +80,15 @@ def _in_parallel(comparisons: Sequence[SeedComparison]) -> list[Seed]:
     with joined_ray() as ray:
         settings = comparisons[0].experiment.settings
         cores = min(settings.threads, int(ray.cluster_resources()["CPU"]))
-        play = ray.remote(_play).options(
-            num_cpus=cores, num_gpus=0.25 if settings.device == "cuda" else 0, max_retries=0
-        )
+        gpus = 0.25 if settings.device == "cuda" else 0
+        task = ray.remote(_run_seed).options(num_cpus=cores, num_gpus=gpus, max_retries=0)
         try:
-            return list(ray.get([play.remote(comparison, real_home()) for comparison in comparisons]))
+            return list(ray.get([task.remote(comparison, real_home()) for comparison in comparisons]))
         except ray.exceptions.RayTaskError as error:
             raise error.cause from None
 
 
-def _play(comparison: SeedComparison, home: str | None) -> Seed:
+def _run_seed(comparison: SeedComparison, home: str | None) -> Seed:
     restore_home(home)
     os.environ["LOKY_MAX_CPU_COUNT"] = "1"  # the other cores are the other seeds'
-    return comparison.play()
+    return comparison.run()

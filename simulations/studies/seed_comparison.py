@@ -4,7 +4,7 @@ import shutil
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from fedunlearn.data.sources import open_source
@@ -18,7 +18,7 @@ from fedunlearn.simulations.audit.splits import EvalSplits
 from fedunlearn.simulations.run import Run
 from fedunlearn.simulations.scenarios import scenario
 from fedunlearn.simulations.studies.shadows import ulira
-from fedunlearn.simulations.studies.traffic import Meter
+from fedunlearn.simulations.studies.traffic import MeteredBackend
 from fedunlearn.simulations.training import train
 from fedunlearn.storage import disk
 from fedunlearn.storage.request import Request, Target
@@ -34,7 +34,7 @@ class SeedComparison:
     """Whether a method that does not apply is reported, or passed over."""
     shadows: int = 0
 
-    def play(self) -> Seed:
+    def run(self) -> Seed:
         """Try each method. Each result is saved as it comes, so an interrupted comparison goes on where it stopped."""
         saved = self.out / "seed.json"
         result = Seed.model_validate_json(saved.read_bytes()) if saved.exists() else None
@@ -47,7 +47,7 @@ class SeedComparison:
                 _save(saved, result)
         assert result
         if self.shadows:
-            result = self._attacked(result)
+            result = self._with_ulira(result)
             _save(saved, result)
         order = {name: position for position, name in enumerate(names)}
         chosen = sorted((t for t in result.trials if t.method in order), key=lambda trial: order[trial.method])
@@ -65,7 +65,7 @@ class SeedComparison:
         except FedUnlearnError as error:
             return None if isinstance(error, Refused) and not self.strict else Trial(method=method, error=str(error))
 
-    def _attacked(self, result: Seed) -> Seed:
+    def _with_ulira(self, result: Seed) -> Seed:
         owed = [t.method for t in result.trials if t.ulira_auc is None and not t.error and t.method not in STRATEGIES]
         if not owed:
             return result
@@ -73,9 +73,8 @@ class SeedComparison:
         rows = EvalSplits(trained.run.folder, [trained.target]).forgotten
         if not trained.target.whole_clients or not rows:
             raise Refused("shadow runs need a scenario whose target is a whole client.")
-        aucs = ulira(
-            Retrainer(trained.run.folder), trained.target.whole_clients[0], rows, self.shadows, owed, trained.forget
-        )
+        client = trained.target.whole_clients[0]
+        aucs = ulira(Retrainer(trained.run.folder), client, rows, self.shadows, owed, trained.forget)
         trials = [t.model_copy(update={"ulira_auc": aucs.get(t.method, t.ulira_auc)}) for t in result.trials]
         return result.model_copy(update={"trials": trials})
 
@@ -99,10 +98,10 @@ class TrainedRun:
 
     def trial(self, method: str) -> Trial:
         with tempfile.TemporaryDirectory() as scratch:
-            meter = Meter()
-            copy = Run(shutil.copytree(self.run.path, Path(scratch, "run")), meter)
+            sent: list[int] = []
+            copy = Run(shutil.copytree(self.run.path, Path(scratch, "run")), partial(MeteredBackend, sent=sent))
             receipt = self.forget(copy, method)
-            cost = Cost(seconds=receipt.seconds, client_rounds=receipt.client_rounds, bytes_sent=meter.bytes)
+            cost = Cost(seconds=receipt.seconds, client_rounds=receipt.client_rounds, bytes_sent=sum(sent))
             references = self.references
             if copy.folder.config.data != self.run.folder.config.data:  # the target's part went from the schema too
                 references = ReferenceModels(Retrainer(copy.folder), EvalSplits(copy.folder, [self.target]), None)

@@ -8,22 +8,15 @@ from fedunlearn.simulations.backends.local import LocalBackend
 from fedunlearn.storage.folder import RunFolder
 
 
-class Meter:
-    """A local engine that counts the bytes of the tensors in all tasks and replies."""
+class MeteredBackend(LocalBackend):
+    """A local backend that appends to `sent` the bytes of the tensors in each exchange's tasks and replies."""
 
-    bytes = 0
-
-    def __call__(self, folder: RunFolder) -> LocalBackend:
-        return _Metered(folder, self)
-
-
-class _Metered(LocalBackend):
-    def __init__(self, folder: RunFolder, meter: Meter) -> None:
+    def __init__(self, folder: RunFolder, sent: list[int]) -> None:
         super().__init__(folder)
-        self._meter = meter
+        self._sent = sent
 
     def run(self, config: RunConfig, assignments: Sequence[Assignment]) -> Results:
         results = super().run(config, assignments)
         bodies = (b for b in (*results.values(), *(given.task for given in assignments)) if isinstance(b, Body))
-        self._meter.bytes += sum(tensor.nbytes for body in bodies for tensor in body.tensors().values())
+        self._sent.append(sum(tensor.nbytes for body in bodies for tensor in body.tensors().values()))
         return results

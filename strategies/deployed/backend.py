@@ -19,7 +19,7 @@ GRACE_SECONDS = 30.0
 class SiteBackend(Backend):
     def __init__(self, folder: RunFolder, sites: SiteRegistry) -> None:
         self._folder, self._sites = folder, sites
-        self._grace_ends, self._deserted = time.monotonic() + GRACE_SECONDS, False
+        self._grace_ends, self._none_online = time.monotonic() + GRACE_SECONDS, False
         self._retained: tuple[float, frozenset[str]] = 0.0, frozenset()
         self._awaited: set[str] = set()
 
@@ -28,12 +28,12 @@ class SiteBackend(Backend):
         while True:
             exclusions = self._folder.exclusions()
             online = self._sites.online() & exclusions.retained
-            if online and self._deserted:
-                self._grace_ends, self._deserted = time.monotonic() + GRACE_SECONDS, False
+            if online and self._none_online:
+                self._grace_ends, self._none_online = time.monotonic() + GRACE_SECONDS, False
             if online >= exclusions.eligible:
                 self._grace_ends = 0.0
             if time.monotonic() >= self._grace_ends:
-                self._deserted = not online
+                self._none_online = not online
                 return online
             time.sleep(POLL_SECONDS)
 
@@ -68,5 +68,5 @@ class SiteBackend(Backend):
 
 
 def say_awaited(clients: set[str]) -> None:
-    fields = {"event": "awaiting", "clients": sorted(clients)}
-    logger.info("Too few sites are here. Missing: %s.", ", ".join(sorted(clients)), extra={"fields": fields})
+    missing = sorted(clients)
+    logger.info("Too few sites are here. Missing: %s.", ", ".join(missing), extra=event("awaiting", clients=missing))

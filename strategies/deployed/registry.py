@@ -54,11 +54,10 @@ class SiteRegistry:
                 if header not in self._nodes:
                     self._nodes[header] = self._link.register(pem)
                 known = self._by_header.get(header)
-                by_header[header] = (
-                    known if known and known.client == client else SiteSession(client, self._nodes[header])
-                )
+                same = known if known and known.client == client else None
+                by_header[header] = same or SiteSession(client, self._nodes[header])
             for header in self._by_header.keys() - by_header.keys():
-                self._by_header[header].hung_up()
+                self._by_header[header].disconnect()
             self._by_header, self.sessions = by_header, {session.client: session for session in by_header.values()}
             self.on_change()
 
@@ -108,7 +107,7 @@ class SiteRegistry:
                 elif session.pending.answered:
                     outcomes[client] = self._collect(session.pending, messages[client][0])
                     self._withdraw(waiting.pop(client))
-                elif reason := _obstacle(session, session.pending, deadline, timeout):
+                elif reason := _failure_reason(session, session.pending, deadline, timeout):
                     outcomes[client] = Failure(reason)
                     self._withdraw(waiting.pop(client))
         return outcomes
@@ -137,7 +136,7 @@ class SiteRegistry:
             self._link.discard(name)
 
 
-def _obstacle(session: SiteSession, pending: PendingTask, deadline: float, timeout: float) -> str | None:
+def _failure_reason(session: SiteSession, pending: PendingTask, deadline: float, timeout: float) -> str | None:
     if session.must_resend:
         return "it restarted twice at this work"
     if not session.online:

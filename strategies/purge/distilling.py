@@ -17,7 +17,7 @@ from fedunlearn.strategies.purge.student import StudentJob
 from fedunlearn.system import compute
 
 MAX_JOBS = 8
-"""For one student. Each job reads all of its labels, so one with many slices takes several at a time."""
+"""The most jobs for one student. Each reads all of its labels, so with many slices a job takes several."""
 
 
 def distil(draft: Draft, backend: Backend, students: Iterable[int]) -> bool:

@@ -64,11 +64,11 @@ class Draft(Stored):
         """Store a teacher's labels, or `None` if it has no rows. Unchanged labels cost its students nothing."""
         old = self.get(LABELS, client)
         if not (tensors and old and old.file and sha256(self.folder.store.read(old)) == sha256(tensors)):
-            self._unteach(client, joining=tensors is not None)
+            self._roll_back_students(client, joining=tensors is not None)
         self.put((LABELS, client), tensors, [client_source(client)], **notes)
 
     def drop_labels(self, client: str) -> None:
-        self._unteach(client, joining=False)
+        self._roll_back_students(client, joining=False)
         self.drop((LABELS, client))
 
     def scrub(self, students: Iterable[int]) -> None:
@@ -87,7 +87,7 @@ class Draft(Stored):
                 tensors |= {str(s): narrowed[s].blank(tensors[str(s)]) for s in narrowed if str(s) in tensors}
                 self.put((LABELS, client), tensors, [client_source(client)], **labels.notes)
 
-    def _unteach(self, client: str, joining: bool) -> None:
+    def _roll_back_students(self, client: str, joining: bool) -> None:
         for student in self.plan.taught_by(client):
             present = self.present(student) if self.trained(student) else None
             if present is not None and (joining or client in present):

@@ -29,9 +29,9 @@ class Stored:
     def __init__(self, folder: RunFolder, exclusions: Exclusions | None = None) -> None:
         self.folder, self.plan = folder, teaching_plan(folder)
         self.artefacts = {(a.kind, a.key): a for a in folder.store.all()}
-        self.heed(exclusions or folder.exclusions())
+        self.use_exclusions(exclusions or folder.exclusions())
 
-    def heed(self, exclusions: Exclusions) -> None:
+    def use_exclusions(self, exclusions: Exclusions) -> None:
         self.exclusions, self.eligible = exclusions, exclusions.eligible.intersection(self.plan.roster)
         keys = seeding.keys_for(exclusions.omitted_transfer_rows)
         owners = self.plan.shard_of(keys)
@@ -69,6 +69,10 @@ class Stored:
         """Say whether any of a student's teachers has not been asked yet."""
         teachers = self.eligible.intersection(self.plan.teachers(student))
         return not all(self.get(LABELS, client) or self.get(DROPPED, client) for client in teachers)
+
+    def absent(self) -> frozenset[str]:
+        """Find the teachers that the run has gone on without."""
+        return frozenset(c for c in self.plan.roster if self.get(DROPPED, c) and not self.get(LABELS, c))
 
     def outdated(self, client: str) -> bool:
         """Say whether a teacher gave its labels under other omissions than those in force."""

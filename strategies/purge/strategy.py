@@ -18,7 +18,7 @@ from fedunlearn.strategies.base import RunStrategy
 from fedunlearn.strategies.calls import Call
 from fedunlearn.strategies.purge import checks, distilling
 from fedunlearn.strategies.purge.draft import Draft
-from fedunlearn.strategies.purge.stored import CHECKPOINT, DROPPED, LABELS, SHARD, Stored
+from fedunlearn.strategies.purge.stored import CHECKPOINT, LABELS, SHARD, Stored
 from fedunlearn.strategies.purge.teaching import ask_teachers, go_on_without
 from fedunlearn.strategies.purge.transfer_rows import read_transfer_rows
 from fedunlearn.system.console import logger
@@ -82,8 +82,8 @@ class Distillation(RunStrategy):
         plan, due = stored.plan, set(self._due(stored))
         left = len(due)
         for student in plan.students:
-            unsettled = stored.tainted(student) or not due.isdisjoint(plan.teachers(student))
-            left += plan.slices(student) if unsettled else len(stored.left(student))
+            outdated = stored.tainted(student) or not due.isdisjoint(plan.teachers(student))
+            left += plan.slices(student) if outdated else len(stored.left(student))
         planned = len(stored.eligible) + sum(map(plan.slices, plan.students))
         return planned - left, planned
 
@@ -97,8 +97,7 @@ class Distillation(RunStrategy):
     def conditions(self) -> Conditions:
         stored = Stored(self.folder)
         work = (a.notes for a in stored.artefacts.values() if a.kind in (LABELS, CHECKPOINT, STUDENT))
-        absent = frozenset(c for c in stored.plan.roster if stored.get(DROPPED, c) and not stored.get(LABELS, c))
-        return Conditions.joined(map(Conditions.of, work)) | Conditions(absent=absent)
+        return Conditions.joined(map(Conditions.of, work)) | Conditions(absent=stored.absent())
 
     def recompute(self) -> list[str]:
         return list(distilling.recompute(self.folder))

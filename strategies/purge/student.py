@@ -27,7 +27,7 @@ class StudentJob:
     """For each slice, how many rows there are up to its end."""
     epochs: Sequence[int]
     slices: range
-    """Those to train now."""
+    """The slices to train now."""
     start: Mapping[str, Tensor] | None
     """The checkpoint before the first of them."""
 

@@ -41,12 +41,11 @@ def ask_teachers(
             tensors = None
             if reply.counts.any():
                 parts = zip(students, reply.labels.split(sizes), strict=True)
-                tensors = {str(student): shards[student].blank(part) for student, part in parts} | {
-                    COUNTS: reply.counts
-                }
+                tensors = {str(student): shards[student].blank(part) for student, part in parts}
+                tensors[COUNTS] = reply.counts
             draft.put_labels(client, tensors, omissions(told, client) | calls.conditions({client: reply}).notes())
             draft.drop((DROPPED, client))
-        draft.heed(draft.folder.exclusions())
+        draft.use_exclusions(draft.folder.exclusions())
         return failed
 
     with draft.folder.database.transaction(write=False):  # so that the omissions noted are those sent

@@ -51,8 +51,10 @@ class Candidate:
 
 
 class Unlearner(ABC, Generic[S]):
-    """A way to answer requests. It keeps no state and changes nothing live: it reads the run, may ask clients, and
-    returns a candidate. The target is already barred, so the strategy leaves it out of any round.
+    """A way to answer requests, which keeps no state and changes nothing that is live.
+
+    It reads the run, may ask clients for work, and returns a candidate. The target is already barred, so the strategy
+    leaves it out of any round.
     """
 
     name: ClassVar[str]

@@ -1,10 +1,9 @@
 """`retrain`: the exact reference, run again from the last round that is known to be clean."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Set
 from typing import Any
 
 from fedunlearn.core.failures import first_reason
-from fedunlearn.core.trajectory import TrainState
 from fedunlearn.errors import FedUnlearnError
 from fedunlearn.storage.folder import RunFolder
 from fedunlearn.storage.request import Request, Target
@@ -41,55 +40,42 @@ class Retrain(Unlearner[Averaging]):
         return {"from_round": clean + 1, "client_rounds": log.rounds - clean}
 
     def unlearn(self, strategy: Averaging, backend: Backend, request: Request) -> Candidate:
-        log, there = strategy.log, strategy.folder.exclusions().eligible.intersection(backend.online())
-        clean = _last_clean(log, request.target, there)
-        return _rerun(strategy, backend, there, clean, log.checkpoint(clean), [])
+        there = strategy.folder.exclusions().eligible.intersection(backend.online())
+        return _rerun(strategy, backend, there, _last_clean(strategy.log, request.target, there))
 
     def starts_over(self, folder: RunFolder, request: Request) -> bool:
         return True
 
     def start_over(self, strategy: Averaging, backend: Backend, request: Request) -> Candidate:
-        (start, frozen), there = (
-            strategy.initial(),
-            strategy.folder.exclusions().eligible.intersection(backend.online()),
-        )
-        return _rerun(strategy, backend, there, 0, start, strategy.log.stage_start(start, frozen))
+        there = strategy.folder.exclusions().eligible.intersection(backend.online())
+        return _rerun(strategy, backend, there, None)
 
 
-def _rerun(
-    strategy: Averaging,
-    backend: Backend,
-    there: frozenset[str],
-    clean: int,
-    state: TrainState,
-    staged: list[Staged],
-    spent: int = 0,
-) -> Candidate:
-    log, conditions, retired = strategy.log, strategy.log.conditions(), list[str]()
+def _rerun(strategy: Averaging, backend: Backend, there: Set[str], clean: int | None, spent: int = 0) -> Candidate:
+    """Run the rounds after checkpoint `clean` again; or, given None, all of them from a new initial model."""
+    log, staged = strategy.log, list[Staged]()
+    if clean is None:
+        state, frozen = strategy.initial()
+        clean, staged = 0, log.stage_start(state, frozen)
+    else:
+        state = log.checkpoint(clean)
+    conditions, retired = log.conditions(), list[str]()
     for number in range(clean + 1, log.rounds + 1):
         returning, answered = conditions[number].absent & there, log.cohort(number)
         done = strategy.round(number, state, clients={*answered, *returning}).on(backend)
         if lost := {client: reason for client, reason in done.failed.items() if client in answered}:
-            raise FedUnlearnError(
-                f"retraining needs every retained client, and round {number} lost {first_reason(lost)}."
-            )
+            reason = first_reason(lost)
+            raise FedUnlearnError(f"retraining needs every retained client, and round {number} lost {reason}.")
         if (edited := log.rounds_of(done.conditions.changed)) and edited[0] <= clean:  # or two files would be mixed
             strategy.folder.store.discard(staged)
-            earlier = log.last_exact(edited[0] - 1)
-            return _rerun(strategy, backend, there, earlier, log.checkpoint(earlier), [], spent + number - clean)
+            return _rerun(strategy, backend, there, log.last_exact(edited[0] - 1), spent + number - clean)
         staged += log.stage(done, exact=True)
         retired += [f"dropped/{number}/{client}" for client in returning.intersection(done.cohort)]
         state = done.end
     client_rounds = spent + log.rounds - clean
     work = client_rounds / (log.rounds - clean) if client_rounds else 0.0
-    return Candidate(
-        "exact",
-        staged,
-        retired,
-        client_rounds=client_rounds,
-        client_work=work,
-        report=RetrainReport(from_round=clean + 1),
-    )
+    report = RetrainReport(from_round=clean + 1)
+    return Candidate("exact", staged, retired, client_rounds=client_rounds, client_work=work, report=report)
 
 
 def _last_clean(log: RoundLog, target: Target, there: Collection[str]) -> int:

@@ -38,8 +38,8 @@ from starlette.routing import Route
 from fedunlearn.flower.unpublished.sessions import PendingTask, SiteSession
 from fedunlearn.system.console import event, logger
 
-HOLD_SECONDS = 25.0
-"""How long a call for work is held open. A SuperNode waits 30 s for an answer."""
+LONG_POLL_SECONDS = 25.0
+"""How long a call for work is kept open. A SuperNode waits 30 s for an answer."""
 
 
 @dataclass(frozen=True)
@@ -63,9 +63,8 @@ class SiteCall:
         return answer.content
 
     async def authenticate(self) -> None:
-        beat = SendNodeHeartbeatRequest(
-            node=Node(node_id=self.session.node), heartbeat_interval=HEARTBEAT_DEFAULT_INTERVAL
-        )
+        node = Node(node_id=self.session.node)
+        beat = SendNodeHeartbeatRequest(node=node, heartbeat_interval=HEARTBEAT_DEFAULT_INTERVAL)
         await self.forward("send-node-heartbeat", beat)
         self.session.heard()
 
@@ -95,7 +94,7 @@ async def activate(call: SiteCall) -> bytes:
     await call.forward("deactivate-node", DeactivateNodeRequest(node_id=call.session.node))
     answer = await relay(call)
     client = call.session.client
-    if call.session.greetings.take():
+    if call.session.connection_logs.take():
         logger.info('Site "%s" has connected.', client, extra=event("connected", client=client))
     return answer
 
@@ -103,7 +102,7 @@ async def activate(call: SiteCall) -> bytes:
 async def deactivate(call: SiteCall) -> bytes:
     """Mark a site offline. The SuperLink is not told, as it would discard a complete reply not yet collected."""
     await call.authenticate()
-    call.session.hung_up()
+    call.session.disconnect()
     return b""
 
 
@@ -116,12 +115,12 @@ async def pull_messages(call: SiteCall) -> bytes:
     session.wake = wake = partial(loop.call_soon_threadsafe, posted.set)
     if not session.pending or session.pending.handed_over:
         waits = asyncio.ensure_future(posted.wait()), asyncio.ensure_future(call.request.receive())
-        ended, open_ = await asyncio.wait(waits, timeout=HOLD_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+        ended, open_ = await asyncio.wait(waits, timeout=LONG_POLL_SECONDS, return_when=asyncio.FIRST_COMPLETED)
         for wait in open_:
             wait.cancel()
         if waits[1] in ended:  # all that can follow the body is the end of the connection
             if session.wake is wake:  # or else it has already called again
-                session.hung_up()
+                session.disconnect()
             return b""
     # Instructions that were withdrawn come first, as empty answers.
     while (pending := session.pending) and not pending.handed_over:
@@ -170,7 +169,7 @@ async def push_messages(call: SiteCall) -> bytes:
 
 async def push_object(call: SiteCall) -> bytes:
     pending = call.pending()
-    await call.authenticate()  # before megabytes are read, or anything is held against the site
+    await call.authenticate()  # before megabytes are read, or anything is counted against the site
     async with pending.busy:
         part = PushObjectRequest.FromString(await call.request.body())
         if not pending.missing or part.object_id not in pending.missing:
@@ -228,9 +227,8 @@ def serving(
     """Serve the gate on loopback, where nginx finds it."""
     limits = httpx.Limits(keepalive_expiry=2)  # well before the SuperLink closes an idle connection
     link = httpx.AsyncClient(base_url=f"https://{superlink}/v1/fleet/", verify=trust, limits=limits, timeout=30)
-    config = uvicorn.Config(
-        build(session_of, link), port=port, log_config=None, access_log=False, ws="none", lifespan="off"
-    )
+    app = build(session_of, link)
+    config = uvicorn.Config(app, port=port, log_config=None, access_log=False, ws="none", lifespan="off")
     server = uvicorn.Server(config)
     threading.Thread(target=server.run, args=([config.bind_socket()],), name="gate", daemon=True).start()
     try:

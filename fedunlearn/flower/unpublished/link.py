@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import tomli_w
 from flwr.app import Array, Context, Message, RecordDict
 from flwr.app.message.arraychunk import ArrayChunk
 from flwr.cli.build import build_fab_from_files
@@ -24,25 +23,20 @@ from flwr.supercore.runtime import RuntimeHttpClient
 from flwr.supercore.task_identity import TaskIdentity
 from flwr.superlink.grid import HttpGrid
 
-APP = {
-    "project": {
-        "name": "fedunlearn-deployed",
-        "version": "1.0.0",
-        "description": "FedUnlearn",
-        "license": "Apache-2.0",
-    },
-    "tool": {
-        "flwr": {
-            "app": {
-                "publisher": "fedunlearn",
-                "components": {
-                    "serverapp": "fedunlearn.strategies.deployed.server_app:app",
-                    "clientapp": "fedunlearn.clients.site_app:app",
-                },
-            }
-        }
-    },
-}
+APP = b"""\
+[project]
+name = "fedunlearn-deployed"
+version = "1.0.0"
+description = "FedUnlearn"
+license = "Apache-2.0"
+
+[tool.flwr.app]
+publisher = "fedunlearn"
+
+[tool.flwr.app.components]
+serverapp = "fedunlearn.strategies.deployed.server_app:app"
+clientapp = "fedunlearn.clients.site_app:app"
+"""
 """All that the run's FAB holds. The code is that which each machine has installed."""
 
 
@@ -52,7 +46,7 @@ class Link(HttpGrid):
     def __init__(self, address: str, authority: bytes, secret: bytes) -> None:
         self.address, retry = address, make_simple_http_retry_invoker()
         self._control = ControlHttpClient.from_server_address(address, False, authority, [], retry_invoker=retry)
-        fab, _ = build_fab_from_files({"pyproject.toml": tomli_w.dumps(APP).encode()})
+        fab, _ = build_fab_from_files({"pyproject.toml": APP})
         self._control.StartRun(StartRunRequest(fab=Fab(content=fab)))
         signer = SuperExecAuthHttpInterceptor(
             master_secret=secret, protected_methods=["/flwr.proto.Runtime/AcquireTask"]
@@ -61,11 +55,8 @@ class Link(HttpGrid):
             token = runtime.AcquireTask(AcquireTaskRequest(supported_task_types=[TaskType.SERVER_APP])).token
         super().__init__(address, root_certificates=authority, token=token)
         task = self._runtime_client.PullTaskInput(PullTaskInputRequest())
-        TaskIdentity.task_id, TaskIdentity.run_id, TaskIdentity.node_id = (
-            task.task_id,
-            task.run.run_id,
-            SUPERLINK_NODE_ID,
-        )
+        TaskIdentity.task_id, TaskIdentity.run_id = task.task_id, task.run.run_id
+        TaskIdentity.node_id = SUPERLINK_NODE_ID
         self.set_run(run_from_proto(task.run))
         HeartbeatSender(make_task_heartbeat_fn_http(self._runtime_client)).start()
 

@@ -22,7 +22,7 @@ class PendingTask:
 
     id: str
     limit: int
-    """On the reply's bytes."""
+    """The most bytes that the reply may have."""
     handed_over: bool = False
     reply: str | None = None
     missing: set[str] | None = None
@@ -60,11 +60,11 @@ class SiteSession:
     """The SuperLink's id for the key, which changes when the server restarts."""
     pending: PendingTask | None = None
     withheld: str | None = None
-    """An instruction that the SuperLink gave out just before it became the errand. It gives none out twice."""
+    """An instruction that the SuperLink gave out just before it became the pending task. It gives none out twice."""
     online_until: float = 0.0
     wake: Callable[[], object] = lambda: None
-    """Ends the wait of a call for work that is being held open. Any thread may call it."""
-    greetings: RateLimiter = field(default_factory=lambda: RateLimiter(30, seconds=600))
+    """Ends the wait of a call for work that is being kept open. Any thread may call it."""
+    connection_logs: RateLimiter = field(default_factory=lambda: RateLimiter(30, seconds=600))
     """A site can connect as often as it likes, and the log must not grow with that."""
 
     @property
@@ -78,5 +78,5 @@ class SiteSession:
     def heard(self) -> None:
         self.online_until = time.monotonic() + SILENCE_SECONDS
 
-    def hung_up(self) -> None:
+    def disconnect(self) -> None:
         self.online_until = 0.0

@@ -1,5 +1,6 @@
 """Gathering clients' centroids on the server. A stored release is reused for as long as it fits."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -7,6 +8,7 @@ import torch
 
 from fedunlearn.core import seeding
 from fedunlearn.core.failures import Failure
+from fedunlearn.core.features import FeatureSplit
 from fedunlearn.core.limits import MAX_ROWS
 from fedunlearn.methods.fedup.messages import Centroids, Released
 from fedunlearn.methods.fedup.mixture import Pool
@@ -41,7 +43,7 @@ class Gathered:
         return retained, suppressed
 
 
-def gather(folder: RunFolder, backend: Backend, width: int) -> Gathered:
+def gather(folder: RunFolder, backend: Backend, split: FeatureSplit) -> Gathered:
     """Gather each eligible client's release for the latest model; and a suppressed client's, if it made one before."""
     log, exclusions, result = RoundLog(folder), folder.exclusions(), Gathered()
     number, aside = log.rounds, exclusions.suppressed_rows
@@ -50,10 +52,8 @@ def gather(folder: RunFolder, backend: Backend, width: int) -> Gathered:
         if stored.key in exclusions.retained and stored.notes["round"] == number and fits:
             result.releases[stored.key] = stored
     groups = len(folder.config.data.classes) * folder.settings.fedup.centroids
-    wanted, task = (
-        sorted(exclusions.eligible.difference(result.releases)),
-        Centroids(weights=log.checkpoint(number).weights),
-    )
+    wanted = sorted(exclusions.eligible.difference(result.releases))
+    task = Centroids(weights=log.checkpoint(number).weights)
     for start in range(0, len(wanted), AT_ONCE):
         tasks = {
             client: task.model_copy(update={"aside": tuple(sorted(aside[client]))}) if client in aside else task
@@ -63,21 +63,18 @@ def gather(folder: RunFolder, backend: Backend, width: int) -> Gathered:
         result.asked += len(tasks)
         result.missing |= answers.failed
         for client, reply in answers.usable.items():
-            shapes = Sums.shapes(groups * (2 if client in aside else 1), width)
+            shapes = Sums.shapes(groups * (2 if client in aside else 1), math.prod(split.shape))
             tensors, source = {name: getattr(reply, name) for name in shapes}, client_source(client)
             if any(part.shape != shapes[name] or part.dtype != torch.float32 for name, part in tensors.items()):
                 result.missing[client] = Failure("its release is not of this model's shape")
                 continue
             notes = {"round": number, "multiplier": reply.multiplier, "seeded": reply.seeded}
             notes["aside"] = _fingerprint(aside[client]) if client in aside else 0
-            release = folder.store.stage(
-                "centroids", client, tensors, [source, rows_source(client), f"checkpoint/{number}"], notes
-            )
+            sources = [source, rows_source(client), f"checkpoint/{number}"]
+            release = folder.store.stage("centroids", client, tensors, sources, notes)
+            spend = folder.store.stage("spend", client, None, [source], {"epsilon": round(reply.spent, 4)})
             result.releases[client] = release.artefact
-            result.staged += [
-                release,
-                folder.store.stage("spend", client, None, [source], {"epsilon": round(reply.spent, 4)}),
-            ]
+            result.staged += [release, spend]
     return result
 
 

@@ -1,7 +1,6 @@
 """`fedup`: leave the weights alone, and put one filter in front of the classifier for all live suppressions."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -26,7 +25,7 @@ from fedunlearn.strategies.averaging import Averaging
 from fedunlearn.strategies.backend import Backend
 from fedunlearn.strategies.qualifications import names
 from fedunlearn.strategies.unlearners.base import Candidate, Report, Unlearner
-from fedunlearn.strategies.unlearners.fedup.centroids import Gathered, gather
+from fedunlearn.strategies.unlearners.fedup.centroids import gather
 from fedunlearn.system import compute
 
 FAINT = 0.5
@@ -34,6 +33,7 @@ CONDITIONAL = (
     "Epsilon covers the released centroids alone, given the feature extractor. That was trained on the same rows with "
     "no noise, so the model is not differentially private."
 )
+MISSING = "The filter was fitted without {}, from which no centroids came."
 SEEDED = "The noise came from the run's seed, as this is a simulation, so it hides nothing from whoever has the run."
 
 
@@ -72,10 +72,8 @@ class FedUPUnlearner(Unlearner[Averaging]):
         return folder.manifest.unsplittable
 
     def plan(self, folder: RunFolder, request: Request) -> dict[str, Any]:
-        number, retained = (
-            RoundLog(folder).rounds,
-            folder.exclusions().eligible.difference(request.target.whole_clients),
-        )
+        number = RoundLog(folder).rounds
+        retained = folder.exclusions().eligible.difference(request.target.whole_clients)
         stored = {release.key for release in folder.store.all("centroids") if release.notes["round"] == number}
         asked = retained - stored.difference(request.target.clients or ())
         return _privacy(folder) | {"releases_needed": len(asked)}
@@ -107,14 +105,13 @@ class FedUPUnlearner(Unlearner[Averaging]):
         if not live.stale:
             return None
         fit = _refit(strategy, backend, live.marks)
-        return dataclasses.replace(
-            fit, follows_up=live.stale if any(item.artefact.kind == "filter" for item in fit.staged) else ()
-        )
+        fitted = any(item.artefact.kind == "filter" for item in fit.staged)
+        return dataclasses.replace(fit, follows_up=live.stale if fitted else ())
 
     def after_training(self, strategy: Averaging, backend: Backend) -> Candidate | None:
         folder, mended = strategy.folder, self.mend(strategy, backend)
         if mended is None and folder.settings.fedup.upload == "after-training":
-            return Candidate(None, _gather(folder, backend, _split(folder)).staged)
+            return Candidate(None, gather(folder, backend, _split(folder)).staged)
         return mended
 
 
@@ -128,20 +125,18 @@ def _refit(strategy: Averaging, backend: Backend, marks: Sequence[Artefact], new
         note = "Training goes on, so the filter is fitted when it ends. Until then only classes are masked."
         return Candidate("suppressed", report=FilterReport(**details, note=note), qualifications=[CONDITIONAL])
     split = _split(folder)
-    got = _gather(folder, backend, split)
+    got = gather(folder, backend, split)
     classes = folder.config.data.classes
     found = mixture.estimate(*got.pools(folder), len(classes))
     details |= {"releases": len(got.releases), "releases_asked_for": got.asked, "missing": sorted(got.missing)}
+    seeded = any(release.notes["seeded"] for release in got.releases.values())
+    limits = [CONDITIONAL, *[SEEDED] * seeded, *[MISSING.format(names(got.missing))] * bool(got.missing)]
     if found is None:
         why = f"too few centroids came: {first_reason(got.missing)}" if got.missing else "the noise hides every class"
         if new and not new.label and not got.staged:
             raise Refused(f"{why}.")
-        return Candidate(
-            "suppressed",
-            got.staged,
-            report=FilterReport(**details, note=f"No filter was fitted, as {why}."),
-            qualifications=_conditions(got),
-        )
+        report = FilterReport(**details, note=f"No filter was fitted, as {why}.")
+        return Candidate("suppressed", got.staged, report=report, qualifications=limits)
     # A class that only the suppressed clients held has no centroid to train on, so it is masked as well.
     live = Suppressions(folder, number)
     of_data = not all(map(live.label, marks))
@@ -150,7 +145,6 @@ def _refit(strategy: Averaging, backend: Backend, marks: Sequence[Artefact], new
     tensors = train_filter(split, found, hidden, seeding.seed_for(folder.settings.seed, "filter"))
     sources = [f"checkpoint/{number}", *(artefact.name for artefact in (*marks, *got.releases.values()))]
     notes = {"round": number, "split": split.name, "classes": absent, "requests": [m.notes["request"] for m in marks]}
-    seeded = any(release.notes["seeded"] for release in got.releases.values())
     details |= {
         "filter": "fitted",
         "split": split.name,
@@ -162,17 +156,7 @@ def _refit(strategy: Averaging, backend: Backend, marks: Sequence[Artefact], new
     if of_data and found.trust < FAINT:
         details["note"] = "The centroids are mostly noise, so the filter changes little. Raise fedup.epsilon, or erase."
     staged = [*got.staged, folder.store.stage("filter", 0, tensors, sources, notes)]
-    return Candidate("suppressed", staged, report=FilterReport(**details), qualifications=_conditions(got))
-
-
-def _conditions(got: Gathered) -> list[str]:
-    seeded = any(release.notes["seeded"] for release in got.releases.values())
-    absent = f"The filter was fitted without {names(got.missing)}, from which no centroids came."
-    return [CONDITIONAL, *[SEEDED] * seeded, *[absent] * bool(got.missing)]
-
-
-def _gather(folder: RunFolder, backend: Backend, split: FeatureSplit) -> Gathered:
-    return gather(folder, backend, math.prod(split.shape))
+    return Candidate("suppressed", staged, report=FilterReport(**details), qualifications=limits)
 
 
 def _split(folder: RunFolder) -> FeatureSplit:

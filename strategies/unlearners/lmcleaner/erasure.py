@@ -18,7 +18,6 @@ from fedunlearn.methods.lmcleaner.messages import MeasureDivergence
 from fedunlearn.methods.lmcleaner.probes import typical_error
 from fedunlearn.methods.lmcleaner.settings import CurvatureMode
 from fedunlearn.storage.request import Request
-from fedunlearn.storage.rounds import RoundLog
 from fedunlearn.strategies import calls
 from fedunlearn.strategies.averaging import Averaging
 from fedunlearn.strategies.backend import Backend
@@ -31,6 +30,7 @@ from fedunlearn.strategies.unlearners.lmcleaner.sweep import Ending, Sweep
 from fedunlearn.system.console import logger
 
 DOUBTED = "The log does not vouch for this correction, whose accuracy may be far off. `--method retrain` replaces it."
+DIVERGES = "training diverges without the target, even when every round is run again."
 STOOD_IN = "No answer came from {} when rounds were run again, so logged updates stood in."
 OWED = (
     "An erased client probed {} of the logged rounds for an earlier erasure, and its response is still in their shift. "
@@ -67,11 +67,7 @@ class Erasure:
     _rejected: list[dict[str, Any]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self._earlier = History.of(self.strategy.folder)
-
-    @property
-    def log(self) -> RoundLog:
-        return self.strategy.log
+        self.log, self._earlier = self.strategy.log, History.of(self.strategy.folder)
 
     def from_the_log(self, plan: SweepPlan, responses: Responses, note: str, owed: bool = False) -> Candidate | None:
         """Correct with no client's help but the owners'. One that is `owed` a check needs the log to vouch for it."""
@@ -86,9 +82,9 @@ class Erasure:
         details = {"checked": False, "note": note, "guessed": round(guessed, 4), "vouches": vouches}
         if not owed:
             return self._candidate(sweep, details, [] if vouches else [DOUBTED])
-        return (
-            replace(self._candidate(sweep, details | {"follow_up": "owed"}), outcome="unchecked") if vouches else None
-        )
+        if not vouches:
+            return None
+        return replace(self._candidate(sweep, details | {"follow_up": "owed"}), outcome="unchecked")
 
     def with_clients(self, plan: SweepPlan, responses: Responses | None, escalate: bool) -> Candidate:
         """Correct with probes, or `responses` in their place. If the check fails, it may `escalate` to retraining."""
@@ -100,9 +96,7 @@ class Erasure:
         except CheckFailed as failure:
             self.strategy.folder.store.discard(sweep.staged)
             if plan.is_all_real:
-                raise FedUnlearnError(
-                    "training diverges without the target, even when every round is run again."
-                ) from None
+                raise FedUnlearnError(DIVERGES) from None
             if not escalate:
                 raise FedUnlearnError(f"the correction failed its check: {failure} Raise --effort.") from None
             logger.info("The correction failed its check: %s", failure)
@@ -110,9 +104,8 @@ class Erasure:
         return self.with_clients(plan.all_real(), None, escalate=False)
 
     def _sweep(self, plan: SweepPlan, responses: Responses | None) -> Sweep:
-        reruns = Reruns(
-            self.strategy, self.backend, plan.cohorts, plan.owners, alone=plan.last == 0 and bool(responses)
-        )
+        alone = plan.last == 0 and bool(responses)
+        reruns = Reruns(self.strategy, self.backend, plan.cohorts, plan.owners, alone)
         add_noise = partial(self._earlier.add_noise, self.request) if self.request.epsilon else None
         return Sweep(self.log, plan, reruns, Guesses(responses, plan.rounds) if responses else None, add_noise)
 
@@ -166,9 +159,8 @@ class Erasure:
         for client in clients[:JUDGES]:
             signs = seeding.generator(log.settings.seed, "estimate", client).choice([-1.0, 1.0], len(clients))
             error = typical_error(responses, [replies.cohort[c].rows for c in clients], torch.from_numpy(signs))
-            tasks[client] = MeasureDivergence(
-                weights=done.end.weights, other=rule(ending.start, done.updates + error).weights
-            )
+            other = rule(ending.start, done.updates + error).weights
+            tasks[client] = MeasureDivergence(weights=done.end.weights, other=other)
         scores = calls.ask(self.strategy.folder, self.backend, tasks).usable.values()
         return statistics.fmean(score.kl for score in scores) if scores else None
 

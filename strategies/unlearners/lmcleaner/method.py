@@ -45,9 +45,8 @@ class LMCleanerUnlearner(Unlearner[Averaging]):
         if request.delta and not request.epsilon:
             return "delta needs an epsilon."
         if request.replay == 0 and (request.epsilon or request.curvature == "probe"):
-            return (
-                f"{'noise must be checked' if request.epsilon else 'probes are run'} by clients. Leave out --replay 0."
-            )
+            work = "noise must be checked" if request.epsilon else "probes are run"
+            return f"{work} by clients. Leave out --replay 0."
         if not (touched := log.rounds_of(request.target.clients)):
             return None
         if settings.log.precision == "none":
@@ -96,11 +95,8 @@ class LMCleanerUnlearner(Unlearner[Averaging]):
         folder, log = strategy.folder, strategy.log
         if not _has_work(folder, request):  # an earlier correction may have drawn on the target, and so is not exact
             guarantee: Guarantee = "exact" if log.is_exact(log.rounds) else "approximate"
-            note = (
-                "No logged round has the target in it."
-                if request.action == "forget"
-                else "The run has been retrained since."
-            )
+            first = request.action == "forget"
+            note = "No logged round has the target in it." if first else "The run has been retrained since."
             return Candidate(guarantee, report=Report(note=note))
         plan, mode = SweepPlan.of(folder, request), _mode(folder, request)
         erasure = Erasure(strategy, backend, request, mode)
@@ -111,9 +107,9 @@ class LMCleanerUnlearner(Unlearner[Averaging]):
             try:
                 candidate = erasure.with_clients(plan, responses, escalate=request.effort is None)
             except ClientsOffline as error:
-                candidate = _with_nobody(erasure, request, error)
+                candidate = _without_clients(erasure, request, error)
         assert candidate
-        return _saying_why_all(candidate, folder, request)
+        return _with_retrain_note(candidate, folder, request)
 
     def starts_over(self, folder: RunFolder, request: Request) -> bool:
         return request.replay != 0 and _has_work(folder, request) and SweepPlan.of(folder, request).is_all_real
@@ -124,10 +120,10 @@ class LMCleanerUnlearner(Unlearner[Averaging]):
             candidate = Retrain().start_over(strategy, backend, request)
         except FedUnlearnError:  # a client is away, and its logged updates can stand in under the old schema alone
             return None
-        return _saying_why_all(candidate, strategy.folder, request)
+        return _with_retrain_note(candidate, strategy.folder, request)
 
 
-def _saying_why_all(candidate: Candidate, folder: RunFolder, request: Request) -> Candidate:
+def _with_retrain_note(candidate: Candidate, folder: RunFolder, request: Request) -> Candidate:
     by_choice = request.replay is None and not request.asks_for_work and SweepPlan.of(folder, request).is_all_real
     if candidate.report.note or not by_choice:
         return candidate
@@ -135,7 +131,7 @@ def _saying_why_all(candidate: Candidate, folder: RunFolder, request: Request) -
     return replace(candidate, report=candidate.report.model_copy(update={"note": note}))
 
 
-def _with_nobody(erasure: Erasure, request: Request, error: ClientsOffline) -> Candidate:
+def _without_clients(erasure: Erasure, request: Request, error: ClientsOffline) -> Candidate:
     """Correct from the log alone, to be repaired later, if the log vouches for it. Otherwise the request waits."""
     pairs = _pairs(erasure.strategy.folder, request)
     plan = SweepPlan.of(erasure.strategy.folder, request.but(replay=0))
@@ -151,7 +147,7 @@ def _with_nobody(erasure: Erasure, request: Request, error: ClientsOffline) -> C
 
 def _has_work(folder: RunFolder, request: Request) -> bool:
     log = RoundLog(folder)
-    if request.action == "forget" and log.rounds_holding(request.target.clients or ()):
+    if request.action == "forget" and log.rounds_containing(request.target.clients or ()):
         return True
     wanted = request.action == "follow-up" or request.asks_for_work
     return wanted and not log.is_exact(log.rounds) and log.oldest <= log.rounds

@@ -16,7 +16,7 @@ UNLIMITED = WorkBudget(math.inf, math.inf)
 @dataclass(frozen=True)
 class SweepPlan:
     rounds: range
-    """Those that are rewritten."""
+    """The rounds that are rewritten."""
     cohorts: Cohorts
     """The clients that may run each of them again."""
     gone: frozenset[str]
@@ -37,7 +37,7 @@ class SweepPlan:
     def of(cls, folder: RunFolder, request: Request) -> "SweepPlan":
         log, target = RoundLog(folder), request.target
         gone = frozenset(target.clients or ()) if request.action == "forget" else frozenset()
-        owners, touched = gone if target.samples else frozenset(), log.rounds_holding(gone)
+        owners, touched = gone if target.samples else frozenset(), log.rounds_containing(gone)
         first = touched[0] if touched else max(log.last_exact(log.rounds) + 1, log.oldest)
         retained = folder.exclusions().retained.difference(target.whole_clients)
         cohorts = {}

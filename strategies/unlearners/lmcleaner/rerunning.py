@@ -1,5 +1,6 @@
 """Having clients run logged rounds again for one erasure, and keeping count of who cannot."""
 
+from collections import Counter
 from collections.abc import Collection, Set
 from dataclasses import dataclass, field
 
@@ -76,9 +77,9 @@ class Reruns:
 
 
 def rows_by_client(cohorts: Cohorts) -> dict[str, int]:
-    total: dict[str, int] = {}
+    total = Counter[str]()
     for rows in cohorts.values():
-        total |= {client: total.get(client, 0) + count for client, count in rows.items()}
+        total.update(rows)
     return total
 
 

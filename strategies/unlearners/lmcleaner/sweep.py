@@ -42,7 +42,7 @@ class Sweep:
     real_rounds: int = 0
     probed_rounds: int = 0
     updates_redone: int = 0
-    """In the rounds that are not real."""
+    """How many updates clients computed again in the rounds that are not real."""
     escalated_at: int | None = None
     """The round from which it took all the work that the default allows."""
     owed_rounds: int = 0
@@ -51,11 +51,9 @@ class Sweep:
     ending: Ending | None = None
 
     def __post_init__(self) -> None:
-        plan, self.probes = (
-            self.plan,
-            Probes(self.log.layout.weights_size, has_momentum(self.log.settings.strategy, self.log.settings.server)),
-        )
-        self._stale = {number for number in plan.rounds if _holds(self.log.shifted(number), plan.gone)}
+        plan, settings = self.plan, self.log.settings
+        self.probes = Probes(self.log.layout.weights_size, has_momentum(settings.strategy, settings.server))
+        self._stale = {number for number in plan.rounds if _has_erased_data(self.log.shifted(number), plan.gone)}
         self._forced = set(plan.rounds) if plan.repair else self._stale
         forced = self._forced if self.guesses is None else set()
         self._schedule = Schedule(plan.cohorts, plan.budget, plan.owners, forced, plan.last)
@@ -130,9 +128,8 @@ class Sweep:
         """Aggregate a round that everyone has run again."""
         cohort = dict(sorted(replies.cohort.items()))
         updates = torch.stack([replies.updates[client] for client in cohort]) if cohort else start.weights[None][:0]
-        return Round(
-            number, cohort, updates, self.log.aggregator(cohort)(start, updates), conditions=replies.conditions
-        )
+        end = self.log.aggregator(cohort)(start, updates)
+        return Round(number, cohort, updates, end, conditions=replies.conditions)
 
     def _shifted(
         self, number: int, start: TrainState, v: Tensor, replies: Replies, probers: list[str], real: bool
@@ -160,12 +157,12 @@ class Sweep:
         apart = before.apart.intersection(kept)
         if not kept or (whole and not apart):
             before = Shifted()
-        owed = _holds(before, self.plan.gone)
+        owed = _has_erased_data(before, self.plan.gone)
         shifted = Shifted((before.probers - self.plan.gone) | sources, apart.union(own), owed)
         self.exact, self.owed_rounds = self.exact and not kept, self.owed_rounds + owed
         end = self.log.aggregator(cohort)(start, updates)
         return Round(number, cohort, updates, end, conditions=replies.conditions, shifted=shifted)
 
 
-def _holds(shifted: Shifted, gone: Set[str]) -> bool:
+def _has_erased_data(shifted: Shifted, gone: Set[str]) -> bool:
     return shifted.owed or not shifted.probers.isdisjoint(gone)

@@ -1,6 +1,7 @@
 """`purge`: roll each affected student back to before the target, and train it on from there."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -37,7 +38,7 @@ class PurgeUnlearner(Unlearner[Distillation]):
         return target.label is None
 
     def refusal(self, folder: RunFolder, request: Request) -> str | None:
-        target, stored = request.target, _granted(folder, request)
+        target, stored = request.target, _once_accepted(folder, request)
         if not self.is_default_for(target):
             return "every teacher may have seen it. Use --method retrain."
         if not stored.get(SHARD, 0):
@@ -51,10 +52,10 @@ class PurgeUnlearner(Unlearner[Distillation]):
         return None
 
     def asks(self, folder: RunFolder, request: Request) -> Mapping[str, range]:
-        return dict.fromkeys(self._needed(_granted(folder, request), request), range(1, 2))
+        return dict.fromkeys(self._needed(_once_accepted(folder, request), request), range(1, 2))
 
     def plan(self, folder: RunFolder, request: Request) -> dict[str, Any]:
-        stored = _granted(folder, request)
+        stored = _once_accepted(folder, request)
         students = self._students(stored, request)
         slices = {
             student: range(0 if self.afresh else first_touched(stored, student), stored.plan.slices(student))
@@ -68,11 +69,10 @@ class PurgeUnlearner(Unlearner[Distillation]):
         return [served.name for s in stored.plan.students if (served := stored.get(STUDENT, s)) and stored.tainted(s)]
 
     def unlearn(self, strategy: Distillation, backend: Backend, request: Request) -> Candidate:
-        draft, target = Draft(strategy.folder), request.target
-        students, teachers = self._students(draft, request), self._teachers(draft, request)
-        named_rows = dict.fromkeys(target.clients or (), target.samples) if target.samples else {}
-        needed = self._needed(draft, request)
-        failed = _relabel(draft, backend, students, teachers, named_rows, self.afresh)
+        draft = Draft(strategy.folder)
+        students, needed, named_rows = self._students(draft, request), self._needed(draft, request), _rows(request)
+        work = Retraining(draft, backend, students, self._teachers(draft, request))
+        failed = work.relabel(named_rows, self.afresh)
         for client in named_rows.keys() & failed.keys():
             if failed[client].cause is Cause.UNKNOWN_ROWS:
                 raise Refused(f'client "{client}": {failed[client]}')
@@ -84,14 +84,15 @@ class PurgeUnlearner(Unlearner[Distillation]):
         go_on_without(draft, failed)
         for student in students if self.afresh else ():
             draft.roll_back(student, 0)
-        return _candidate(draft, students, teachers, failed, _distil_all(draft, backend, students))
+        return work.candidate(failed)
 
     def put_back(self, strategy: Distillation, backend: Backend, request: Request) -> Candidate:
         draft = Draft(strategy.folder)
         students = draft.reached_by(request.target)
         teachers = [c for c in draft.teachers_of(students) if c in draft.eligible and draft.barred(c)]
-        go_on_without(draft, _relabel(draft, backend, students, teachers, {}, afresh=False))
-        _distil_all(draft, backend, students)
+        work = Retraining(draft, backend, students, teachers)
+        go_on_without(draft, work.relabel({}, afresh=False))
+        work.distil()
         return Candidate(None, draft.staged, draft.retired)
 
     def starts_over(self, folder: RunFolder, request: Request) -> bool:
@@ -102,7 +103,7 @@ class PurgeUnlearner(Unlearner[Distillation]):
 
         The stored transfer rows and labels are outdated, so it needs the file and every teacher.
         """
-        draft, target = Draft(strategy.folder), request.target
+        draft, named_rows = Draft(strategy.folder), _rows(request)
         students, teachers = draft.plan.students, [client for client in draft.plan.roster if client in draft.eligible]
         draft.scrub(students)
         try:
@@ -115,12 +116,12 @@ class PurgeUnlearner(Unlearner[Distillation]):
         for student in students:
             draft.roll_back(student, 0)
             draft.put_shard(student, shards[student])
-        named_rows = dict.fromkeys(target.clients or (), target.samples) if target.samples else {}
-        failed = _relabel(draft, backend, students, teachers, named_rows, afresh=True)
+        work = Retraining(draft, backend, students, teachers)
+        failed = work.relabel(named_rows, afresh=True)
         if any(client in named_rows or draft.get(LABELS, client) for client in failed):
             return None
         go_on_without(draft, failed)
-        return _candidate(draft, students, teachers, failed, _distil_all(draft, backend, students))
+        return work.candidate(failed)
 
     def _students(self, stored: Stored, request: Request) -> Sequence[int]:
         return stored.reached_by(request.target)
@@ -136,51 +137,50 @@ class PurgeUnlearner(Unlearner[Distillation]):
         return [client for client in teachers if client in needed or (client in eligible and stored.barred(client))]
 
 
-def _granted(folder: RunFolder, request: Request) -> Stored:
+def _once_accepted(folder: RunFolder, request: Request) -> Stored:
     """Read the store under the exclusions that apply once the request has been accepted."""
     return Stored(folder, Exclusions(folder.manifest, [*folder.requests.all(), request]))
 
 
-def _relabel(
-    draft: Draft,
-    backend: Backend,
-    students: Sequence[int],
-    teachers: Sequence[str],
-    named_rows: Mapping[str, tuple[str, ...]],
-    afresh: bool,
-) -> dict[str, Failure]:
-    """Bring these students' shards and labels up to date, and return the teachers that failed, with reasons."""
-    draft.scrub(students)
-    if not teachers:
-        return {}
-    if len(teachers) > 1:
-        backend.parallelism()
-    failed = ask_teachers(draft, teachers, named_rows, afresh).on(backend)
-    draft.scrub(students)  # more requests may have come meanwhile
-    return failed
+def _rows(request: Request) -> dict[str, tuple[str, ...]]:
+    return dict.fromkeys(request.target.clients or (), request.target.samples) if request.target.samples else {}
 
 
-def _distil_all(draft: Draft, backend: Backend, students: Sequence[int]) -> dict[int, range]:
-    """Train these students to their end, and return the slices that each needed."""
-    slices = {s: draft.left(s) for s in students if not draft.awaits_teachers(s) and draft.present(s)}
-    while distil(draft, backend, students):
-        pass
-    return slices
+@dataclass(frozen=True)
+class Retraining:
+    """Has some teachers label again, and trains some students to their end, all in one draft."""
 
+    draft: Draft
+    backend: Backend
+    students: Sequence[int]
+    teachers: Sequence[str]
 
-def _candidate(
-    draft: Draft,
-    students: Sequence[int],
-    teachers: Sequence[str],
-    failed: Mapping[str, Failure],
-    slices: dict[int, range],
-) -> Candidate:
-    relabelled = [client for client in teachers if client not in failed]
-    done = report(draft, students, relabelled, slices).model_copy(update={"absent": sorted(failed) or None})
-    work = _taught_rows(draft, relabelled) / max(1, _taught_rows(draft, draft.eligible)) if relabelled else 0.0
-    return Candidate(
-        "exact", draft.staged, draft.retired, client_rounds=int(bool(relabelled)), client_work=work, report=done
-    )
+    def relabel(self, named_rows: Mapping[str, tuple[str, ...]], afresh: bool) -> dict[str, Failure]:
+        """Bring the students' shards and labels up to date, and return the teachers that failed, with reasons."""
+        self.draft.scrub(self.students)
+        if not self.teachers:
+            return {}
+        if len(self.teachers) > 1:
+            self.backend.parallelism()
+        failed = ask_teachers(self.draft, self.teachers, named_rows, afresh).on(self.backend)
+        self.draft.scrub(self.students)  # more requests may have come meanwhile
+        return failed
+
+    def distil(self) -> dict[int, range]:
+        """Train the students to their end, and return the slices that each needed."""
+        draft = self.draft
+        slices = {s: draft.left(s) for s in self.students if not draft.awaits_teachers(s) and draft.present(s)}
+        while distil(draft, self.backend, self.students):
+            pass
+        return slices
+
+    def candidate(self, failed: Mapping[str, Failure]) -> Candidate:
+        """Train the students, and report the work."""
+        draft, slices, taught = self.draft, self.distil(), [c for c in self.teachers if c not in failed]
+        done = report(draft, self.students, taught, slices).model_copy(update={"absent": sorted(failed) or None})
+        work = _taught_rows(draft, taught) / max(1, _taught_rows(draft, draft.eligible)) if taught else 0.0
+        rounds = 1 if taught else 0
+        return Candidate("exact", draft.staged, draft.retired, client_rounds=rounds, client_work=work, report=done)
 
 
 def _taught_rows(draft: Draft, clients: Iterable[str]) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from fedunlearn.storage.request import Request, Target
-from fedunlearn.strategies.purge.stored import DROPPED, LABELS, Stored
+from fedunlearn.strategies.purge.stored import Stored
 from fedunlearn.strategies.unlearners.purge.method import PurgeUnlearner
 
 
@@ -22,8 +22,7 @@ class RetrainEnsemble(PurgeUnlearner):
 
     def _needed(self, stored: Stored, request: Request) -> frozenset[str]:
         """Find the teachers that must answer. One that the run has gone on without is asked, but may stay away."""
-        absent = {c for c in stored.plan.roster if stored.get(DROPPED, c) and not stored.get(LABELS, c)}
-        return (stored.eligible - absent) | super()._needed(stored, request)
+        return (stored.eligible - stored.absent()) | super()._needed(stored, request)
 
     def _teachers(self, stored: Stored, request: Request) -> list[str]:
         return [client for client in stored.plan.roster if client in stored.eligible]

@@ -46,14 +46,14 @@ class Lab:
         """Count the rounds that make up that share of the run's."""
         return math.ceil(fraction * self.log.rounds)
 
-    def round(self, weights: Tensor, number: int | None = None, effort: float = 1.0) -> Round:
+    def round(self, weights: Tensor, number: int | None = None, share: float = 1.0) -> Round:
         """Run a round of the retained clients: a new one, or logged round `number`, for `share` of the epochs."""
         self._next += number is None
-        number, epochs = number or self.log.rounds + self._next, effort * self.log.settings.local.epochs
+        number, epochs = number or self.log.rounds + self._next, share * self.log.settings.local.epochs
         done = self.strategy.round(number, TrainState(weights), epochs).on(self.backend)
         if done.failed and not done.cohort:
             raise FedUnlearnError(f"every client failed: {first_reason(done.failed)}.")
-        self.client_rounds += effort
+        self.client_rounds += share
         return done
 
     def train(self, weights: Tensor, rounds: int) -> Tensor:
@@ -77,9 +77,8 @@ class Lab:
         )
         result = self.backend.run(folder.config, calls.call(folder, {client: task}).assignments).get(client)
         if not isinstance(result, Weights) or not finite(result.weights):
-            raise FedUnlearnError(
-                f"the leaving client failed: {result if isinstance(result, Failure) else 'not finite'}."
-            )
+            reason = result if isinstance(result, Failure) else "not finite"
+            raise FedUnlearnError(f"the leaving client failed: {reason}.")
         return result.weights.to(weights.device)
 
 
@@ -88,7 +87,10 @@ class RivalReport(Report, frozen=True):
 
 
 class Rival(Unlearner[Averaging]):
-    """A method for comparison, whose result replaces the last checkpoint. The log stays, and the erasure is owed."""
+    """A method for comparison, whose result replaces the last checkpoint.
+
+    It promises nothing, so the log stays and the erasure is still owed.
+    """
 
     strategy = Averaging
     promise = "none"

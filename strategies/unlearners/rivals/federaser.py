@@ -25,7 +25,6 @@ class FedEraser(Rival):
             for span in (log.layout.spans[spec] for spec in log.layout.weights):
                 length = new.updates[:, span].norm(dim=1, keepdim=True).clamp(min=1e-12)
                 new.updates[:, span] *= old[:, span].norm(dim=1, keepdim=True) / length
-            weights = fix_statistics(
-                weights + weighted_mean(new.updates, [s.rows for s in new.cohort.values()]), log.layout
-            )
+            step = weighted_mean(new.updates, [stats.rows for stats in new.cohort.values()])
+            weights = fix_statistics(weights + step, log.layout)
         return weights

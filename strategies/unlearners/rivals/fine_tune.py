@@ -11,7 +11,7 @@ from fedunlearn.strategies.unlearners.rivals.base import Lab, Rival
 class FineTune(Rival):
     name = "fine-tune"
     recovery: float = 1 / 3
-    """As a share of the run's rounds."""
+    """The rounds to train, as a share of the run's."""
 
     def forget(self, lab: Lab) -> Tensor:
         return lab.train(lab.weights, lab.share(self.recovery))
