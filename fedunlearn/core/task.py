@@ -39,6 +39,7 @@ class Classification:
     def divergence(self, outputs: Tensor, reference: Tensor) -> float:
         """Compute KL(reference ‖ outputs). Probabilities are floored, so that a masked class has a finite cost.
 
+        >>> import torch
         >>> round(Classification().divergence(torch.tensor([[0.0, 0.0]]), torch.tensor([[9.0, -9.0]])), 3)
         0.693
         """
