@@ -88,7 +88,7 @@ def check_rows(site: Site, task: CheckRows) -> Body:
 
 def describe(site: Site, task: Redescribe) -> Described:
     if not isinstance(site.data, FileData):
-        raise FedUnlearnError("its rows were dealt to it, so they are described with everyone's")
+        raise FedUnlearnError("its rows are a part of one source, so they are described with everyone's")
     return Described(data=site.data.describe())
 
 

@@ -28,6 +28,10 @@ class ClientsOffline(NoClientAnswered):
     """Work needed clients that are away, and are not at fault."""
 
 
+class UnknownRows(Refused):
+    """A request names rows that its client does not have, so it is void."""
+
+
 @dataclass(frozen=True)
 class Answers(Generic[R]):
     """Replies and failures, in the order of client ids, whatever order they came in."""
@@ -97,7 +101,7 @@ def require_rows(folder: RunFolder, backend: Backend, target: Target) -> None:
     """Have a client confirm that a request's record ids name its rows beyond doubt."""
     if failed := ask(folder, backend, dict.fromkeys(target.clients or (), CheckRows(ids=target.samples))).failed:
         if any(failure.cause is Cause.UNKNOWN_ROWS for failure in failed.values()):
-            raise Refused(f"{first_reason(failed)}.")
+            raise UnknownRows(f"{first_reason(failed)}.")
         kind = ClientsOffline if failed.keys().isdisjoint(backend.online()) else NoClientAnswered
         raise kind(f"this needs {first_reason(failed)}.")
 

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from fedunlearn.errors import FedUnlearnError, Refused
+from fedunlearn.errors import FedUnlearnError
 from fedunlearn.storage import outputs, receipts, seal
 from fedunlearn.storage.conditions import UNRECORDED, Conditions
 from fedunlearn.storage.folder import RunFolder
@@ -20,13 +20,15 @@ from fedunlearn.storage.store import rows_source
 from fedunlearn.strategies import qualifications, repeats
 from fedunlearn.strategies.backend import Backend
 from fedunlearn.strategies.base import RunStrategy
-from fedunlearn.strategies.calls import ClientsOffline, NoClientAnswered, require_rows
+from fedunlearn.strategies.calls import ClientsOffline, NoClientAnswered, UnknownRows, require_rows
 from fedunlearn.strategies.erasing import erase
 from fedunlearn.strategies.publishing import publish, withdraw
 from fedunlearn.strategies.unlearners.base import Candidate, Report
 from fedunlearn.strategies.unlearners.choice import available, choose, unlearner
 from fedunlearn.system.console import event, logger
 
+MACHINE_FAULTS = (OSError, sqlite3.Error, MemoryError)
+"""These are not the request's fault, so it stays queued for the next start."""
 HELD = "Nothing has been erased from disk: the old state is on hold until this request is committed or restored."
 
 
@@ -113,7 +115,7 @@ def _apply(strategy: RunStrategy, backend: Backend, batch: Sequence[Request]) ->
         joint = joint.but(target=Target(clients=[c for request in batch for c in request.target.whole_clients]))
     try:
         if joint.outcome == "void":  # it was interrupted while it put things back
-            raise Refused(joint.error)
+            raise UnknownRows(joint.error)
         if joint.action == "forget" and (covering := repeats.covering(folder.exclusions(), joint)) and not joint.hold:
             joint, candidate = joint.but(method=covering[0].method), _covered(covering)
         else:
@@ -125,14 +127,14 @@ def _apply(strategy: RunStrategy, backend: Backend, batch: Sequence[Request]) ->
         folder.store.delete_unnamed()
         with folder.database.transaction():
             return [folder.requests.save(r.but(state="queued", model_before=None, waits_for=str(error))) for r in batch]
-    except (OSError, sqlite3.Error, MemoryError):
-        raise  # the machine's fault, not the request's: it stays queued for the next start
+    except MACHINE_FAULTS:
+        raise
     except Exception as error:  # anything else would recur at every start, and block all later requests
         reason = str(error)
         if not isinstance(error, FedUnlearnError):  # its words may quote rows, so they are logged and not signed
             logger.exception("Request %s met an unexpected error.", joint.id)
             reason = f"it met an unexpected {type(error).__name__}, as was logged at the time."
-        void = joint.guarantee == "suppressed" or (isinstance(error, Refused) and joint.target.samples)
+        void = joint.guarantee == "suppressed" or isinstance(error, UnknownRows)
         batch = [request.but(error=reason, outcome="void" if void else None, details={}) for request in batch]
         if void:
             _put_back(strategy, backend, joint.but(error=reason, outcome="void"))
@@ -146,7 +148,9 @@ def _put_back(strategy: RunStrategy, backend: Backend, void: Request) -> None:
     try:
         if (candidate := unlearner(folder, void.method).put_back(strategy, backend, void)).staged or candidate.retired:
             publish(folder, candidate.staged, candidate.retired)
-    except FedUnlearnError as error:
+    except MACHINE_FAULTS:
+        raise
+    except Exception as error:
         logger.warning("What request %s withdrew could not be put back: %s", void.id, error)
 
 

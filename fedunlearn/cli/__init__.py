@@ -9,6 +9,7 @@ import typer
 from fedunlearn.cli import checks, deploy, requests, runs
 from fedunlearn.errors import FedUnlearnError, Refused
 from fedunlearn.system.console import log_to_stderr
+from fedunlearn.system.processes import keep_freed_memory
 
 app = typer.Typer(
     help="Train federated models and make them forget.",
@@ -39,6 +40,7 @@ app.add_typer(deploy.app, name="deploy")
 
 def main() -> None:
     log_to_stderr()
+    keep_freed_memory()
     try:
         app()
     except (FedUnlearnError, OSError, sqlite3.Error) as error:

@@ -52,11 +52,11 @@ def train(
 
 def status(run: RunOrUrl, json: Json = False) -> None:
     """Show a run's rounds, model, clients and requests."""
-    from fedunlearn.storage import status as ledger
+    from fedunlearn.storage import status as stored
     from fedunlearn.storage.folder import RunFolder
 
     # A folder is read directly, which spares the import of torch.
-    _show_status(open_federation(run).status() if is_url(run) else ledger.read(RunFolder(run)), json)
+    _show_status(open_federation(run).status() if is_url(run) else stored.read(RunFolder(run)), json)
 
 
 def _show_status(run: "Status", json: bool) -> None:

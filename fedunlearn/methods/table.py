@@ -35,6 +35,8 @@ STRATEGIES = {"purge": ("strategies.purge.strategy:Distillation", "serving.purge
 """The strategy and the served model of each method that trains in its own way. Other runs average over rounds."""
 FORMAT_1_DEFAULTS = {("lmcleaner", "curvature"): ("secant", "probe")}
 """The old and the new value of each default that has changed since format 1."""
+CHECK_FIGURES = ("checked", "replayed", "loss_ratio", "agreement", "estimated_kl", "guessed")
+"""What a deployed run's audit shows of the methods' reports."""
 METHOD_HELP = "lmcleaner, fedup, purge or retrain."
 
 

@@ -1,7 +1,11 @@
 """Work that goes on beside the main thread's, such as writing one round while the next is computed."""
 
 import threading
+import time
 from collections.abc import Callable
+from pathlib import Path
+
+MAX_WAIT_SECONDS = 2.0
 
 
 class _Job(threading.Thread):
@@ -19,7 +23,7 @@ class Background:
 
     _job: _Job | None = None
 
-    def submit(self, work: Callable[..., None], *arguments: object) -> None:
+    def submit(self, work: Callable[..., object], *arguments: object) -> None:
         self.wait()
         self._job = _Job(target=work, args=arguments, name="background")
         self._job.start()
@@ -33,9 +37,26 @@ class Background:
                 raise job.error
 
 
-def is_only_thread() -> bool:
-    """Let any background jobs end, and say whether this is then the process's only thread."""
+def can_fork() -> bool:
+    """Let any background jobs end, and say whether no other thread can then hold a lock that a child would inherit.
+
+    A thread that Python has joined still runs for a moment, and frees its BLAS buffers under a lock. So the system's
+    own list must show that every other thread sleeps, as the idle ones of OpenMP do.
+    """
     for thread in threading.enumerate():
         if isinstance(thread, _Job):
             thread.join()
-    return threading.active_count() == 1
+    deadline = time.monotonic() + MAX_WAIT_SECONDS
+    while threading.active_count() == 1 and time.monotonic() < deadline:
+        if _others_sleep() and _others_sleep():  # one pass may miss a thread that another woke as it went
+            return True
+        time.sleep(0.001)
+    return False
+
+
+def _others_sleep() -> bool:
+    others = [task for task in Path("/proc/self/task").iterdir() if int(task.name) != threading.get_native_id()]
+    try:
+        return all("State:\tS" in (task / "status").read_text() for task in others)
+    except OSError:
+        return False  # one ended just now

@@ -6,6 +6,7 @@ from pathlib import Path
 from fedunlearn.errors import Refused
 from fedunlearn.evaluation.report.page import write_report
 from fedunlearn.evaluation.results import Cost, Curve, SiteAudit, Study
+from fedunlearn.methods.table import CHECK_FIGURES
 from fedunlearn.service.federation import POLL_SECONDS
 from fedunlearn.serving.served import current
 from fedunlearn.simulations.audit.reference_models import ReferenceModels
@@ -59,6 +60,6 @@ def _ask_sites(folder: RunFolder) -> SiteAudit:
         folder.requests.accuracy_wanted = True
         while folder.requests.accuracy_wanted and folder.is_locked():
             time.sleep(POLL_SECONDS)
-    now, shown = status.read(folder), ("checked", "replayed", "loss_ratio", "agreement", "estimated_kl", "guessed")
-    checks = {r.id: {name: r.details[name] for name in shown if name in r.details} for r in now.requests}
+    now = status.read(folder)
+    checks = {r.id: {name: r.details[name] for name in CHECK_FIGURES if name in r.details} for r in now.requests}
     return SiteAudit(accuracy=now.accuracy, checks={request: figures for request, figures in checks.items() if figures})

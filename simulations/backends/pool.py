@@ -21,7 +21,7 @@ from fedunlearn.settings.model import HUB
 from fedunlearn.settings.run_config import RunConfig
 from fedunlearn.simulations.backends.worker import Worker, process_worker
 from fedunlearn.system import plugins
-from fedunlearn.system.background import is_only_thread
+from fedunlearn.system.background import Background, can_fork
 from fedunlearn.system.processes import die_with_parent, keep_freed_memory
 
 T = TypeVar("T")
@@ -35,9 +35,10 @@ class WorkerPool:
     """
 
     def __init__(self, worker: Worker, count: int, config: RunConfig) -> None:
-        self.forked = is_only_thread()
+        self.forked = can_fork()
         context = multiprocessing.get_context("fork") if self.forked else LokyContext()
-        self._executor = ProcessPoolExecutor(count, context, _start, (worker if self.forked else None, count))
+        arguments = (worker if self.forked else None, count, os.getpid())
+        self._executor = ProcessPoolExecutor(count, context, _start, arguments)
         self._started = [self._executor.submit(_can_build, None if self.forked else config) for _ in range(count)]
 
     @property
@@ -66,8 +67,10 @@ class WorkerPool:
         self._executor.shutdown(cancel_futures=True)
 
 
-def _start(parents: Worker | None, count: int) -> None:
+def _start(parents: Worker | None, count: int, parent: int) -> None:
     die_with_parent(signal.SIGKILL)  # a forked one shares the run's lock
+    if os.getppid() != parent:  # it died while this one started
+        os._exit(1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     gc.freeze()
     keep_freed_memory()
@@ -84,8 +87,10 @@ def _can_build(config: RunConfig | None) -> None:
 
 
 def _run(path: str) -> None:
+    """Do a job on a new thread. A forked one remembers an OpenMP team that it has lost, and would wait for it."""
     with Path(path).open("r+b", buffering=0) as file:
-        _put(_take(file)(), file)
+        (job := Background()).submit(lambda: _put(_take(file)(), file))
+        job.wait()
     sys.stdout.flush()
 
 

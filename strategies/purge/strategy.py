@@ -89,7 +89,7 @@ class Distillation(RunStrategy):
 
     def conclude(self) -> None:
         if late := self.folder.manifest.clients[len(teaching_plan(self.folder).roster) :]:
-            logger.warning("These sites came after the slots were dealt, and teach no student: %s.", ", ".join(late))
+            logger.warning("These sites came after the slots were assigned, and teach no student: %s.", ", ".join(late))
         if not self.folder.store.all(STUDENT):
             reason = f" No labels came from {first_reason(self._failed)}." if self._failed else ""
             raise FedUnlearnError(f"no student has both a teacher and transfer rows, so there is no model.{reason}")

@@ -1,3 +1,4 @@
+import hashlib
 import json
 import multiprocessing
 import os
@@ -28,7 +29,7 @@ from fedunlearn.simulations.backends.worker import Worker
 from fedunlearn.simulations.data_cache import DataCache
 from fedunlearn.simulations.demo import EXPERIMENT
 from fedunlearn.storage.rounds import RoundLog
-from fedunlearn.system import compute, resources
+from fedunlearn.system import background, compute, resources
 
 ROOT = Path(__file__).parents[2]
 
@@ -50,7 +51,7 @@ def test_ray_gives_the_same_bytes_for_training_and_for_erasure(train, cli, small
 
 @pytest.mark.parametrize("threads", [0, 1], ids=["forked", "beside another thread"])
 def test_a_pool_shares_the_work_and_gives_the_same_bytes(train, pooling, monkeypatch, threads, wait_for):
-    monkeypatch.setattr(pool, "is_only_thread", lambda: not threads)
+    monkeypatch.setattr(pool, "can_fork", lambda: not threads)
     ready = WorkerPool.ready.fget
     monkeypatch.setattr(WorkerPool, "ready", property(lambda self: wait_for(lambda: ready(self))))
     settings = {"model__name": "tests.models:Awkward", "local__train": "tests.models:say_where"}
@@ -74,7 +75,7 @@ def test_a_process_with_another_thread_is_not_forked(run, pooling):
 
 
 def test_code_that_a_new_interpreter_cannot_import_stays_in_this_process(train, pooling, monkeypatch):
-    monkeypatch.setattr(pool, "is_only_thread", lambda: False)
+    monkeypatch.setattr(pool, "can_fork", lambda: False)
     ready = WorkerPool.ready.fget
     monkeypatch.setattr(WorkerPool, "ready", property(lambda self: wait(self._started) and ready(self)))
     monkeypatch.setitem(sys.modules, "in_a_notebook", tests.models)
@@ -91,7 +92,7 @@ def test_teachers_and_students_run_in_other_processes_and_give_the_same_bytes(tr
 
     real, settings = Learner.fit, {"strategy": "purge", "purge__teacher_epochs": 9, "purge__student_epochs": 9}
     alone = train(**settings, workers=1)
-    monkeypatch.setattr(pool, "is_only_thread", lambda: True)  # only a fork has the patch
+    monkeypatch.setattr(pool, "can_fork", lambda: True)  # only a fork has the patch
     monkeypatch.setattr(Learner, "fit", fit)
     assert train(**settings).model_sha256 == alone.model_sha256
     for role in ("teacher", "student"):
@@ -138,7 +139,7 @@ def test_a_client_that_hangs_dies_or_gives_nan_costs_only_its_own_reply(troubled
         return assert_went_on(run, tmp_path, "hangs", "nan")
     if engine == "forks":
         request.getfixturevalue("pooling")
-        request.getfixturevalue("monkeypatch").setattr(pool, "is_only_thread", lambda: True)
+        request.getfixturevalue("monkeypatch").setattr(pool, "can_fork", lambda: True)
         run = fedunlearn.train(out=tmp_path / "run", settings=troubled)
     else:
         flags = [f"--set={key}={value}" for key, value in troubled.items()]
@@ -209,3 +210,11 @@ def test_no_client_thread_outlives_training(train):
     before = set(threading.enumerate())
     train(rounds=1)
     assert set(threading.enumerate()) <= before
+
+
+def test_a_process_is_not_forked_while_a_thread_outside_python_still_runs(monkeypatch):
+    monkeypatch.setattr(threading, "active_count", lambda: 1)
+    monkeypatch.setattr(background, "MAX_WAIT_SECONDS", 0.05)
+    (busy := threading.Thread(target=hashlib.pbkdf2_hmac, args=("sha256", b"", b"", 3_000_000))).start()
+    assert not background.can_fork()
+    busy.join()

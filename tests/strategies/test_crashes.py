@@ -48,7 +48,7 @@ def test_a_kill_at_any_step_of_an_erasure_ends_in_the_same_one_receipt(run, tmp_
     old = {artefact.file for artefact in run.folder.store.all() if artefact.key != "0"}
     request = run.submit(ForgetRequest(clients=["1"]))
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["simulations.run", "sklearn.datasets", "pytest"])
+    context.set_forkserver_preload(["fedunlearn.simulations.run", "sklearn.datasets", "pytest"])
     process = context.Process(target=die_at, args=(step, run.path, request.id))
     process.start()
     process.join()

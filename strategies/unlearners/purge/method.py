@@ -15,6 +15,7 @@ from fedunlearn.storage.exclusions import Exclusions
 from fedunlearn.storage.folder import RunFolder
 from fedunlearn.storage.request import Request, Target
 from fedunlearn.strategies.backend import Backend
+from fedunlearn.strategies.calls import UnknownRows
 from fedunlearn.strategies.purge.distilling import distil
 from fedunlearn.strategies.purge.draft import COUNTS, Draft
 from fedunlearn.strategies.purge.stored import LABELS, SHARD, Stored
@@ -75,7 +76,7 @@ class PurgeUnlearner(Unlearner[Distillation]):
         failed = work.relabel(named_rows, self.afresh)
         for client in named_rows.keys() & failed.keys():
             if failed[client].cause is Cause.UNKNOWN_ROWS:
-                raise Refused(f'client "{client}": {failed[client]}')
+                raise UnknownRows(f'client "{client}": {failed[client]}')
         if missing := {client: reason for client, reason in failed.items() if client in needed}:
             raise FedUnlearnError(
                 f"a teacher that must retrain did not: {first_reason(missing)}. "

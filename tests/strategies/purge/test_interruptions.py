@@ -32,7 +32,7 @@ def die_after(writes, path, settings):
 
 def kill(writes, path, settings):
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["simulations.run", "sklearn.datasets", "pytest"])
+    context.set_forkserver_preload(["fedunlearn.simulations.run", "sklearn.datasets", "pytest"])
     process = context.Process(target=die_after, args=(writes, path, settings))
     process.start()
     process.join()

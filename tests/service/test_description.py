@@ -4,14 +4,14 @@ import os
 import subprocess
 
 from fedunlearn.storage import tokens
-from tests.fedunlearn.service.test_service import service
+from tests.service.test_service import service
 
 CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance,ignored_auth"
 
 
 def test_no_call_that_the_description_allows_or_forbids_breaks_the_service(run, tmp_path, monkeypatch):
     for name in ("OPERATOR_RATE", "CLIENT_RATE"):
-        monkeypatch.setattr(f"fedunlearn.service.gate.{name}", 10**6)
+        monkeypatch.setattr(f"fedunlearn.service.access.{name}", 10**6)
     before = run.forget("0", replay=0, hold=True).model_after
     with service(run) as url:
         token = f"Authorization: Bearer {tokens.operator_token(run.folder)}"
