@@ -135,6 +135,7 @@ def as_deployed():
 def pooling(monkeypatch):
     """The local engine takes any work as large enough for two more processes."""
     monkeypatch.setattr(local, "WORTH_A_POOL", -1)
+    monkeypatch.setattr(local, "WORTH_NEW_INTERPRETERS", -1)
     monkeypatch.setattr(compute, "cores", lambda: 2)
 
 

@@ -14,6 +14,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import fedunlearn
+from fedunlearn.core.failures import Failure
 from fedunlearn.core.messages import Body, ClientTask, Trained, Work
 from fedunlearn.flower import wire
 from fedunlearn.methods.fedup import messages as fedup_messages
@@ -73,7 +74,7 @@ def test_a_reply(data):
         st.sampled_from([MetricRecord({"json": 1}), ConfigRecord()]),
     )
     content = RecordDict(data.draw(st.dictionaries(st.sampled_from(["arrays", "fields"]), records)))
-    with suppress(ValueError):
+    with suppress(Failure):
         assert isinstance(wire.decode(content, kind), kind)
 
 
@@ -83,7 +84,7 @@ def test_a_changed_byte_in_an_arrays_header_is_noticed(position, change):
     array = content["arrays"]["weights"]
     assert array.data == Array(torch.ones(3)).data
     array.data = bytes(byte ^ change * (place == position) for place, byte in enumerate(array.data))
-    with pytest.raises(ValueError, match="not what it is said to be"):
+    with pytest.raises(Failure, match="not what it is said to be"):
         wire.decode(content, Trained)
 
 

@@ -37,6 +37,11 @@ class Background:
                 raise job.error
 
 
+def has_other_threads() -> bool:
+    """Say whether Python runs any thread besides this one and background jobs."""
+    return sum(not isinstance(thread, _Job) for thread in threading.enumerate()) > 1
+
+
 def can_fork() -> bool:
     """Let any background jobs end, and say whether no other thread can then hold a lock that a child would inherit.
 

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import sys
+import time
 from collections.abc import Callable, Sequence
 from typing import Self, TypeVar
 
@@ -13,10 +14,11 @@ from fedunlearn.simulations.backends.worker import TaskBatch, Timed, Worker
 from fedunlearn.storage.folder import RunFolder
 from fedunlearn.strategies.sampling import cohort_size
 from fedunlearn.system import compute
+from fedunlearn.system.background import has_other_threads
 
 T = TypeVar("T")
-WORTH_A_POOL = 0.3
-"""The seconds of clients' work after which a pool is started."""
+WORTH_A_POOL, WORTH_NEW_INTERPRETERS = 0.3, 4.0
+"""The seconds of work after which a pool is started: by forking, and where that is not safe."""
 LOADING = 1.0
 """How much of the first client's time is put down to loading the data and the model."""
 
@@ -43,7 +45,8 @@ class LocalBackend(WorkerBackend):
     def parallelism(self) -> int:
         settings = self.folder.settings
         self._count = self._count or max(1, min(settings.workers or compute.cores() // settings.threads, self._most))
-        if self._count > 1 and not self._pool:
+        worth_it = self._pooled or sum(self._spent) > WORTH_NEW_INTERPRETERS or not has_other_threads()
+        if self._count > 1 and not self._pool and worth_it:
             self._pool = WorkerPool(self._worker, self._count, self.folder.config)
         return self._count
 
@@ -53,7 +56,7 @@ class LocalBackend(WorkerBackend):
         while (rest := assignments[len(results) :]) and (not self._in_pool() or isinstance(rest[0].task, RunFunction)):
             done = self._worker.run(TaskBatch(self.folder.path, config, rest if self._count == 1 else rest[:1]))
             results += done
-            if not self._count:
+            if self._count != 1 and not self._pool:
                 self._spent.append(max(0.0, done[0][1] - (0 if self._spent else LOADING)))
                 if sum(self._spent) > WORTH_A_POOL:
                     self.parallelism()
@@ -61,7 +64,9 @@ class LocalBackend(WorkerBackend):
 
     def attempt(self, jobs: Sequence[Callable[[], T]], timeout: float | None) -> list[T | None]:
         if not self._in_pool():
-            return [job() for job in jobs]
+            started, done = time.monotonic(), [job() for job in jobs]
+            self._spent.append(time.monotonic() - started)
+            return list(done)
         self.parallelism()
         assert self._pool
         results = self._pool.attempt(jobs, timeout)

@@ -57,6 +57,7 @@ def test_a_release_without_noise_is_refused():
 
 
 def test_opacus_is_imported_only_when_needed_and_leaves_the_callers_logging_alone():
-    code = "import logging, sys, fedunlearn.privacy as p; p.check_budget(1, 1e-5); assert 'opacus' not in sys.modules; "
+    code = "import logging, sys, fedunlearn.methods.privacy as p; p.check_budget(1, 1e-5); "
+    code += "assert 'opacus' not in sys.modules; "
     code += "p.noise_multiplier(1, 1e-5); assert not logging.getLogger().handlers"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

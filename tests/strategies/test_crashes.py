@@ -8,7 +8,7 @@ import pytest
 
 import fedunlearn
 from fedunlearn.storage import disk, receipts
-from fedunlearn.storage.folder import is_run
+from fedunlearn.storage.folder import RunFolder, is_run
 from fedunlearn.storage.forget_request import ForgetRequest
 from fedunlearn.storage.requests import Requests
 from fedunlearn.storage.store import Store
@@ -22,7 +22,7 @@ STEPS = {
     "inside the publishing transaction": (Store, "replace", 1),
     "published": (pipeline, "_publish", 1),
     "halfway through scrubbing": (os, "unlink", 5),
-    "scrubbed": (fedunlearn.ledger.folder.RunFolder, "drop_site", 1),
+    "scrubbed": (RunFolder, "drop_site", 1),
     "signed but not saved": (receipts, "sign", 1),
     "inside the closing transaction": (Requests, "save", 3),
 }

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 import fedunlearn
 from fedunlearn.clients import fedup
-from fedunlearn.clients.site import Site
+from fedunlearn.clients.site import ModelCache, Site
 from fedunlearn.core.inference import accuracy
 from fedunlearn.core.omitted import Omitted
 from fedunlearn.core.state_dicts import sha256
@@ -44,7 +44,7 @@ def test_whatever_rows_the_server_sets_aside_a_site_sums_each_of_its_rows_once(r
         tuple(some_rows(run, "1").tolist()) * 2,
     )
     monkeypatch.setattr(fedup, "privatise", lambda exact, *rest: summed.append(exact) or privatise(exact, *rest))
-    site = Site("1", config, client_data, Omitted(rows=aside if omitted else ()), tmp_path / "site", {})
+    site = Site("1", config, client_data, Omitted(rows=aside if omitted else ()), tmp_path / "site", ModelCache())
     fedup.release(site, Centroids(weights=RoundLog(run.folder).checkpoint(8).weights, aside=aside))
     assert summed[0].counts.sum() == summed[0].lengths.sum() == len(client_data.train)
 

@@ -25,7 +25,7 @@ from tests.models import Awkward
 
 def model():
     callers = {pathlib.Path(frame.filename).stem for frame in inspect.stack(0)}
-    if {"lesson", "actors"} <= callers:
+    if {"student", "actors"} <= callers:
         pathlib.Path(__file__).with_name(f"{os.getpid()}.student").touch()
     return Awkward()
 """

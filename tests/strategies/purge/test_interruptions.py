@@ -120,15 +120,15 @@ def test_rows_that_a_site_does_not_know_void_the_request_even_once_some_were_lef
         with run.folder.locked(), LocalBackend(run.folder) as backend:
             Loop(run.folder, backend).serve()
 
-    def interrupted(lesson):
+    def interrupted(job):
         if run.folder.requests.get(bad.id).error:
             raise KeyboardInterrupt
-        return real(lesson)
+        return real(job)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(StudentJob, "__call__", interrupted)
         serve()
     serve()
     receipt = run.folder.requests.get(bad.id)
-    assert (receipt.state, receipt.details) == ("failed", {"void": True}) and "no such row" in receipt.error
+    assert (receipt.state, receipt.outcome) == ("failed", "void") and "no such row" in receipt.error
     assert run.model_sha256 == fresh.model_sha256 and tensors_on_disk(run) == tensors_on_disk(fresh)
