@@ -26,7 +26,7 @@ def build(answer: Answer, tasks: Iterable[type[ClientTask[Any]]]) -> ClientApp:
         except Failure as failure:
             return wire.reply(failure, message)
 
-    app = identify(ClientApp())
+    identify(app := ClientApp())
     for task in tasks:
         category, _, action = task.message_type.partition(".")
         getattr(app, category)(action or "default")(partial(reply, task))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from fedunlearn.errors import FedUnlearnError, NotFound, Refused
 
 if TYPE_CHECKING:
-    from fedunlearn.clients.identity import identify
+    from fedunlearn.clients.identity import identify, kept_rows
     from fedunlearn.online import LMCleaner
     from fedunlearn.service.client import Client
     from fedunlearn.simulations.run import Run
@@ -33,6 +33,7 @@ _EXPORTS = {
     "Run": "simulations.run:Run",
     "Status": "storage.status:Status",
     "identify": "clients.identity:identify",
+    "kept_rows": "clients.identity:kept_rows",
     "wrap": "strategies.wrapped.wrapper:wrap",
     "project_client": "simulations.flower_app:client_app",
     "project_server": "simulations.flower_app:project_server",
@@ -52,6 +53,7 @@ __all__ = [
     "Status",
     "compare",
     "identify",
+    "kept_rows",
     "train",
     "wrap",
 ]

@@ -10,7 +10,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -37,10 +37,10 @@ def superlink() -> Iterator[dict[str, str]]:
             yield environment
 
 
-def main(arguments: list[str]) -> int:
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # so that the SuperLink ends too
+def run(arguments: Sequence[str], folder: Path | None = None, output: int | None = None) -> int:
+    """Run the `flwr` command in a folder, and return 0 only if it succeeded and so did every run that it started."""
     with superlink() as environment:
-        if code := subprocess.run(["flwr", *arguments], env=environment, check=False).returncode:
+        if code := subprocess.call(["flwr", *arguments], env=environment, cwd=folder, stdout=output):
             return code
         listing = subprocess.check_output(["flwr", "list", "--format", "json"], env=environment)
     states = [run["status"] for run in json.loads(listing)["runs"]]
@@ -49,4 +49,5 @@ def main(arguments: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # so that the SuperLink ends too
+    sys.exit(run(sys.argv[1:]))

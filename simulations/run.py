@@ -19,9 +19,11 @@ from fedunlearn.service.listener import listening
 from fedunlearn.serving import output
 from fedunlearn.serving.served import current
 from fedunlearn.serving.verification import Verification, verify_run
+from fedunlearn.simulations.app_run import check_app, run_app
 from fedunlearn.simulations.backends.table import Engine, find
 from fedunlearn.simulations.preflight import Preflight
 from fedunlearn.storage import outputs, receipts, status
+from fedunlearn.storage.app import App
 from fedunlearn.storage.folder import Busy, RunFolder
 from fedunlearn.storage.forget_request import ForgetRequest
 from fedunlearn.storage.request import Request
@@ -38,10 +40,15 @@ if TYPE_CHECKING:
 
 
 class Run(Federation):
-    """A run, finished or being trained by a live process. `engine` runs any simulated clients' work."""
+    """A run, finished or being trained by a live process. `engine` runs any simulated clients' work.
 
-    def __init__(self, path: str | Path, engine: str | Engine = "local") -> None:
-        self.folder = RunFolder(path)
+    `app` is the folder of the Flower app that a wrapped run came from. It is simulated again to answer a request.
+    """
+
+    def __init__(self, path: str | Path, engine: str | Engine = "local", app: str | Path | None = None) -> None:
+        self.folder, self._app = RunFolder(path), Path(app) if app else None
+        if self._app:
+            check_app(self.folder, self._app)
         self._engine = find(engine)
         self.admission = Admission(self.folder, self._preflight)
         self._simulated = Preflight(self.folder)
@@ -64,6 +71,8 @@ class Run(Federation):
     @library_call()
     def wait(self, request_id: str) -> Request:
         """Wait for a request's answer. With no live process on the run, the work is done here."""
+        if self._app and not self.folder.is_locked():
+            run_app(self.folder, self._app)
         while not (request := self.folder.requests.get(request_id)).finished:
             try:
                 with self.folder.locked(), self._connect() as backend:
@@ -144,6 +153,8 @@ class Run(Federation):
             return
         if not self.folder.manifest.deployed:
             self._simulated(request)
+        elif self._app or App.of(self.folder):
+            return  # the request can wait for the app's next start
         elif unlearner(self.folder, request.method).needs_clients(request) and not self.folder.is_locked():
             raise Refused(f"{request.method} needs the sites for this, and the server is not running. Start it first.")
 

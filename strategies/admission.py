@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from fedunlearn.errors import Refused
 from fedunlearn.methods.table import STRATEGIES
 from fedunlearn.service.federation import RelatedAction
+from fedunlearn.storage.app import App
 from fedunlearn.storage.exclusions import Exclusions
 from fedunlearn.storage.folder import RunFolder
 from fedunlearn.storage.forget_request import ForgetRequest
@@ -87,7 +88,12 @@ class Admission:
 
     def _check_target(self, exclusions: Exclusions, target: Target) -> None:
         if self.folder.manifest.wrapped and not target.whole_clients:
-            raise Refused("a wrapped app can forget whole clients only: its ClientApp cannot leave rows out.")
+            app = App.of(self.folder)
+            if not (app and target.samples and set(target.clients or ()) <= set(app.leave_out_rows)):
+                raise Refused(
+                    "a wrapped app can forget whole clients, and rows of a client that has trained with "
+                    "`fedunlearn.kept_rows`."
+                )
         if target.transfer_rows and self.folder.settings.averages:
             raise Refused(f"cannot forget {target}: only a {' or '.join(STRATEGIES)} run has transfer rows.")
         for client in target.clients or ():

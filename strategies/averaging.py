@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Collection
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -13,6 +14,7 @@ from fedunlearn.core.seeding import seed_for
 from fedunlearn.core.tensors import empty
 from fedunlearn.core.trajectory import ClientStats, TrainState
 from fedunlearn.errors import FedUnlearnError, Refused
+from fedunlearn.methods.aggregators import has_momentum
 from fedunlearn.methods.table import STRATEGIES
 from fedunlearn.models.building import build, rebuild, rebuild_as_started
 from fedunlearn.settings.run_config import RunConfig
@@ -45,6 +47,10 @@ class Averaging(RunStrategy):
         self._unwritten: tuple[int, TrainState] | None = None
         """The number and the end of the round that is being written."""
 
+    @property
+    def has_momentum(self) -> bool:
+        return has_momentum(self.folder.settings.strategy, self.folder.settings.server)
+
     def round(
         self, number: int, start: TrainState, epochs: float | None = None, clients: Collection[str] | None = None
     ) -> Call[Round]:
@@ -52,33 +58,50 @@ class Averaging(RunStrategy):
 
         A logged round is run by `clients`, or else by all who answered in it.
         """
+        return self.collect(number, start, epochs, clients).then(partial(self.aggregate, start))
+
+    def rewind(self) -> None:
+        """Get ready for a new pass over logged rounds."""
+
+    def retrains_from(self, clean: int) -> int:
+        """Name the checkpoint that retraining must start from, given the last that the target had no part in."""
+        return clean
+
+    def aggregate(self, start: TrainState, done: Round) -> Round:
+        """Give a round the end that its updates lead to."""
+        state = replace(start, weights=start.weights.to(self.log.device))
+        return replace(done, end=self.log.aggregator(done.cohort)(state, done.updates))
+
+    def collect(
+        self, number: int, start: TrainState, epochs: float | None = None, clients: Collection[str] | None = None
+    ) -> Call[Round]:
+        """Prepare the clients' part of a round. It still ends where it started."""
         folder, log, settings = self.folder, self.log, self.folder.settings
         again, exclusions = number <= log.rounds, folder.exclusions()
         if not again:
             clients = sampling.pick(folder.manifest.clients, settings.fraction, settings.seed, number)
         picked = exclusions.retained.intersection(log.cohort(number) if clients is None else clients)
 
-        def aggregate(answers: Answers[Trained]) -> Round:
+        def gather(answers: Answers[Trained]) -> Round:
             replies = (answers.explained() if again else answers).usable
             cohort = {client: ClientStats(reply.rows, reply.loss) for client, reply in replies.items()}
             updates, weights = empty((len(cohort), log.layout.size), log.device), start.weights.to(log.device)
             for update, reply in zip(updates, replies.values(), strict=True):
                 torch.sub(reply.weights.to(log.device), weights, out=update)
-            end = log.aggregator(cohort)(replace(start, weights=weights), updates)
             # A client whose rows have all been forgotten has nothing to add, and has not failed.
             now = folder.exclusions()
             emptied = answers.failed if now.omitted_classes else now.omitted_rows
             failed = {c: why for c, why in answers.failed.items() if not (c in emptied and why.cause is Cause.NO_ROWS)}
             absent = picked.difference(cohort, answers.failed).union(failed)
-            return Round(number, cohort, updates, end, failed, replace(calls.conditions(replies), absent=absent))
+            return Round(number, cohort, updates, start, failed, replace(calls.conditions(replies), absent=absent))
 
         task = Train(round=number, again=again, epochs=epochs, weights=start.weights)
         asked = sorted(picked if again else picked & exclusions.eligible)
-        return calls.call(folder, dict.fromkeys(asked, task), self._check_shape).then(aggregate)
+        return calls.call(folder, dict.fromkeys(asked, task), self._check_shape).then(gather)
 
     def training(self, backend: Backend | None) -> Call[None]:
         previous, start = self._unwritten or (self.log.rounds, self.log.checkpoint(self.log.rounds))
-        return self.round(previous + 1, start).then(self._keep)
+        return self.round(previous + 1, start).then(self._keep_if_healthy)
 
     def evaluation(self) -> Call[dict[str, float]]:
         task = Evaluate(weights=self.log.checkpoint(self.log.rounds).weights)
@@ -135,11 +158,15 @@ class Averaging(RunStrategy):
         self._unwritten = None
         self._writer.wait()
 
-    def _keep(self, done: Round) -> None:
+    def keep(self, done: Round) -> None:
+        """Start writing a new round to the log."""
         self.flush()
-        self._check_health(done)
         self._unwritten = done.number, done.end
         self._writer.submit(self._write, done)
+
+    def _keep_if_healthy(self, done: Round) -> None:
+        self._check_health(done)
+        self.keep(done)
 
     def _write(self, done: Round) -> None:
         publish(self.folder, self.log.stage(done, exact=self.log.is_exact(done.number - 1)))

@@ -1,7 +1,8 @@
 """What the loop needs of a strategy."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from fedunlearn.core.messages import ClientTask, Evaluated
 from fedunlearn.errors import Refused
@@ -10,9 +11,23 @@ from fedunlearn.models.building import rebuild
 from fedunlearn.settings.run_config import RunConfig
 from fedunlearn.storage.conditions import Conditions
 from fedunlearn.storage.manifest import Manifest
+from fedunlearn.storage.store import Staged
 from fedunlearn.strategies import calls
 from fedunlearn.strategies.calls import Answers, Call
 from fedunlearn.strategies.flower_strategy import FlowerStrategy
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What a strategy has found out while rounds were run again for a request, whichever method asked for them."""
+
+    exact: bool = True
+    """Whether running every round again gives what a fresh run would."""
+    qualifications: Sequence[str] = ()
+    details: Mapping[str, object] = field(default_factory=dict)
+    staged: Sequence[Staged] = ()
+    client_work: float = 0.0
+    """The work that finding this out took, as a share of retraining's."""
 
 
 class RunStrategy(FlowerStrategy):
@@ -34,6 +49,12 @@ class RunStrategy(FlowerStrategy):
     @abstractmethod
     def progress(self) -> tuple[int, int]:
         """Count the steps done, and the steps planned."""
+
+    def begin_request(self) -> None:
+        """Start new findings."""
+
+    def findings(self) -> Findings:
+        return Findings()
 
     def reread(self) -> None:
         """Take up the schema and the layout as they now are. A request can change them."""

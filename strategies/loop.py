@@ -21,9 +21,10 @@ from fedunlearn.storage.folder import RunFolder
 from fedunlearn.strategies import pipeline
 from fedunlearn.strategies.admission import Admission
 from fedunlearn.strategies.backend import Backend
+from fedunlearn.strategies.base import RunStrategy
 from fedunlearn.strategies.calls import NoClientAnswered
 from fedunlearn.strategies.publishing import record_accuracy
-from fedunlearn.strategies.table import strategy_of
+from fedunlearn.strategies.table import strategy_for
 from fedunlearn.system import compute, resources
 from fedunlearn.system.console import event, logger
 
@@ -34,9 +35,15 @@ RETRY_SECONDS = 10.0
 
 
 class Loop:
-    def __init__(self, folder: RunFolder, backend: Backend, after_step: Callable[[], None] | None = None) -> None:
+    def __init__(
+        self,
+        folder: RunFolder,
+        backend: Backend,
+        strategy: RunStrategy | None = None,
+        after_step: Callable[[], None] | None = None,
+    ) -> None:
         self.folder, self.backend, self._after_step = folder, backend, after_step
-        self.strategy = strategy_of(folder.settings)(folder)
+        self.strategy = strategy or strategy_for(folder)
         with compute.reproducible(folder.settings):
             self.strategy.prepare()
         self._next_follow_up = self._next_step = 0.0
@@ -61,6 +68,9 @@ class Loop:
             self.strategy.flush()
             with compute.reproducible(self.folder.settings):
                 work()
+
+    def has_work(self) -> bool:
+        return self._due() is not None
 
     def _due(self) -> Callable[[], None] | None:
         waiting = self.folder.requests.waiting()
@@ -124,7 +134,7 @@ class Loop:
                 self.strategy.flush()
                 self._after_step()
         except NoClientAnswered as error:
-            if not self.folder.manifest.deployed or self.folder.manifest.wrapped:
+            if not self.folder.manifest.deployed:
                 raise
             logger.warning("%s Trying again in %g s.", error, RETRY_SECONDS)  # real sites come back
             self._next_step = time.monotonic() + RETRY_SECONDS

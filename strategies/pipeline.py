@@ -9,6 +9,7 @@ import json
 import sqlite3
 import time
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from fedunlearn.errors import FedUnlearnError
@@ -55,6 +56,7 @@ def follow_up(strategy: RunStrategy, backend: Backend) -> None:
     if not (owed := folder.exclusions().unchecked):
         return
     batch = _follow_ups(owed)
+    strategy.begin_request()
     try:
         candidate = unlearner(folder, batch[0].method).unlearn(strategy, backend, batch[0])
         batch = _publish(strategy, batch, candidate, started)
@@ -107,6 +109,7 @@ def _can_batch(first: Request, other: Request) -> bool:
 
 def _apply(strategy: RunStrategy, backend: Backend, batch: Sequence[Request]) -> list[Request]:
     folder, started = strategy.folder, time.perf_counter()
+    strategy.begin_request()
     with folder.database.transaction():
         before = batch[0].model_before or folder.database.fact("served")["sha256"]
         joint = batch[0].but(state="running", model_before=before)
@@ -192,8 +195,11 @@ def _end_hold(folder: RunFolder, request: Request, held: Request) -> Candidate:
 
 
 def _publish(strategy: RunStrategy, batch: Sequence[Request], candidate: Candidate, started: float) -> list[Request]:
-    folder, first, details = strategy.folder, batch[0], candidate.report.details()
-    erased, limits = list(candidate.retired), list(candidate.qualifications)
+    folder, first, found = strategy.folder, batch[0], strategy.findings()
+    if candidate.guarantee == "exact" and not found.exact:
+        candidate = replace(candidate, guarantee="approximate")
+    details = candidate.report.details() | dict(found.details)
+    erased, limits = list(candidate.retired), [*candidate.qualifications, *found.qualifications]
     if first.action == "forget" and candidate.guarantee in ERASING and candidate.outcome != "covered":
         erased += [source for request in batch for source in request.target.sources]
         erased += [rows_source(client) for client in first.target.clients or ()]
@@ -207,12 +213,12 @@ def _publish(strategy: RunStrategy, batch: Sequence[Request], candidate: Candida
         result = {
             "guarantee": candidate.guarantee,
             "client_rounds": candidate.client_rounds,
-            "client_work": round(candidate.client_work, 4),
+            "client_work": round(candidate.client_work + found.client_work, 4),
             "details": details,
             "outcome": candidate.outcome,
             "round": before["rounds"],
             "model_before": first.model_before or before["sha256"],
-            "model_after": publish(folder, candidate.staged, erased),
+            "model_after": publish(folder, [*candidate.staged, *found.staged], erased),
             "settings_sha256": seal.settings_sha256(folder.store),
         }
         conditions = strategy.conditions()

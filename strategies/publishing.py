@@ -19,7 +19,8 @@ def publish(folder: RunFolder, staged: Sequence[Staged], erased: Iterable[str] =
     with folder.changing():
         folder.store.replace(staged, erased)
         model = served(folder)
-        if broken := [name for name, tensor in model.tensors.items() if not finite(tensor)]:
+        masks = folder.manifest.wrapped  # an app's arrays may include a mask of infinities
+        if broken := [name for name, t in model.tensors.items() if not finite(t) and (not masks or t.isnan().any())]:
             raise FedUnlearnError(f"the new model is not finite in {broken[0]}, so it was not published.")
         digest, before = state_dicts.sha256(model.tensors), folder.database.fact("served") or {}
         still_true = before if before.get("sha256") == digest else {}

@@ -26,14 +26,11 @@ UNRECORDED = (
     "model. Training on others may give other bytes."
 )
 OTHER_FILES = "The run folder holds {} file(s) that FedUnlearn did not put there. They were left alone."
-WRAPPED = "The app's own clients did the work. This is exact only if they keep no state and seed their own randomness."
 
 
 def of_erasure(folder: RunFolder, batch: Sequence[Request], guarantee: Guarantee, found: Conditions) -> Iterator[str]:
     """List an erasure's limits. `found` has the served model's conditions, with the machines of the one before."""
     exclusions, target = folder.exclusions(), batch[0].target
-    if guarantee == "exact" and folder.manifest.wrapped:
-        yield WRAPPED
     if guarantee == "exact" and not found.recorded:
         yield UNRECORDED
     elif guarantee == "exact" and len(found.machines) > 1:
@@ -48,7 +45,7 @@ def of_erasure(folder: RunFolder, batch: Sequence[Request], guarantee: Guarantee
     ours = {request.id for request in batch}
     if owed := [r.id for r in exclusions.so_far.erasures if r.state != "done" and r.id not in ours]:
         yield f"What request {', '.join(owed)} names was barred from this work too, but is not yet erased."
-    if target.samples and not folder.config.data.source_sha256:
+    if target.samples and not (folder.config.data.source_sha256 or folder.manifest.wrapped):
         yield ROW_HASHES
     if target.label and folder.config.data.positions([target.label]):
         yield f'The class "{target.label}" keeps its name and its output in the model, which nothing has trained.'

@@ -1,6 +1,8 @@
 """Flower nodes in this process, and a backend whose every task and reply is a Flower message."""
 
+import copy
 import secrets
+from collections import defaultdict
 from pathlib import Path
 
 from flwr.app import Context, Error, Message, RecordDict
@@ -39,14 +41,15 @@ class Nodes(Grid):
     def __init__(self, app, names="abcde"):
         allow_messages()
         self.app, self.names, self._replies = app, list(names), {}
+        self.states = defaultdict(RecordDict)
 
     def context(self, name):
-        return Context(0, node_id(name), {"partition-id": self.names.index(name)}, RecordDict(), {})
+        return Context(0, node_id(name), {"partition-id": self.names.index(name)}, self.states[name], {})
 
     def deliver(self, messages, timeout):
         for name, message in messages:
             try:
-                yield self.app(message, self.context(name))
+                yield self.app(copy.deepcopy(message), self.context(name))
             except Exception as error:
                 yield Message(Error(2, str(error)), reply_to=message)
 

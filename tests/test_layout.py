@@ -9,7 +9,14 @@ import pytest
 from fedunlearn.methods.table import RequestOptions
 from tests.source import ROOT, sources
 
-PUBLISHED = {"flwr.app", "flwr.clientapp", "flwr.serverapp", "flwr.serverapp.strategy", "flwr_datasets"}
+PUBLISHED = {
+    "flwr.app",
+    "flwr.clientapp",
+    "flwr.serverapp",
+    "flwr.serverapp.strategy",
+    "flwr.server.strategy",
+    "flwr_datasets",
+}
 TABLES = {"fedunlearn/methods/table.py", "fedunlearn/__init__.py"}
 
 

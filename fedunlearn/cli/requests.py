@@ -44,6 +44,7 @@ def forget(
     hold: Annotated[bool, Option("--hold", help="Keep the old state until `commit`, so `restore` can undo.")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Report the work, and change nothing.")] = False,
     engine: EngineName = "local",
+    app: Annotated[Path | None, Option(metavar="DIR", help="A wrapped run's Flower app, to simulate for this.")] = None,
     yes: Annotated[bool, Option("--yes", "-y", help="Do not ask first.")] = False,
     json: Json = False,
 ) -> None:
@@ -57,7 +58,7 @@ def forget(
         hold=hold, dry_run=dry_run, **context.meta["options"],
     )  # fmt: skip
     with redirect_stdout(sys.stderr):  # users' models and Ray may print
-        federation = open_federation(run, engine)
+        federation = open_federation(run, engine, app)
         if not (yes or dry_run or hold) and sys.stdin.isatty():
             plan = federation.submit(wanted.model_copy(update={"dry_run": True}))
             if plan.state == "dry-run" and plan.guarantee != "suppressed":

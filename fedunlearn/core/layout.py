@@ -37,6 +37,10 @@ class Layout(BaseModel, frozen=True):
         return {spec: slice(end - spec.size, end) for spec, end in zip(specs, ends, strict=True)}
 
     @cached_property
+    def by_name(self) -> dict[str, TensorSpec]:
+        return {name: spec for spec in self.spans for name in spec.names}
+
+    @cached_property
     def size(self) -> int:
         return sum(spec.size for spec in self.spans)
 

@@ -133,6 +133,8 @@ class Redescribe(ClientTask[Described]):
 
 class Identity(Body):
     client: str = Field(min_length=1, max_length=256)
+    aggregates_securely: bool = False
+    adds_noise: bool = False
 
 
 class Identify(ClientTask[Identity]):

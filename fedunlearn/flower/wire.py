@@ -34,15 +34,20 @@ def reply(result: Body | Failure, to: Message) -> Message:
 
 def result(message: Message | None, kind: type[R]) -> R | Failure:
     """Read a reply, whatever its sender put in it."""
-    if message is None:
-        return Failure("no reply")
-    if message.has_error():
-        cause = next((cause for cause in Cause if cause == message.error.code), Cause.OTHER)
-        return Failure(message.error.reason or f"error {message.error.code}", cause)
+    if message is None or message.has_error():
+        return failure(message)
     try:
         return decode(message.content, kind)
-    except Failure as failure:
-        return failure
+    except Failure as malformed:
+        return malformed
+
+
+def failure(message: Message | None) -> Failure:
+    """Read a reply that is an error, or that never came."""
+    if message is None:
+        return Failure("no reply")
+    cause = next((cause for cause in Cause if cause == message.error.code), Cause.OTHER)
+    return Failure(message.error.reason or f"error {message.error.code}", cause)
 
 
 def encode(body: Body) -> RecordDict:

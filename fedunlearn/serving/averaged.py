@@ -4,7 +4,7 @@ from typing import Any, cast
 
 from torch import Tensor, nn
 
-from fedunlearn.core import state_dicts
+from fedunlearn.core import whole_state
 from fedunlearn.errors import Refused
 from fedunlearn.methods import table
 from fedunlearn.models.building import rebuild
@@ -18,8 +18,7 @@ class Averaged:
         self.rounds, self._wrapped = log.rounds, folder.manifest.wrapped
         self._base: dict[str, Tensor] = {}
         if frozen := folder.store.get("frozen", 0):
-            weights = log.checkpoint(self.rounds).weights
-            self._base = folder.store.read(frozen) | state_dicts.from_vector(weights, log.layout)
+            self._base = folder.store.read(frozen) | whole_state.unpack(log.checkpoint(self.rounds), log.layout)
         self._overlay = table.part(table.OVERLAY)(folder, self.rounds)
         self.details: dict[str, Any] = self._overlay.details
         added: dict[str, Tensor] = self._overlay.tensors

@@ -224,6 +224,6 @@ def _write_manifest(path: Path, contents: Manifest) -> None:
 def _locked(path: Path, patience: float = 0.05) -> AbstractContextManager[object]:
     """Take a run's lock. The default patience outlasts another process's look at whether the lock is held."""
     try:
-        return FileLock(path / LOCK, mode=0o600).acquire(timeout=patience, poll_interval=0.01)
+        return FileLock(path / LOCK, mode=0o600, thread_local=False).acquire(timeout=patience, poll_interval=0.01)
     except Timeout:
         raise Busy(f"another process is working on {path}. Wait for it, or stop it first.") from None

@@ -51,6 +51,10 @@ class StoredUpdates:
     def __init__(self, stored: Mapping[str, Tensor], layout: Layout, device: torch.device) -> None:
         self._stored, self._layout, self._device = stored, layout, device
 
+    @property
+    def exchange(self) -> bytes:
+        return self._stored["exchange"].numpy().tobytes() if "exchange" in self._stored else b""
+
     def of(self, client: int, spec: TensorSpec) -> Tensor:
         """Decode one weight of one client's update, flat."""
         span = self._layout.spans[spec]

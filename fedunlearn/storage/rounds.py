@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fedunlearn.core import seeding
 from fedunlearn.core.failures import Failure
+from fedunlearn.core.tensors import from_bytes
 from fedunlearn.core.trajectory import Aggregator, ClientStats, Cohort, TrainState
 from fedunlearn.errors import FedUnlearnError
 from fedunlearn.methods.aggregators import aggregator
@@ -46,6 +47,8 @@ class Round:
     """Why each client that was asked gave no usable update."""
     conditions: Conditions = field(default_factory=Conditions)
     shifted: Shifted = field(default_factory=Shifted)
+    exchange: bytes = b""
+    """What a wrapped app's messages held besides the model and the updates."""
 
 
 class RoundLog:
@@ -162,11 +165,12 @@ class RoundLog:
         return max(1, rounds - self.settings.log.window + 1) if self.settings.log.window else 1
 
     def encode(self, done: Round) -> dict[str, Tensor]:
+        exchange = {"exchange": from_bytes(done.exchange)} if done.exchange else {}
         if self.settings.log.precision == "float32":
-            return {"values": done.updates}
+            return {"values": done.updates} | exchange
         # Seeded by the cohort too, so that the errors of successive rewrites are independent.
         rng = seeding.generator(self.settings.seed, "rounding", done.number, *done.cohort)
-        return quantise(done.updates, self.layout, rng)
+        return quantise(done.updates, self.layout, rng) | exchange
 
     def _conditions(self, number: int) -> Conditions:
         if (recorded := Conditions.of(self._artefact("checkpoint", number).notes)).recorded:

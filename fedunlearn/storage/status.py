@@ -4,6 +4,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from fedunlearn.storage.app import App
 from fedunlearn.storage.folder import RunFolder
 from fedunlearn.storage.request import Request
 
@@ -36,7 +37,7 @@ def read(folder: RunFolder) -> Status:
         served, exclusions = folder.database.fact("served") or {}, folder.exclusions()
         return Status(
             run=folder.config.run,
-            strategy=folder.settings.strategy,
+            strategy=app.name if (app := App.of(folder)) else folder.settings.strategy,
             rounds=served.get("rounds", 0),
             model_sha256=served.get("sha256"),
             accuracy=served.get("accuracy"),

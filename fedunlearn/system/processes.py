@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import IO, Any
 
 from fedunlearn.errors import FedUnlearnError
@@ -44,10 +45,21 @@ def child(
     try:
         yield process
     finally:
+        groups = {process.pid, *_groups_under(process.pid)}
         for ending in (signal.SIGTERM, signal.SIGKILL):
-            with suppress(ProcessLookupError, subprocess.TimeoutExpired):
-                os.killpg(process.pid, ending)
+            for group in groups:
+                with suppress(ProcessLookupError):
+                    os.killpg(group, ending)
+            with suppress(subprocess.TimeoutExpired):
                 process.wait(STOP_SECONDS)
+
+
+def _groups_under(pid: int) -> Iterator[int]:
+    """List the process groups of a process's descendants. A SuperLink gives its apps groups of their own."""
+    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
+        with suppress(OSError):  # it has just ended
+            for descendant in map(int, listing.read_text().split()):
+                yield from (os.getpgid(descendant), *_groups_under(descendant))
 
 
 def wait_for_port(port: int, process: "subprocess.Popen[bytes] | None" = None) -> None:

@@ -58,7 +58,8 @@ def _rerun(strategy: Averaging, backend: Backend, there: Set[str], clean: int | 
         state, frozen = strategy.initial()
         clean, staged = 0, log.stage_start(state, frozen)
     else:
-        state = log.checkpoint(clean)
+        state = log.checkpoint(clean := strategy.retrains_from(clean))
+    strategy.rewind()
     conditions, retired = log.conditions(), list[str]()
     for number in range(clean + 1, log.rounds + 1):
         returning, answered = conditions[number].absent & there, log.cohort(number)

@@ -1,147 +1,206 @@
-"""`fedunlearn.wrap`: an app's strategy, with the round log, erasure and the service."""
+"""`fedunlearn.wrap`: an app's own strategy, with the round log, erasure and the service."""
 
-import copy
-import secrets
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-from flwr.app import ArrayRecord, ConfigRecord, Error, Message, MetricRecord
-from flwr.serverapp import Grid
-from flwr.serverapp.strategy import FedAvg, Result, Strategy
+from flwr.app import ConfigRecord, Message
+from flwr.server.strategy import Strategy as OlderInterface
+from flwr.serverapp.strategy import Result, Strategy
 
-from fedunlearn.core.layout import Layout
-from fedunlearn.core.limits import MAX_REASON_LENGTH
-from fedunlearn.core.schema import Schema
-from fedunlearn.core.trajectory import TrainState
 from fedunlearn.errors import Refused
-from fedunlearn.flower.exchange import exchange
-from fedunlearn.flower.names import NodeNames
-from fedunlearn.service.listener import listening
-from fedunlearn.settings import loading
-from fedunlearn.settings.run_config import RunConfig
-from fedunlearn.storage.folder import RunFolder, is_run
-from fedunlearn.storage.manifest import Manifest
-from fedunlearn.storage.rounds import RoundLog
-from fedunlearn.strategies import starting
-from fedunlearn.strategies.loop import Loop
-from fedunlearn.strategies.publishing import publish
-from fedunlearn.strategies.wrapped import translation
-from fedunlearn.strategies.wrapped.backend import AppBackend, only
-from fedunlearn.system.console import log_to_stderr, logger
+from fedunlearn.flower.unpublished import frames, older_api
+from fedunlearn.storage.folder import is_run
+from fedunlearn.strategies.wrapped.opening import refuse_trees
+from fedunlearn.strategies.wrapped.session import OnErasure, Session, Wrapping
+from fedunlearn.system.console import log_to_stderr
 
 SETTABLE = ("seed", "serve", "serve-certificate", "serve-key", "threads", "log.precision", "log.window")
-NO_MODEL = "a wrapped app keeps its model to itself."
+CALLS = ("configure_train", "aggregate_train", "configure_evaluate", "aggregate_evaluate")
 
 
-def wrap(strategy: Strategy, out: str | Path, settings: Mapping[str, Any] | None = None) -> "Wrapped":
-    """`out` is the run folder to make or resume. A strategy whose rule cannot be rerun is refused here."""
+def wrap(
+    strategy: Any, out: str | Path, settings: Mapping[str, Any] | None = None, on_erasure: OnErasure | None = None
+) -> Any:
+    """Give a Flower strategy, of the current API or the older one, a run folder `out` from which it can forget.
+
+    What comes back is used as the strategy was. `on_erasure(arrays, receipt)` is called for each new model.
+    """
     if foreign := set(settings or {}).difference(SETTABLE):
         raise Refused(f'a wrapped app cannot set "{min(foreign)}"; it can set {", ".join(SETTABLE)}.')
-    return Wrapped(cast(FedAvg, strategy), Path(out), translation.settings_of(strategy) | dict(settings or {}))
+    if not hasattr(strategy, "aggregate_train") and not hasattr(strategy, "aggregate_fit"):
+        raise Refused(f"a {type(strategy).__name__} is not a Flower strategy. Put the app's aggregation into one.")
+    refuse_trees(strategy)
+    kind = Wrapped if hasattr(strategy, "aggregate_train") else WrappedOlder
+    return kind(strategy, Wrapping(Path(out), dict(settings or {}), on_erasure))
 
 
-@dataclass(frozen=True)
-class Wrapped:
-    strategy: FedAvg
-    out: Path
-    settings: Mapping[str, Any]
+class _Shell:
+    """Its attributes are the strategy's own."""
 
-    def start(
-        self,
-        grid: Grid,
-        initial_arrays: ArrayRecord,
-        num_rounds: int = 3,
-        timeout: float = 3600,
-        train_config: ConfigRecord | None = None,
-        evaluate_config: ConfigRecord | None = None,
-        evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
-    ) -> Result:
-        """As Flower's `Strategy.start`. The result's arrays are the served model, with every erasure so far."""
+    _inner: Any
+    _wrapping: Wrapping
+    _session: Session | None
+
+    def __init__(self, strategy: Any, wrapping: Wrapping) -> None:
+        vars(self).update(_inner=strategy, _wrapping=wrapping, _session=None)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_inner"), name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._inner, name, value)
+
+    def stop_serving(self) -> None:
+        """Stop taking requests, and let go of the run folder."""
+        if self._session:
+            self._session.close()
+
+    @contextmanager
+    def _closing_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.stop_serving()
+            raise
+
+
+@Strategy.register
+class Wrapped(_Shell):
+    def start(self, *arguments: Any, **named: Any) -> Any:
+        """Run the strategy's own `start`. A result's arrays are the served model, with every erasure so far."""
         log_to_stderr()
-        experiment = loading.load(None, {**self.settings, "rounds": num_rounds, "timeout": timeout}, None, Path.cwd())
-        layout, order, result = translation.layout_of(initial_arrays), list(initial_arrays), Result()
-        names = NodeNames(grid, timeout, (RunFolder(self.out).database.fact("keys") or {}) if is_run(self.out) else {})
-        with listening(experiment.settings) as listener:
-            names.wait(self.strategy.min_available_nodes)
-            folder = self._open(experiment, layout, sorted(names.online()))
-            log, clients = (
-                RoundLog(folder),
-                AppBackend(folder, names, self.strategy, train_config or ConfigRecord(), order),
-            )
-
-            def arrays() -> ArrayRecord:
-                return translation.to_arrays(log.checkpoint(log.rounds).weights, layout, order)
-
-            def measure() -> None:
-                number, strategy = log.rounds, self.strategy
-                if clients.replies:
-                    aggregate = partial(strategy.train_metrics_aggr_fn, clients.replies, strategy.weighted_by_key)
-                    if (metrics := _metrics(aggregate, number, "training")) is not None:
-                        result.train_metrics_clientapp[number] = metrics
-                    nodes = [
-                        node for client, node in clients.online().items() if client in folder.exclusions().eligible
-                    ]
-                    if scores := _evaluate(strategy, grid, nodes, number, arrays(), evaluate_config, timeout):
-                        result.evaluate_metrics_clientapp[number] = scores
-                if evaluate_fn and (scores := evaluate_fn(number, arrays())) is not None:
-                    result.evaluate_metrics_serverapp[number] = scores
-
-            with folder.locked():
-                starting.resume(folder, experiment)
-                if folder.store.get("checkpoint", 0) is None:
-                    publish(folder, log.stage_start(TrainState(translation.to_flat(initial_arrays, layout)), {}))
-                print(f"The run is in {folder.path}")
-                measure()
-                Loop(folder, clients, after_step=measure).run(None, listener)
-                result.arrays = arrays()
+        strategy, given = self._inner, inspect.signature(self._inner.start).bind(*arguments, **named)
+        values = _arguments(strategy, given)
+        session = Session(
+            strategy, self._wrapping, values["grid"], values.get("num_rounds", 10**9), values.get("timeout")
+        )
+        vars(self)["_session"] = session
+        swaps: dict[int, object] = {id(values["grid"]): session.grid()}
+        if evaluate := values.get("evaluate_fn"):
+            swaps[id(evaluate)] = lambda number, arrays: evaluate(number, arrays) if session.is_new(number) else None
+        with self._closing_on_error():
+            with _intercepted(strategy, session):
+                swapped = {name: swaps.get(id(value), value) for name, value in named.items()}
+                result = strategy.start(*(swaps.get(id(value), value) for value in arguments), **swapped)
+            if isinstance(result, Result):
+                session.on_change = partial(setattr, result, "arrays")
+            session.finish()
         return result
 
-    def _open(self, experiment: loading.Experiment, layout: Layout, clients: list[str]) -> RunFolder:
-        if is_run(self.out):
-            folder = RunFolder(self.out)
-            if not folder.manifest.wrapped or folder.config.layout != layout:
-                raise Refused(f"{self.out} holds a run of another model. Name a new folder.")
-            return folder
-        unknown = Schema(classes=(), shape=(), kind="float")
-        config = RunConfig(
-            run=secrets.token_hex(8), settings=experiment.settings, home=experiment.home, data=unknown, layout=layout
-        )
-        manifest = Manifest(config=config, clients=clients, deployed=True, wrapped=True, unsplittable=NO_MODEL)
-        return RunFolder.create(self.out, manifest)
+
+def _arguments(strategy: Any, given: inspect.BoundArguments) -> dict[str, Any]:
+    """Name the arguments of `start`. One that is overridden may pass them on to Flower's without naming them."""
+    given.apply_defaults()
+    kinds = {parameter.kind: name for name, parameter in given.signature.parameters.items()}
+    more, named = (
+        given.arguments.get(kinds.get(kind, ""), ())
+        for kind in (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+    )
+    usual = list(inspect.signature(Strategy.start).parameters.values())[1:]
+    defaults = {p.name: p.default for p in usual if p.default is not p.empty} if more or named else {}
+    rest = [parameter.name for parameter in usual if parameter.name not in given.arguments]
+    values = defaults | dict(zip(rest, more, strict=False)) | dict(named) | given.arguments
+    if "grid" not in values:
+        raise Refused(f"{type(strategy).__name__}.start has no argument `grid`, so its nodes cannot be found.")
+    return values
 
 
-def _evaluate(
-    strategy: FedAvg,
-    grid: Grid,
-    nodes: list[int],
-    number: int,
-    arrays: ArrayRecord,
-    config: ConfigRecord | None,
-    timeout: float,
-) -> MetricRecord | None:
-    """The app's own federated evaluation, among the clients that remain."""
-    strategy = copy.copy(strategy)
-    strategy.min_evaluate_nodes, strategy.min_available_nodes = min(strategy.min_evaluate_nodes, len(nodes)), 0
-    messages = list(strategy.configure_evaluate(number, arrays, config or ConfigRecord(), only(nodes)))
-    replies = [_shortened(reply) for reply in exchange(grid, messages, timeout) if reply]
-    return _metrics(partial(strategy.aggregate_evaluate, number, replies), number, "evaluation") if messages else None
+@contextmanager
+def _intercepted(strategy: Any, session: Session) -> Iterator[None]:
+    """Pass the loop's calls to the session. While one lasts, the strategy is as it was, for the session to use."""
+    own = {name: vars(strategy)[name] for name in CALLS if name in vars(strategy)}
 
+    def remove() -> None:
+        for name in CALLS:
+            vars(strategy).pop(name, None)
+        vars(strategy).update(own)
 
-def _shortened(reply: Message) -> Message:
-    """Flower logs the whole of an error's reason."""
-    if reply.has_error():
-        reply.error = Error(reply.error.code, (reply.error.reason or "")[:MAX_REASON_LENGTH])
-    return reply
+    def install() -> None:
+        vars(strategy).update({name: hook(name) for name in CALLS})
 
+    def hook(name: str) -> Callable[..., Any]:
+        def call(*arguments: Any, **named: Any) -> Any:
+            remove()
+            try:
+                values = list(
+                    inspect.signature(getattr(Strategy, name)).bind(None, *arguments, **named).arguments.values()
+                )
+                return getattr(session, name)(*values[1:4])
+            finally:
+                install()
 
-def _metrics(aggregate: Callable[[], MetricRecord | None], number: int, kind: str) -> MetricRecord | None:
-    """Flower's aggregation raises where one site's metrics differ in form from the others', or no site has rows."""
+        return call
+
+    install()
     try:
-        return aggregate()
-    except Exception as error:
-        reason = f"{type(error).__name__}: {error}"[:MAX_REASON_LENGTH]
-        logger.warning("Round %d has no %s metrics, as they could not be aggregated (%s).", number, kind, reason)
-        return None
+        yield
+    finally:
+        remove()
+
+
+@OlderInterface.register
+class WrappedOlder(_Shell):
+    """Flower's own server runs the loop, so the run lasts from the first call to the last round's evaluation."""
+
+    _clients: older_api.Clients
+    _sent: list[Message]
+
+    def initialize_parameters(self, client_manager: Any) -> Any:
+        log_to_stderr()
+        parameters, clients = self._inner.initialize_parameters(client_manager), older_api.Clients(client_manager)
+        rounds, timeout = frames.planned_rounds() or (10**9, None)
+        session = Session(
+            older_api.OlderStrategy(self._inner, clients), self._wrapping, clients.grid(), rounds, timeout
+        )
+        vars(self).update(_session=session, _clients=clients)
+        if not is_run(session.out):
+            return parameters
+        with self._closing_on_error():
+            session.open(parameters and older_api.to_arrays(parameters), ConfigRecord())
+            return older_api.to_parameters(session.arrays())
+
+    def configure_fit(self, server_round: int, parameters: Any, client_manager: Any) -> Any:
+        return self._configure("configure_train", server_round, parameters)
+
+    def aggregate_fit(self, server_round: int, results: Any, failures: Any, *more: Any, **named: Any) -> Any:
+        if more or named:
+            raise Refused("the app's server passes its own state to `aggregate_fit`. Keep that state in the strategy.")
+        arrays, metrics = self._call("aggregate_train", server_round, older_api.replies(self._sent, results, failures))
+        return None if arrays is None else older_api.to_parameters(arrays), metrics or {}
+
+    def configure_evaluate(self, server_round: int, parameters: Any, client_manager: Any) -> Any:
+        instructions = self._configure("configure_evaluate", server_round, parameters)
+        if not instructions:
+            self._end_after(server_round)
+        return instructions
+
+    def aggregate_evaluate(self, server_round: int, results: Any, failures: Any) -> Any:
+        scores = self._call("aggregate_evaluate", server_round, older_api.replies(self._sent, results, failures))
+        self._end_after(server_round)
+        return scores
+
+    def evaluate(self, server_round: int, parameters: Any) -> Any:
+        return self._inner.evaluate(server_round, parameters) if self._running().is_new(server_round) else None
+
+    def _configure(self, name: str, number: int, parameters: Any) -> Any:
+        vars(self)["_sent"] = sent = self._call(name, number, older_api.to_arrays(parameters), ConfigRecord())
+        if not sent and name == "configure_train":  # the older server then goes on without a call to aggregate
+            self._call("aggregate_train", number, [])
+        return self._clients.instructions(sent)
+
+    def _end_after(self, number: int) -> None:
+        if number == self._running().rounds:
+            self._call("finish")
+
+    def _call(self, name: str, *arguments: Any) -> Any:
+        with self._closing_on_error():
+            return getattr(self._running(), name)(*arguments)
+
+    def _running(self) -> Session:
+        if self._session is None:
+            raise Refused("the app's server never called `initialize_parameters`, which starts a wrapped run.")
+        return self._session

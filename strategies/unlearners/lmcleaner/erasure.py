@@ -107,7 +107,7 @@ class Erasure:
         alone = plan.last == 0 and bool(responses)
         reruns = Reruns(self.strategy, self.backend, plan.cohorts, plan.owners, alone)
         add_noise = partial(self._earlier.add_noise, self.request) if self.request.epsilon else None
-        return Sweep(self.log, plan, reruns, Guesses(responses, plan.rounds) if responses else None, add_noise)
+        return Sweep(self.strategy, plan, reruns, Guesses(responses, plan.rounds) if responses else None, add_noise)
 
     def _run(self, sweep: Sweep) -> torch.Tensor:
         try:

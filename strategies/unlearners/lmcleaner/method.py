@@ -14,6 +14,7 @@ from fedunlearn.methods.lmcleaner.pairs import LoggedPairs
 from fedunlearn.methods.lmcleaner.server_rows import ServerRows
 from fedunlearn.methods.lmcleaner.settings import CurvatureMode, LMCleanerOptions
 from fedunlearn.models.building import rebuild
+from fedunlearn.storage.app import App
 from fedunlearn.storage.folder import RunFolder
 from fedunlearn.storage.request import Guarantee, Request
 from fedunlearn.storage.rounds import RoundLog
@@ -38,6 +39,8 @@ class LMCleanerUnlearner(Unlearner[Averaging]):
         log, settings, mode = RoundLog(folder), folder.settings, _mode(folder, request)
         if not request.target.clients:
             return "it forgets clients, or rows of a client."
+        if (app := App.of(folder)) and app.why_only_retraining:
+            return f"{app.why_only_retraining} Use --method retrain."
         if mode not in ("probe", "secant") and not settings.lmcleaner.rows:
             return f"{mode} curvature needs rows on the server, and it has none. Name a file in lmcleaner.rows."
         if mode not in ("probe", "secant") and (settings.local.optimizer != "sgd" or settings.local.train):

@@ -53,7 +53,7 @@ class Reruns:
             return
         if not finite(start.weights):
             raise CheckFailed("the corrected weights are not finite.")
-        done = self._strategy.round(number, start, clients=clients).on(self._backend)
+        done = self._strategy.collect(number, start, clients=clients).on(self._backend)
         into.cohort |= done.cohort
         into.updates |= zip(done.cohort, done.updates, strict=True)
         into.emptied |= set(clients).difference(done.cohort, done.failed)

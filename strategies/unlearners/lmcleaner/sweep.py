@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from fedunlearn.core.trajectory import TrainState
-from fedunlearn.methods.aggregators import has_momentum, weighted_mean
+from fedunlearn.methods.aggregators import weighted_mean
 from fedunlearn.methods.lmcleaner.guessing import Guesses
 from fedunlearn.methods.lmcleaner.probes import Probes
 from fedunlearn.methods.lmcleaner.quality import has_slowed
 from fedunlearn.methods.lmcleaner.schedule import Schedule
-from fedunlearn.storage.rounds import Round, RoundLog, Shifted
+from fedunlearn.storage.rounds import Round, Shifted
 from fedunlearn.storage.store import Staged
+from fedunlearn.strategies.averaging import Averaging
 from fedunlearn.strategies.unlearners.lmcleaner.history import Noise
 from fedunlearn.strategies.unlearners.lmcleaner.plan import SweepPlan
 from fedunlearn.strategies.unlearners.lmcleaner.rerunning import Replies, Reruns
@@ -33,7 +34,7 @@ class Ending:
 class Sweep:
     """One pass over the log, which never reads the target's updates. Any `guesses` take the place of probes."""
 
-    log: RoundLog
+    strategy: Averaging
     plan: SweepPlan
     reruns: Reruns
     guesses: Guesses | None = None
@@ -51,8 +52,8 @@ class Sweep:
     ending: Ending | None = None
 
     def __post_init__(self) -> None:
-        plan, settings = self.plan, self.log.settings
-        self.probes = Probes(self.log.layout.weights_size, has_momentum(settings.strategy, settings.server))
+        plan, self.log = self.plan, self.strategy.log
+        self.probes = Probes(self.log.layout.weights_size, self.strategy.has_momentum)
         self._stale = {number for number in plan.rounds if _has_erased_data(self.log.shifted(number), plan.gone)}
         self._forced = set(plan.rounds) if plan.repair else self._stale
         forced = self._forced if self.guesses is None else set()
@@ -68,6 +69,7 @@ class Sweep:
         return not self.probes.momentum and has_slowed(*marks)
 
     def run(self) -> TrainState:
+        self.strategy.rewind()
         state, writer = self.log.checkpoint(self.plan.rounds.start - 1), Background()
         try:
             for number in self.plan.rounds:  # a round is written while the next is corrected
@@ -128,8 +130,7 @@ class Sweep:
         """Aggregate a round that everyone has run again."""
         cohort = dict(sorted(replies.cohort.items()))
         updates = torch.stack([replies.updates[client] for client in cohort]) if cohort else start.weights[None][:0]
-        end = self.log.aggregator(cohort)(start, updates)
-        return Round(number, cohort, updates, end, conditions=replies.conditions)
+        return self.strategy.aggregate(start, Round(number, cohort, updates, start, conditions=replies.conditions))
 
     def _shifted(
         self, number: int, start: TrainState, v: Tensor, replies: Replies, probers: list[str], real: bool
@@ -160,8 +161,8 @@ class Sweep:
         owed = _has_erased_data(before, self.plan.gone)
         shifted = Shifted((before.probers - self.plan.gone) | sources, apart.union(own), owed)
         self.exact, self.owed_rounds = self.exact and not kept, self.owed_rounds + owed
-        end = self.log.aggregator(cohort)(start, updates)
-        return Round(number, cohort, updates, end, conditions=replies.conditions, shifted=shifted)
+        done = Round(number, cohort, updates, start, conditions=replies.conditions, shifted=shifted)
+        return self.strategy.aggregate(start, done)
 
 
 def _has_erased_data(shifted: Shifted, gone: Set[str]) -> bool:
