@@ -5,12 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from fedunlearn.core.schema import Schema, listing
+from fedunlearn.data import overview
+from fedunlearn.data.row_index import RowIndex
 from fedunlearn.data.source import Source, Survey
-from fedunlearn.data.sources import open_source
+from fedunlearn.data.sources import open_source, warn_of_unread_files
 from fedunlearn.errors import Refused
 from fedunlearn.models.building import check_fit, rebuild
 from fedunlearn.service.listener import listening
 from fedunlearn.settings import loading
+from fedunlearn.simulations import joining
 from fedunlearn.simulations.backends.table import Engine, find
 from fedunlearn.simulations.data_cache import client_data
 from fedunlearn.simulations.preflight import Preflight
@@ -51,11 +54,13 @@ def train(
     else:
         refuse_other_files(out)
     with listening(wanted.settings) as listener:
-        test = _check_to_go_on(folder, wanted) if folder else _create(out, wanted)
+        warn_of_unread_files(wanted.settings)
+        test, new_clients = _check_to_go_on(folder, wanted) if folder else (_create(out, wanted), {})
         run = Run(out, engine)
         receipts.signing_key(run.path)
         with run.folder.locked():
             starting.resume(run.folder, wanted)
+            joining.join(run.folder, new_clients)
             with connect(run.folder) as backend:
                 Loop(run.folder, backend).run(test, listener, run.admission)
     return run
@@ -65,18 +70,22 @@ def _create(out: Path, experiment: loading.Experiment) -> TestRows:
     """Make the run. Each client records its rows now, so that a change to its file is seen before it is picked."""
     source = open_source(experiment.settings, experiment.home)
     manifest, survey = plan(experiment, source)
+    if any(use.column not in ("x", "y") for use in survey.uses):  # arrays have no roles to check
+        logger.info("%s", "\n".join(overview.lines(survey.uses)))
     folder = RunFolder.create(out, manifest, survey.descriptions)
     for client, row_index in survey.row_indexes.items():
         row_index.moved_to(site_folder(folder.path, client)).save()
     return _test_rows(experiment, source, manifest.config.data)
 
 
-def _check_to_go_on(folder: RunFolder, experiment: loading.Experiment) -> TestRows:
-    """Check that a run can go on. Data in a new place must be what the run has trained on."""
-    preflight = Preflight(folder.supposing(settings=starting.resolved(folder, experiment), home=experiment.home))
+def _check_to_go_on(folder: RunFolder, experiment: loading.Experiment) -> tuple[TestRows, dict[str, RowIndex]]:
+    """Check that a run can go on, and read any new clients. Data in a new place must be what the run has trained on."""
+    experiment = loading.Experiment(starting.resolved(folder, experiment), experiment.home)
+    supposed = folder.supposing(settings=experiment.settings, home=experiment.home)
     moved = experiment.settings.data.source != folder.settings.data.source
-    preflight.before_training(range(1, status.read(folder).rounds + 1) if moved else range(0))
-    return _test_rows(experiment, open_source(experiment.settings, experiment.home), folder.config.data)
+    Preflight(supposed).before_training(range(1, status.read(folder).rounds + 1) if moved else range(0))
+    source = open_source(experiment.settings, experiment.home)
+    return _test_rows(experiment, source, folder.config.data), joining.new_clients(supposed, source)
 
 
 def _test_rows(experiment: loading.Experiment, source: Source, first: Schema) -> TestRows:

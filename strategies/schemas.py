@@ -7,7 +7,7 @@ from functools import partial
 from fedunlearn.core import state_dicts
 from fedunlearn.core.messages import Described, Redescribe
 from fedunlearn.core.schema import Label, Schema
-from fedunlearn.data import encoding, labels, text
+from fedunlearn.data import agreement, encoding, labels, text
 from fedunlearn.data.source import test_file
 from fedunlearn.data.sources import is_separate, open_source
 from fedunlearn.storage import seal
@@ -126,8 +126,11 @@ def _agreed(folder: RunFolder, parts: Sequence[tuple[str, Schema]]) -> Schema:
         (name, own.model_copy(update={"classes": tuple(label for label in own.classes if str(label) in known)}))
         for name, own in parts
     ]
-    agreed = encoding.agree(parts, config.settings, test_classes, config.data.classes, report=False)
-    return agreed.model_copy(update=config.data.model_dump(include={"source_sha256", "encoder_version"}))
+    settings = agreement.keeping_roles(config.settings, config.data)
+    agreed = encoding.agree(parts, settings, test_classes, config.data.classes, starting=False)
+    return agreed.model_copy(
+        update=config.data.model_dump(include={"source_sha256", "encoder_version", "roles_version"})
+    )
 
 
 def _staying(folder: RunFolder) -> list[str]:

@@ -95,6 +95,9 @@ def resolved(folder: RunFolder, experiment: Experiment) -> Settings:
     stored, manifest, settings = folder.settings, folder.manifest, experiment.settings
     if settings.device == "auto":
         settings = settings.model_copy(update={"device": stored.device})
+    if settings.data.quotes == "auto":
+        data = settings.data.model_copy(update={"quotes": stored.data.quotes})
+        settings = settings.model_copy(update={"data": data})
     refuse_changes(stored, settings)
     done = (folder.database.fact("served") or {}).get("rounds", 0)
     if settings.rounds < min(done, stored.rounds):

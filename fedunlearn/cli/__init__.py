@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from fedunlearn.cli import checks, deploy, requests, runs
+from fedunlearn.cli import checks, deploy, inspection, requests, runs
 from fedunlearn.errors import FedUnlearnError, Refused
 from fedunlearn.system.console import log_to_stderr
 from fedunlearn.system.processes import keep_freed_memory
@@ -21,6 +21,7 @@ app = typer.Typer(
 for command in (
     checks.demo,
     runs.new,
+    inspection.inspect,
     runs.train,
     requests.forget,
     requests.restore,

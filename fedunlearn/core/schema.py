@@ -14,6 +14,7 @@ Role = Literal["number", "category", "text", "identifier", "empty", "ignored"]
 
 WORDS = 8192
 """How many token ids words are hashed to."""
+ROLES_VERSION = 2
 
 
 class Scaling(BaseModel, frozen=True, allow_inf_nan=False):
@@ -30,6 +31,8 @@ class Column(BaseModel, frozen=True):
     width: int = Field(1, ge=1, le=64)
     """How many of the model's inputs it fills."""
     scaling: Scaling | None = None
+    in_doubt: bool = False
+    """In a party's description: it could be a category as well as an identifier."""
 
 
 class Tokens(BaseModel, frozen=True):
@@ -55,6 +58,8 @@ class Schema(BaseModel, frozen=True):
     """The hash of a source that is split at random. With other contents, a client id would mean other rows."""
     encoder_version: int = 2
     """How a pretrained encoder is put together. The weights of a format 1 run fit version 1 alone."""
+    roles_version: int = 1
+    """The rules by which a table's columns got their roles. Those of earlier rules are never decided again."""
 
     def class_index(self, label: Label) -> int:
         names = [str(known) for known in self.classes]

@@ -1,7 +1,8 @@
 """One client's data, and which of its rows each round may train on."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +12,9 @@ from fedunlearn.core import seeding
 from fedunlearn.core.omitted import Omitted
 from fedunlearn.core.rows import Rows
 from fedunlearn.core.schema import Schema, listing
-from fedunlearn.data import encoding, labels
+from fedunlearn.data import agreement, encoding, labels
 from fedunlearn.data.row_index import RowIndex, not_among, unknown_rows
+from fedunlearn.data.row_numbers import mistaken_for_ids
 from fedunlearn.data.table import Contents
 from fedunlearn.errors import Refused
 from fedunlearn.settings.definition import Settings
@@ -32,10 +34,14 @@ class ClientData:
     held_out: Rows
     set_aside: seeding.Keys = field(default_factory=lambda: np.empty(0, np.uint64))
     """The keys of the ids of other rows that a request may name, and that nobody trains on."""
+    mistaken: Callable[[Sequence[str]], str | None] = lambda ids: None
+    """Says why these row numbers may have been meant as the values of a column, if they may."""
 
     def problem(self, ids: Sequence[str]) -> str | None:
         """Say why a request for these rows cannot be trusted to mean them, if it cannot."""
-        return unknown_rows(ids, not_among(ids, np.concatenate([self.train.keys, self.set_aside])))
+        return self.mistaken(ids) or unknown_rows(
+            ids, not_among(ids, np.concatenate([self.train.keys, self.set_aside]))
+        )
 
     def check(self, rounds: range = range(0)) -> None:
         """Refuse to go on where forgotten rows might be trained on, or where `rounds` cannot be run again."""
@@ -60,6 +66,7 @@ class FileData(ClientData):
     contents: Contents
     """What `describe` reads. An array's values are not kept."""
     settings: Settings
+    schema: Schema
     held_out_share: float
 
     @classmethod
@@ -88,13 +95,17 @@ class FileData(ClientData):
             rows.take(listed & ~held),
             rows.take(listed & held) if test is None else encoding.encode(test, schema),
             seeding.keys_for(set_aside),
+            partial(mistaken_for_ids, table.without_values(), rows.ids, settings.data),
             row_index=row_index,
             contents=Contents(contents.rows.without_values(), test and test.without_values()),
             settings=settings,
+            schema=schema,
             held_out_share=share,
         )
 
     def problem(self, ids: Sequence[str]) -> str | None:
+        if problem := self.mistaken(ids):
+            return problem
         if (ambiguous := self.row_index.ambiguous(ids)).any():
             name = ids[int(ambiguous.argmax())]
             if self.row_index.numbered:
@@ -138,7 +149,8 @@ class FileData(ClientData):
     def describe(self) -> Schema:
         """Describe the data as the client would have at the start, had it never had the rows that it leaves out."""
         (inputs, labelled), table = self.shown(), self.contents.rows
-        return encoding.describe(table.only(inputs), self.settings, [table.only(labelled), self.contents.test])
+        settings = agreement.keeping_roles(self.settings, self.schema)
+        return encoding.describe(table.only(inputs), settings, [table.only(labelled), self.contents.test])
 
     def _missing(self, rounds: range) -> NDArray[np.int64]:
         keys, numbers = self.row_index.missing(rounds.start, rounds[-1])

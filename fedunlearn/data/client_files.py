@@ -1,13 +1,13 @@
 """A source in which each client has a file or folder of its own, or a Dataset from the user's function."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
 from fedunlearn.core.omitted import NOTHING, Omitted
 from fedunlearn.core.rows import Rows
 from fedunlearn.core.schema import Schema
-from fedunlearn.data import encoding, files, folders, labels
+from fedunlearn.data import agreement, encoding, files, folders, labels, overview
 from fedunlearn.data.client_data import FileData
 from fedunlearn.data.functions import read_function
 from fedunlearn.data.source import State, Survey, describe_at_start, reference_schema, test_file, with_row_indexes
@@ -30,13 +30,16 @@ class ClientFiles:
 
     def survey(self, excluded_rows: Mapping[str, Sequence[str]] | None = None) -> Survey:
         settings, data, excluded_rows = self._settings, self._settings.data, excluded_rows or {}
-        clients = list(map(str, range(data.clients)) if is_function(data.source) else self._listing())
+        clients = list(map(str, range(data.clients)) if is_function(data.source) else self.listing())
         if not clients:
             raise Refused(f"{data.source} holds no data: {files.FORMATS}.")
         stamps = {client: self.stamp(client) for client in clients}
         parties, excluded = {client: self._read(client) for client in clients}, settings.exclude
         kept = {client: own for client, own in parties.items() if client not in excluded} or parties
-        schema, test_classes = reference_schema(settings), encoding.classes_of([self._test], settings)
+        filled = [own.rows for own in kept.values() if own.rows]
+        test = labels.without_final_dots(self._test, (v for rows in filled for v in labels.distinct(rows)[0]))
+        encoding.refuse_doubts([*filled, *(own.test for own in kept.values()), test], settings)
+        schema, test_classes = reference_schema(settings), encoding.classes_of([test], settings)
         descriptions, all_classes = {}, schema.classes if schema else ()
         if schema is None:
             descriptions = {c: describe_at_start(own, settings, excluded_rows.get(c, ())) for c, own in kept.items()}
@@ -49,7 +52,9 @@ class ClientFiles:
         def read(client: str, omitted: Omitted) -> FileData:
             return FileData.of(kept[client], settings, schema, None, omitted, stamps[client])
 
-        survey = Survey(schema, clients, [], all_classes, test_classes, descriptions)
+        columns = agreement.vote([own for own in descriptions.values() if not own.empty]) or schema.columns
+        uses = overview.uses(filled[0], columns, settings) if filled else []
+        survey = Survey(schema, clients, [], all_classes, test_classes, descriptions, uses=uses)
         return with_row_indexes(survey, settings, kept, excluded_rows, read)
 
     def client_data(
@@ -58,6 +63,9 @@ class ClientFiles:
         stamp = self.stamp(client)
         return FileData.of(self._read(client), self._settings, schema, state, omitted, stamp)
 
+    def owners(self, schema: Schema) -> Iterable[str]:
+        return () if is_function(self._settings.data.source) else self.listing()
+
     def stamp(self, client: str) -> str:
         return files.stamp(path) if (path := self._path(client)) else ""
 
@@ -65,7 +73,8 @@ class ClientFiles:
         return None
 
     def test(self, schema: Schema) -> Rows | None:
-        return encoding.encode(self._test, schema) if self._test else None
+        test = labels.without_final_dots(self._test, schema.classes)
+        return encoding.encode(test, schema) if test else None
 
     def transfer(self, schema: Schema) -> None:
         return None  # rows are never drawn from a client's file
@@ -83,9 +92,10 @@ class ClientFiles:
         if is_function(self._settings.data.source):
             return None
         known = self._paths.get(client)
-        return known if known and known.exists() else self._listing().get(client)
+        return known if known and known.exists() else self.listing().get(client)
 
-    def _listing(self) -> dict[str, Path]:
+    def listing(self) -> dict[str, Path]:
+        """List each client's file or folder as they are now."""
         settings, folder = self._settings, Path(self._settings.data.source)
         servers = {
             Path(n).resolve() for n in (settings.data.test, settings.data.reference, settings.transfer_file[1]) if n

@@ -11,7 +11,7 @@ from torch import Tensor
 from fedunlearn.core import seeding
 from fedunlearn.core.rows import Rows
 from fedunlearn.core.schema import Column, Kind, Label, Schema, Tokens, listing
-from fedunlearn.data import arrays, images, labels, roles, tabular
+from fedunlearn.data import agreement, arrays, images, labels, tabular
 from fedunlearn.data.table import Columns, ImageFiles, Table
 from fedunlearn.errors import Refused
 from fedunlearn.settings.data import Data
@@ -26,10 +26,22 @@ def describe(table: Table, settings: Settings, labelled: Sequence[Table | None])
     if not len(table):
         return Schema(classes=classes, shape=(), kind="float", empty=True)
     if isinstance(x, Columns):
-        return roles.describe(table.origin, x, settings).model_copy(update={"classes": classes})
+        return agreement.describe(table, x, settings).model_copy(update={"classes": classes})
     if isinstance(x, ImageFiles):
         return Schema(classes=classes, shape=images.shape_for(table, x), kind="pixels", resized=True)
     return Schema(classes=classes, shape=x.shape[1:], kind=arrays.kind_of(table.origin, x))
+
+
+def refuse_doubts(tables: Sequence[Table | None], settings: Settings) -> None:
+    """Refuse to start a run on files that could be meant in two ways, or that spell a label differently."""
+    filled = [table for table in tables if table]
+    if doubt := next((table.doubt for table in filled if table.doubt), None):
+        raise Refused(doubt)
+    if len(places := {table.label: table.origin for table in filled if table.label.isdigit()}) > 1:
+        found = " but ".join(f"column {label} of {origin}" for label, origin in list(places.items())[:2])
+        raise Refused(f"the labels seem to be in {found}. Set data.label to the column's number.")
+    if len(filled) > 1 and not settings.data.classes and isinstance(filled[0].x, Columns):
+        labels.refuse_typos([(table.origin, labels.present(table)) for table in filled])
 
 
 def classes_of(tables: Sequence[Table | None], settings: Settings) -> tuple[Label, ...]:
@@ -41,7 +53,7 @@ def agree(
     settings: Settings,
     test_classes: Sequence[Label] = (),
     all_classes: Sequence[Label] = (),
-    report: bool = True,
+    starting: bool = True,
 ) -> Schema:
     """Agree on one schema for several parties, each named for error messages. What `settings` state comes first.
 
@@ -50,7 +62,7 @@ def agree(
     everyone, data = list(described), settings.data
     if not (parts := [(origin, schema) for origin, schema in everyone if not schema.empty]):
         raise Refused(f"there are no rows in {listing([origin for origin, _ in everyone]) or 'the data'}.")
-    lists = [*((origin, schema.classes) for origin, schema in everyone), ("the test data", test_classes)]
+    lists = [*((origin, schema.classes) for origin, schema in everyone), (data.test or "the test data", test_classes)]
     classes = _stated_classes(data) or labels.class_list(label for _, own in lists for label in own)
     classes = _at_least_two(labels.unnamed(all_classes, classes) if len(classes) < 2 <= len(all_classes) else classes)
     tables = [origin for origin, schema in parts if schema.tokens]
@@ -58,7 +70,7 @@ def agree(
         raise Refused(f"{tables[0]} is a table, but {other} holds arrays or images. Give every client the same kind.")
     if tables and not data.classes:
         labels.refuse_typos(lists)
-    schema = roles.agree(parts, settings, report) if tables else _agree_arrays(parts, settings)
+    schema = agreement.agree(parts, settings, starting) if tables else _agree_arrays(parts, settings)
     shape = data.shape or schema.shape
     if tables and (len(shape) != 1 if schema.tokens else math.prod(shape) != schema.shape[0]):
         takes = (

@@ -10,9 +10,11 @@ import pyarrow as pa
 
 from fedunlearn.core import seeding
 from fedunlearn.core.schema import Schema
-from fedunlearn.data import folders, idx, images
+from fedunlearn.data import excel, folders, idx, images, labels
 from fedunlearn.data.columns import from_arrow, of_texts
 from fedunlearn.data.delimited import read_delimited
+from fedunlearn.data.excel import read_excel
+from fedunlearn.data.leaf import read_leaf
 from fedunlearn.data.npz import read_npy, read_npz
 from fedunlearn.data.parquet import read_json_lines, read_parquet
 from fedunlearn.data.published import read_digits, read_flower_dataset
@@ -25,16 +27,18 @@ from fedunlearn.system import resources
 READERS: dict[str, Callable[[Path, Data], Contents]] = {
     ".npz": read_npz,
     ".npy": read_npy,
-    **dict.fromkeys((".csv", ".tsv", ".txt", ".data"), read_delimited),
+    **dict.fromkeys((".csv", ".tsv", ".txt", *folders.TEXT_TABLES), read_delimited),
+    **dict.fromkeys(excel.SUFFIXES, read_excel),
+    ".json": read_leaf,
     ".parquet": read_parquet,
     ".jsonl": read_json_lines,
 }
-FORMATS = "NPZ, IDX, CSV, TSV, Parquet, JSON Lines, or a folder of images for each class"
+FORMATS = "NPZ, IDX, CSV, TSV, Excel, Parquet, JSON Lines, LEAF's JSON, or a folder of images for each class"
 
 
 def read(name: str | Path, data: Data) -> Contents:
     """Read rows to train on, each with a record id of its own."""
-    contents = _read(name, data)
+    contents = read_as_it_is(name, data)
     rows = contents.rows
     if rows.lacks and len(rows):
         raise Refused(rows.lacks)
@@ -59,7 +63,7 @@ def stamp(name: str | Path) -> str:
 
 def read_test(name: str | Path, data: Data) -> Table:
     """Read a file's test split, or else all of its rows. They need no record ids."""
-    contents = _read(name, data)
+    contents = read_as_it_is(name, data)
     return contents.test or contents.rows
 
 
@@ -78,7 +82,13 @@ def read_inputs(data: Any, settings: Settings, schema: Schema) -> Table:
         raise Refused(f"cannot take this {type(data).__name__} as rows: {error}") from None
 
 
-def _read(name: str | Path, data: Data) -> Contents:
+def matching_test(rows: Table, test: Table | None) -> Table | None:
+    """Spell a test table's labels as those of the training rows are."""
+    return labels.without_final_dots(test, () if test is None or rows.y is None else np.unique(rows.y).tolist())
+
+
+def read_as_it_is(name: str | Path, data: Data) -> Contents:
+    """Read a file, a folder or a named data set, whether or not it can be trained on."""
     if name == "digits":
         return read_digits()
     if isinstance(name, str) and name.startswith(FLOWER_DATASETS):
@@ -101,13 +111,13 @@ def _read(name: str | Path, data: Data) -> Contents:
 
 def _folder(folder: Path, data: Data) -> Contents:
     def whole(paths: list[Path]) -> Table:
-        return join(str(folder), [_read(path, data).rows for path in paths])
+        return join(str(folder), [read_as_it_is(path, data).rows for path in paths])
 
     if splits := folders.splits(folder):
         test = next((whole(splits[name]) for name in folders.TEST_SPLITS if name in splits), None)
-        return Contents(whole(splits["train"]), test)
+        return Contents(rows := whole(splits["train"]), matching_test(rows, test))
     if folders.is_image_folder(folder):
         return Contents(folders.read_images(folder))
     if not (parts := folders.parts(folder)):
         raise Refused(f"{folder} holds no data: {FORMATS}.")
-    return _read(parts[0], data) if len(parts) == 1 else Contents(whole(parts))
+    return read_as_it_is(parts[0], data) if len(parts) == 1 else Contents(whole(parts))

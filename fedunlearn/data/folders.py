@@ -4,24 +4,29 @@ import os
 import re
 import unicodedata
 from collections import Counter
+from collections.abc import Container, Iterable
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from fedunlearn.data import idx, images
+from fedunlearn.data import delimited, excel, idx, images, leaf
 from fedunlearn.data.table import ImageFiles, Table
 from fedunlearn.errors import Refused
 from fedunlearn.system.console import logger
 
 SUFFIXES = (".npz", ".csv", ".tsv", ".parquet", ".jsonl")
+TEXT_TABLES = (".data", ".dat", ".tab", ".train", ".test")
+NOTES = re.compile(
+    r"(readme|licen[cs]e|notes|citation|changelog).*|[^.]*|.*\.(md|rst|pdf|names|toml|py|db|ini)", re.IGNORECASE
+)
 SPLIT = re.compile(r"(?:.*[-_])??(train|test|t10k|val|valid|validation|dev)(?:ing)?(?:-\d+-of-\d+.*)?", re.IGNORECASE)
 TEST_SPLITS = ("test", "t10k", "validation", "valid", "val", "dev")
 
 
 def parts(folder: Path) -> list[Path]:
     """List the data files in a folder, and the folders that hold data. Anything else is ignored."""
-    found = [path for path in _entries(folder) if _is_part(path)]
+    found = [path for path in _entries(folder) if _is_part(path)] or ([] if _images(folder) else _other_tables(folder))
     return [path for path in found if not (path.suffix == ".gz" and path.with_suffix("") in found)]
 
 
@@ -30,6 +35,9 @@ def splits(folder: Path) -> dict[str, list[Path]]:
     found = parts(folder)
     if [path.name for path in found] == ["data"] and found[0].is_dir():  # as the Hugging Face hub lays it out
         return splits(found[0])
+    test = [path for path in found if path.suffix.lower() == ".test"]  # NAME.data and NAME.test, as UCI has them
+    if len(found) == 2 and len({path.stem for path in found}) == 1 and test:
+        return {"train": [path for path in found if path not in test], "test": test}
     matches = [match for path in found if (match := SPLIT.fullmatch(name_of(path)))]
     if len(matches) < len(found) or len({match.string[: match.start(1)] for match in matches}) > 1:
         return {}
@@ -54,12 +62,22 @@ def is_federation(folder: Path) -> bool:
 def clients(folder: Path) -> dict[str, Path]:
     """List each client's file or folder, under its name less the suffix."""
     found: dict[str, Path] = {}
-    for path in parts(folder):
+    names = set(map(name_of, usual := parts(folder)))
+    for path in (*usual, *_other_tables(folder, names)):
         if path.is_dir() and not parts(path):
             logger.warning("%s holds images in no class's folder, so it is not a client.", path)
         elif found.setdefault(name_of(path), path) != path:
             raise Refused(f'{found[name_of(path)]} and {path} would both be client "{name_of(path)}".')
     return dict(sorted(found.items()))
+
+
+def passed_over(folder: Path, read: Iterable[Path]) -> list[Path]:
+    """List the files in a folder that may hold data, and are not among those that are `read` or inside them."""
+    taken = set(read)
+    files = [p for p in _entries(folder) if p not in taken and not _is_image(p) and not NOTES.fullmatch(p.name)]
+    inner = (passed_over(path, parts(path)) for path in sorted(taken) if path.is_dir() and parts(path))
+    labelled = any(idx.IMAGES.fullmatch(path.name) for path in taken)  # its labels are read along with it
+    return [*(path for path in files if path.is_file() and not labelled), *(path for own in inner for path in own)]
 
 
 def name_of(path: Path) -> str:
@@ -90,6 +108,21 @@ def _entries(folder: Path) -> list[Path]:
 
 def _is_data(path: Path) -> bool:
     return (path.suffix.lower() in SUFFIXES or bool(idx.IMAGES.fullmatch(path.name))) and not path.is_dir()
+
+
+def _other_tables(folder: Path, taken: Container[str] = ()) -> list[Path]:
+    """List the tables in formats that notes and working copies have too, and the folders that hold only those."""
+
+    def holds_table(path: Path) -> bool:
+        if path.is_dir():
+            return _is_subfolder(path) and bool(parts(path))
+        if NOTES.fullmatch(path.name) or not path.is_file():
+            return False
+        suffix = path.suffix.lower()
+        return delimited.is_table(path) if suffix == ".txt" else suffix in known or leaf.is_leaf(path)
+
+    known = (*TEXT_TABLES, *excel.SUFFIXES)
+    return [path for path in _entries(folder) if name_of(path) not in taken and holds_table(path)]
 
 
 def _is_image(path: Path) -> bool:

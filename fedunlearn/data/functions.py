@@ -14,7 +14,8 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from fedunlearn.core import seeding
 from fedunlearn.core.tensors import seeded
-from fedunlearn.data.columns import LABELS, of_texts
+from fedunlearn.data.columns import of_texts
+from fedunlearn.data.roles import LABELS
 from fedunlearn.data.table import Contents, Table
 from fedunlearn.errors import Refused
 from fedunlearn.system import plugins

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -45,7 +46,7 @@ def present(table: Table) -> list[Label]:
     labels = distinct(table)[0]
     if isinstance(table.x, Columns) and len(labels) > max(20, 0.9 * len(table)):
         raise Refused(
-            f'{table.origin}: column "{table.x.label}" has {len(labels)} different values in {len(table)} rows, so it '
+            f'{table.origin}: column "{table.label}" has {len(labels)} different values in {len(table)} rows, so it '
             "seems not to hold classes. Set data.label to the right column, or list the classes in data.classes."
         )
     return labels
@@ -73,6 +74,13 @@ def refuse_typos(lists: Sequence[tuple[str, Sequence[Label]]]) -> None:
             first, where = seen.setdefault(plain(label).rstrip("."), (label, origin))
             if first != label:
                 raise Refused(f'{origin} has the label "{label}", and {where} has "{first}". {cure}')
+
+
+def without_final_dots(test: Table | None, classes: Iterable[Label]) -> Table | None:
+    """Drop the full stop that ends every row of a test file in C4.5's format, if the training labels have none."""
+    if test is None or test.y is None or test.y.dtype.kind != "U" or not np.char.endswith(test.y, ".").all():
+        return test
+    return test if any(str(label).endswith(".") for label in classes) else replace(test, y=np.char.rstrip(test.y, "."))
 
 
 def class_list(labels: Iterable[Label]) -> tuple[Label, ...]:

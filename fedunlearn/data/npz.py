@@ -1,4 +1,4 @@
-"""NumPy's `.npz`: `x` and `y`, or Keras's `x_train`, `y_train`, `x_test` and `y_test`."""
+"""NumPy's `.npz`: `x` and `y`, Keras's `x_train` and `y_train`, or MedMNIST's `train_images` and `train_labels`."""
 
 import zipfile
 import zlib
@@ -17,17 +17,25 @@ from fedunlearn.errors import Refused
 from fedunlearn.settings.data import Data
 from fedunlearn.system import resources
 
+MEDMNIST = {
+    f"{split}_{theirs}": f"{ours}_{split}"
+    for split in ("train", "test")
+    for theirs, ours in (("images", "x"), ("labels", "y"))
+}
+
 
 def read_npz(path: Path, data: Data) -> Contents:
     with _refusing(path), path.open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as file:
         unpacked = sum(part.file_size for part in cast(zipfile.ZipFile, file.zip).infolist())
         resources.require_memory(unpacked, f"unpacking {path}", resources.SPLIT_IT)
         arrays = {name.lower(): file[name] for name in file.files}
+    if arrays.keys().isdisjoint(("x", "x_train", "x_test")):
+        arrays = {MEDMNIST.get(name, name): values for name, values in arrays.items()}
     splits = [suffix for suffix in ("", "_train", "_test") if f"x{suffix}" in arrays]
     if not splits:
         raise Refused(
             f"{path} holds {', '.join(arrays) or 'nothing'}. "
-            "Save the arrays as x and y, or as x_train, y_train, x_test and y_test."
+            "Save the arrays as x and y, or as x_train, y_train, x_test and y_test, or under MedMNIST's names."
         )
     tables = [_table(path, arrays, suffix, data) for suffix in splits]
     return Contents(tables[0], tables[-1] if len(splits) > 1 and splits[-1] == "_test" else None)

@@ -1,7 +1,8 @@
-"""Data sets that are named, not files: scikit-learn's digits, and any that Flower Datasets can fetch."""
+"""Data sets that are named, not files: scikit-learn's digits, and those on the Hugging Face hub, by Flower's names."""
 
 import numpy as np
 
+from fedunlearn.core.schema import listing
 from fedunlearn.data.columns import from_arrow
 from fedunlearn.data.folders import TEST_SPLITS
 from fedunlearn.data.table import Contents, Table
@@ -18,25 +19,24 @@ def read_digits() -> Contents:
 
 
 def read_flower_dataset(name: str, data: Data) -> Contents:
-    """Read `flwr:NAME` or `flwr:NAME:SUBSET` whole. It is split as a file is, so rows keep their numbers."""
+    """Read `flwr:NAME` or `flwr:NAME:SUBSET` whole. It is split as a file is, so rows keep their numbers.
+
+    It is fetched by the library that Flower Datasets wraps, as Flower Datasets reports each use to Flower.
+    """
     try:
-        from flwr_datasets import FederatedDataset
+        import datasets
     except ImportError:
         raise Refused(f'"{name}" needs the datasets extra: `pip install ".[datasets]"` in a clone.') from None
     dataset, _, subset = name.removeprefix(FLOWER_DATASETS).partition(":")
-    splits = {}
-
-    def keep(loaded: dict[str, object]) -> object:
-        splits.update(loaded)  # the preprocessor is the one public place that is shown which splits there are
-        return loaded
-
+    counting, datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS, False
     try:
-        federated = FederatedDataset(
-            dataset=dataset, subset=subset or None, preprocessor=keep, partitioners={"train": 1}, shuffle=False
-        )
-        tests = (federated.load_split(split) for split in TEST_SPLITS if split in splits)
-        train, test = federated.load_split("train"), next(tests, None)
+        splits = datasets.load_dataset(dataset, subset or None)
     except Exception as error:  # the hub, its client and the data set's own layout each fail in their own way
-        raise Refused(f'Flower Datasets cannot load "{dataset}": {error}') from error
-    rows = from_arrow(name, train.with_format("arrow")[:], data)
+        raise Refused(f'cannot load the data set "{dataset}": {error}') from error
+    finally:
+        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = counting
+    if "train" not in splits:
+        raise Refused(f'the data set "{dataset}" has no split called "train", only {listing(list(splits))}.')
+    test = next((splits[split] for split in TEST_SPLITS if split in splits), None)
+    rows = from_arrow(name, splits["train"].with_format("arrow")[:], data)
     return Contents(rows, None if test is None else from_arrow(f"{name} (test)", test.with_format("arrow")[:], data))

@@ -13,6 +13,7 @@ from fedunlearn.core.schema import Label, Schema
 from fedunlearn.data import encoding, files, labels
 from fedunlearn.data.client_data import ClientData, FileData
 from fedunlearn.data.functions import read_function
+from fedunlearn.data.overview import Use
 from fedunlearn.data.row_index import RowIndex
 from fedunlearn.data.table import Contents, Table
 from fedunlearn.settings.data import is_function
@@ -36,6 +37,8 @@ class Survey:
     descriptions: Mapping[str, Schema] = field(default_factory=dict)
     """What each client said of its own rows, where each has its own."""
     row_indexes: Mapping[str, RowIndex] = field(default_factory=dict)
+    uses: Sequence[Use] = ()
+    """What each column is used for."""
 
 
 class Source(Protocol):
@@ -46,6 +49,9 @@ class Source(Protocol):
         self, client: str, schema: Schema, state: Path | None = None, omitted: Omitted = NOTHING
     ) -> ClientData:
         """Read one client's rows. `state` is the client's own folder, once there is a run."""
+
+    def owners(self, schema: Schema) -> Iterable[str]:
+        """List the clients that have data of their own now. A source to which none can be added lists none."""
 
     def stamp(self, client: str) -> str:
         """Give a stamp that changes when the client's file does. It is empty where that cannot be told."""
@@ -62,7 +68,9 @@ class Source(Protocol):
 
 def describe_file(path: Path, settings: Settings, excluded_rows: Sequence[str] = ()) -> Schema:
     """Describe a site's data for `encoding.agree`. This is all that the site tells the server about it."""
-    return describe_at_start(files.read(path, settings.data), settings, excluded_rows)
+    contents = files.read(path, settings.data)
+    encoding.refuse_doubts([contents.rows, contents.test], settings)
+    return describe_at_start(contents, settings, excluded_rows)
 
 
 def describe_at_start(contents: Contents, settings: Settings, ids: Sequence[str]) -> Schema:

@@ -1,7 +1,7 @@
 """Sources in which one data set holds every client's rows, split at random or by a column that names owners."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -13,9 +13,10 @@ from fedunlearn.core import seeding
 from fedunlearn.core.omitted import NOTHING, Omitted
 from fedunlearn.core.rows import Rows
 from fedunlearn.core.schema import Schema
-from fedunlearn.data import encoding, files, labels, partition
+from fedunlearn.data import agreement, encoding, files, labels, overview, partition
 from fedunlearn.data.client_data import ClientData, FileData
 from fedunlearn.data.partition import Positions
+from fedunlearn.data.row_numbers import mistaken_for_ids
 from fedunlearn.data.source import State, Survey, reference_schema, test_file, with_row_indexes
 from fedunlearn.data.table import Columns, Contents, Table
 from fedunlearn.errors import Refused
@@ -38,7 +39,7 @@ class RandomSplit:
         self._stamp, contents = files.stamp(settings.data.source), files.read(settings.data.source, settings.data)
         self._settings, self._whole = settings, contents.rows.first(settings.data.limit)
         self._unused_ids = contents.rows.ids[len(self._whole) :]
-        self._given_test = test_file(settings, home) or contents.test
+        self._given_test = files.matching_test(contents.rows, test_file(settings, home)) or contents.test
         self._encoded: tuple[Schema, Rows] | None = None
 
     def survey(self, excluded_rows: Mapping[str, Sequence[str]] | None = None) -> Survey:
@@ -60,7 +61,11 @@ class RandomSplit:
         if (unlisted := rows.y.numpy() < 0).any():
             labels.refuse_unlisted(self._whole.take(own), unlisted & ~np.isin(rows.ids, omitted.rows), schema)
             rows, set_aside = rows.take(~unlisted), np.append(set_aside, rows.keys[unlisted])
-        return ClientData(rows, rows.take(np.arange(0)), set_aside)
+        mistaken = partial(mistaken_for_ids, self._whole.without_values(), self._whole.ids, self._settings.data)
+        return ClientData(rows, rows.take(np.arange(0)), set_aside, mistaken)
+
+    def owners(self, schema: Schema) -> Iterable[str]:
+        return ()
 
     def stamp(self, client: str) -> str:
         return ""
@@ -70,7 +75,7 @@ class RandomSplit:
         labelled = self._kept(self._partition.clients, {client: own.rows for client, own in omitted.items()})
         erased = {position for own in omitted.values() for position in own.classes}
         inputs = labelled & ~labels.among(self._whole, [str(schema.classes[position]) for position in erased])
-        return self._describe(inputs, labelled)
+        return self._describe(inputs, labelled, agreement.keeping_roles(self._settings, schema))
 
     def test(self, schema: Schema) -> Rows | None:
         if self._given_test:
@@ -116,14 +121,17 @@ class RandomSplit:
         settings, excluded = self._settings, self._settings.exclude
         staying = [client for client in parts if client not in excluded] or list(parts)
         kept = self._kept(parts, {client: (excluded_rows or {}).get(client, ()) for client in staying})
+        encoding.refuse_doubts([self._whole.without_values().only(kept), self._given_test], settings)
         schema, empty = reference_schema(settings), [client for client, rows in parts.items() if not len(rows)]
         if schema:
-            return Survey(schema, list(parts), empty, schema.classes), np.flatnonzero(kept)
+            uses = overview.uses(self._whole, schema.columns, settings)
+            return Survey(schema, list(parts), empty, schema.classes, uses=uses), np.flatnonzero(kept)
         all_classes = encoding.classes_of([self._whole, self._given_test], settings)
-        described = self._describe(kept & ~labels.among(self._whole, settings.exclude_classes), kept)
+        described = self._describe(kept & ~labels.among(self._whole, settings.exclude_classes), kept, settings)
         schema = encoding.agree([(self._whole.origin, described)], settings, (), all_classes)
         test_classes = labels.class_list(v for t in (servers, self._given_test) if t for v in labels.distinct(t)[0])
-        return Survey(schema, list(parts), empty, all_classes, test_classes), np.flatnonzero(kept)
+        uses = overview.uses(self._whole, described.columns, settings)
+        return Survey(schema, list(parts), empty, all_classes, test_classes, uses=uses), np.flatnonzero(kept)
 
     def _kept(self, parts: Mapping[str, Positions], omitted: Mapping[str, Sequence[str]]) -> NDArray[np.bool_]:
         """Mark the server's rows, and those of the clients in `omitted` but for the ids that it lists."""
@@ -133,9 +141,9 @@ class RandomSplit:
                 kept[rows] = client in omitted and ~np.isin(self._whole.ids[rows], omitted[client])
         return kept
 
-    def _describe(self, inputs: NDArray[np.bool_], labelled: NDArray[np.bool_]) -> Schema:
+    def _describe(self, inputs: NDArray[np.bool_], labelled: NDArray[np.bool_], settings: Settings) -> Schema:
         whole = self._whole.without_values()
-        return encoding.describe(whole.only(inputs), self._settings, [whole.only(labelled), self._given_test])
+        return encoding.describe(whole.only(inputs), settings, [whole.only(labelled), self._given_test])
 
     def _listed(self, rows: Positions, schema: Schema) -> Rows:
         encoded = self._rows(rows, schema)
@@ -177,6 +185,9 @@ class Pooled(RandomSplit):
             return super().client_data(client, schema, state, omitted)
         return self._now()._own(schema, state, client, omitted)
 
+    def owners(self, schema: Schema) -> Iterable[str]:
+        return () if schema.source_sha256 else self._now()._owned
+
     def stamp(self, client: str) -> str:
         return files.stamp(self._settings.data.source)
 
@@ -188,7 +199,7 @@ class Pooled(RandomSplit):
         for client, own in omitted.items():
             shown = now._own(schema, state(client), client, own).shown()
             inputs[now._owned[client]], labelled[now._owned[client]] = shown
-        return now._describe(inputs, labelled)
+        return now._describe(inputs, labelled, agreement.keeping_roles(self._settings, schema))
 
     def test(self, schema: Schema) -> Rows | None:
         return super().test(schema) if schema.source_sha256 or self._given_test else None

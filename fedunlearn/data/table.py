@@ -22,7 +22,8 @@ class Columns:
     cells: pa.Table
     named: bool = True
     """Without a header, they are called "1", "2", and so on."""
-    label: str = ""
+    unread: tuple[str, ...] = ()
+    """The columns of lists or bytes that the settings keep out."""
 
     def __len__(self) -> int:
         return len(self.cells)
@@ -67,6 +68,14 @@ class Table:
     """The paths of the images in a folder, whose ids are these or only their last parts."""
     lacks: str = ""
     """Why it cannot be trained on, though it may be predicted for."""
+    columns: tuple[str, ...] = ()
+    """The names of all the columns, where the file has any."""
+    label: str = ""
+    whole: str = ""
+    """The column of images or lists that is the whole input, if one is."""
+    doubt: str = ""
+    """Why no new run may start from it until a setting says how it is meant."""
+    label_in_doubt: bool = False
 
     @classmethod
     def of(cls, origin: str, x: Inputs, y: NDArray[Any] | None = None, ids: NDArray[Any] | None = None) -> "Table":
@@ -145,7 +154,11 @@ def join(origin: str, parts: Sequence[Table]) -> Table:
         None if any(column is None for column in columns) else np.concatenate(columns)
         for columns in zip(*((p.y, None if p.numbered else p.ids, p.owners) for p in parts), strict=True)
     )
-    return replace(Table.of(origin, x, y, ids), owners=owners, lacks=max(part.lacks for part in parts))
+    if len({part.label for part in parts if part.label.isdigit()}) > 1:
+        raise Refused(f"the files in {origin} seem to have their labels in different columns. Set data.label.")
+    found = replace(Table.of(origin, x, y, ids), columns=first.columns, label=first.label, whole=first.whole)
+    found = replace(found, doubt=max(p.doubt for p in parts), label_in_doubt=any(p.label_in_doubt for p in parts))
+    return replace(found, owners=owners, lacks=max(part.lacks for part in parts))
 
 
 def distinct_texts(column: pa.ChunkedArray) -> tuple[list[str], NDArray[Any]]:

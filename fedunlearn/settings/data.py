@@ -26,12 +26,16 @@ class Data(Section):
     categories: Names = ()
     text: Names = ()
     header: Literal["auto", "yes", "no"] = "auto"
+    separator: Literal["auto", ",", ";", "|", "tab", "space"] = "auto"
+    quotes: Literal["auto", "yes", "no"] = "auto"
+    sheet: Text = None
     decimal: Literal["auto", ".", ","] = "auto"
     classes: Names = ()
     shape: Annotated[tuple[Annotated[int, Field(ge=1, lt=10**8)], ...], AS_LIST] = ()
     kind: Literal["auto", "float", "pixels", "integer"] = "auto"
     reference: Location = None
     unmatched_rows: Annotated[Literal["stop", "accept"], MAY_CHANGE] = "stop"
+    row_numbers: Annotated[bool, MAY_CHANGE] = False
 
     @property
     def owner_column(self) -> str | None:

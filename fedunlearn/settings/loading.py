@@ -91,6 +91,8 @@ def refuse_changes(stored: Settings, wanted: Settings, strictly: bool = False) -
     keys = [key for key in before if before[key] != after[key]]
     if "auto" in (old["device"], new["device"]) and "device" in keys:  # it is chosen when a run is made
         keys.remove("device")
+    if new["data.quotes"] == "auto" and "data.quotes" in keys:  # a run goes on reading its files as it began to
+        keys.remove("data.quotes")
     if keys:
         changed = ", ".join(f"{key} ({old[key]!r} to {new[key]!r})" for key in keys)
         allowed = "" if strictly else f" Only {', '.join(CHANGEABLE)} may change, and where its files are."

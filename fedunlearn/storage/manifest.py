@@ -58,8 +58,10 @@ def parse(path: Path, from_ledger: dict[str, Any] | None) -> Manifest:
             format_1.upgrade(fields["brief"])
         elif from_ledger is None:
             raise Refused(f"the ledger of {path.parent} is damaged: it has no schema. Restore it from a backup.")
+        # Until there was a setting, quotes enclosed cells in every file. Read another way, it would have other rows.
+        fields["brief"]["settings"]["data"].setdefault("quotes", "yes")
         manifest = Manifest.model_validate(fields | {"brief": fields["brief"] | (from_ledger or {})})
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise Refused(f"{path} is damaged: {error}") from None
     if manifest.location in (None, path.parent):
         return manifest

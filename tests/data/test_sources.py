@@ -152,7 +152,7 @@ def test_a_client_s_data_is_read_once_by_the_survey_and_once_by_its_worker_not_o
 
 
 def test_flower_datasets_give_what_the_same_files_give(load, write, patients, tmp_path):
-    pytest.importorskip("flwr_datasets")
+    pytest.importorskip("datasets")
     write("set/train.csv", patients())
     write("set/test.csv", patients(10, 1))
     through_flower = load(f"flwr:{tmp_path / 'set'}", test_share=0.5)[1]["0"]

@@ -1,0 +1,89 @@
+"""Finding a text table's separator and its first row, where the settings do not state them."""
+
+import re
+import statistics
+from collections.abc import Sequence
+
+from fedunlearn.core.schema import plain
+from fedunlearn.data.numbers import MISSING
+from fedunlearn.data.roles import LABELS
+from fedunlearn.settings.data import Data
+
+SEPARATORS = ",;|\t"
+MAX_TITLE_ROWS = 5
+NUMBER = re.compile(r"[-+−$€£]?[.,]?\d[\d.,]*([eE][-+]?\d+)?%?")
+SPACED = re.compile(r"([^,;|\t]|(?<=\d),(?=\d+(\s|$)))*")
+"""A line with no separator but spaces. It may have decimal commas."""
+
+
+def separator(lines: Sequence[str], data: Data) -> str:
+    """Find the separator: the one in a header that names the label, or else the one that CleverCSV detects."""
+    if data.separator != "auto":
+        return {"tab": "\t", "space": " "}.get(data.separator, data.separator)
+    for line in lines[: MAX_TITLE_ROWS + 1]:
+        used = [mark for mark in SEPARATORS if mark in line]
+        if len(used) == 1 and _label_names(data) & {plain(cell).strip('"') for cell in line.split(used[0])}:
+            return used[0]
+    spaced = [cells for line in lines if len(cells := line.split()) > 1 and SPACED.fullmatch(line)]
+    if 2 * sum(3 * sum(map(_numeric, cells)) >= len(cells) for cells in spaced) > len(lines):
+        return " "
+    if len(seen := [mark for mark in SEPARATORS if any(mark in line for line in lines)]) < 2:
+        return seen[0] if seen else "\t"
+    from clevercsv import Sniffer
+
+    detected = Sniffer().detect("".join(lines), seen)
+    return str((detected and detected.delimiter) or seen[0])
+
+
+def width(rows: Sequence[list[str]]) -> int:
+    """Find the commonest number of cells in a row."""
+    return max(statistics.multimode(map(len, rows)))
+
+
+def first_row(rows: Sequence[list[str]], data: Data) -> tuple[int, bool]:
+    """Find the first row below any title, and say whether it is a header."""
+    usual, filled = width(rows), [sum(map(bool, row)) for row in rows]
+    even = [index for index, row in enumerate(rows) if len(row) == usual]
+    full = [index for index in even if 2 * filled[index] > max(filled[other] for other in even)]
+    for index in full[:MAX_TITLE_ROWS] if data.header != "no" else ():
+        row, below = rows[index], [rows[other] for other in even if other > index]
+        named = any(plain(cell) in _label_names(data) and cell not in column for cell, *column in _columns(row, below))
+        # A title may be as wide as the header, which then shows itself by having numbers below it.
+        if named and (index == full[0] or (not any(map(_numeric, row)) and below and any(map(_numeric, below[0])))):
+            return index, True
+    below = [rows[other] for other in even if other > full[0]]
+    if data.header == "yes" or (data.header == "auto" and _holds_names(rows[full[0]], below)):
+        return full[0], True
+    titles = (filled[i] == 1 and (i not in even or (row[0] and not _numeric(row[0]))) for i, row in enumerate(rows))
+    first = next(index for index, title in enumerate(titles) if not title or index == full[0])
+    return first, first not in even and _holds_names(rows[first], [])
+
+
+def _holds_names(row: list[str], below: list[list[str]]) -> bool:
+    """Say whether a row that does not name the label is a header all the same, as in a file to predict for."""
+    numbers, unlike = list(filter(_numeric, row)), False
+    for cell, *column in _columns(row, below):
+        values = [value for value in column if plain(value) not in MISSING]
+        if values and all(map(_numeric, values)):
+            unlike |= not _numeric(cell) and plain(cell) not in MISSING
+        elif len(cell.split()) > 6:
+            return False
+    if numbers == list(map(str, range(len(numbers)))) and (unlike or len(numbers) > 3):  # as pandas names columns
+        return True
+    if unlike or numbers:
+        return unlike and 2 * len(numbers) <= len(row)
+    return not any(cell and cell in column for cell, *column in _columns(row, below))
+
+
+def _columns(row: list[str], below: list[list[str]]) -> list[tuple[str, ...]]:
+    return list(zip(row, *below, strict=True))
+
+
+def _label_names(data: Data) -> set[str]:
+    """List the names that show a row to be the header. A digit or a single letter could as well be a value."""
+    names = (*LABELS, *(plain(name) for name in (data.label, data.id_column) if name))
+    return {name for name in names if len(name) > 1 and not name.isdigit()}
+
+
+def _numeric(cell: str) -> bool:
+    return bool(NUMBER.fullmatch(cell))
