@@ -9,14 +9,7 @@ import pytest
 from fedunlearn.methods.table import RequestOptions
 from tests.source import ROOT, sources
 
-PUBLISHED = {
-    "flwr.app",
-    "flwr.clientapp",
-    "flwr.serverapp",
-    "flwr.serverapp.strategy",
-    "flwr.server.strategy",
-    "flwr_datasets",
-}
+PUBLISHED = {"flwr.app", "flwr.clientapp", "flwr.serverapp", "flwr.serverapp.strategy", "flwr.server.strategy"}
 TABLES = {"fedunlearn/methods/table.py", "fedunlearn/__init__.py"}
 
 

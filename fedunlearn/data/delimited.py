@@ -18,7 +18,6 @@ from fedunlearn.data.table import Contents
 from fedunlearn.errors import Refused
 from fedunlearn.settings.data import Data
 
-SAMPLE_ROWS = 100
 BLOCK = 1 << 24
 """No row may be longer."""
 
@@ -42,44 +41,19 @@ def from_rows(path: Path, rows: Iterable[Iterable[object]], data: Data) -> tuple
         return _table(path, buffer.getvalue(), ",", True, data)
 
 
-def is_table(path: Path) -> bool:
-    """Say whether a text file starts with rows of several cells each, as notes do not."""
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        lines = list(islice(filter(str.strip, file.read(1 << 18).splitlines()), SAMPLE_ROWS))
-    mark = dialect.separator(lines, Data())
-    rows = [line.split(None if mark == " " else mark) for line in lines]
-    usual = dialect.width(rows) if rows[1:] else 0
-    return usual > 1 and 3 * sum(len(row) == usual for row in rows) > 2 * len(rows)
-
-
 def _read(path: Path, data: Data) -> tuple[pa.Table, bool]:
     raw = path.read_bytes().removeprefix(codecs.BOM_UTF8)
-    mark = dialect.separator(list(islice(filter(str.strip, _lines(raw)), SAMPLE_ROWS)), data)
+    mark = dialect.separator(_lines(raw), data)
     if mark == " ":
-        lines = (line.replace("\t", " ").strip() for line in _lines(raw))
+        lines = (" ".join(line.split()) for line in _lines(raw))
         return from_rows(path, csv.reader(lines, delimiter=" ", skipinitialspace=True, strict=True), data)
-    quoted = data.quotes == "yes" or (data.quotes == "auto" and not (mark == "\t" and _quotes_are_text(raw)))
+    unsure = data.quotes == "auto" and mark == "\t" and b'"' in raw
+    quoted = data.quotes != "no" and not (unsure and dialect.quotes_are_text(_lines(raw)))
     return _table(path, raw, mark, quoted, data)
 
 
 def _lines(raw: bytes) -> Iterator[str]:
     return io.TextIOWrapper(io.BytesIO(raw), "utf-8", newline="")
-
-
-def _quotes_are_text(raw: bytes) -> bool:
-    """Say whether each line of a tab-separated file is a whole row, and some line is none if quotes enclose cells."""
-    if b'"' not in raw or len({line.count("\t") for line in _lines(raw) if line.strip()} - {0}) != 1:
-        return False
-    rows = (line for line in _lines(raw) if line.strip())
-    next(line for line in rows if "\t" in line)  # passes any title
-    if not all("\t" in line for line in rows):
-        return False
-    try:
-        for line in filter(lambda line: '"' in line, _lines(raw)):
-            next(csv.reader([line], delimiter="\t", strict=True))
-    except csv.Error:
-        return True
-    return False
 
 
 def _table(path: Path, raw: bytes, mark: str, quoted: bool, data: Data) -> tuple[pa.Table, bool]:
@@ -89,7 +63,7 @@ def _table(path: Path, raw: bytes, mark: str, quoted: bool, data: Data) -> tuple
         if any(cell.strip(dialect.SEPARATORS + " ") for cell in row):
             rows.append([cell.strip() for cell in row])
             spans.append((start, reader.line_num))
-        if len(rows) == SAMPLE_ROWS:
+        if len(rows) == dialect.SAMPLE_ROWS:
             break
         start = reader.line_num
     if not rows:

@@ -1,48 +1,58 @@
-"""Finding a text table's separator and its first row, where the settings do not state them."""
+"""Finding a text table's separator, its quoting and its first row, where the settings do not state them."""
 
+import csv
 import re
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import dropwhile, islice
+from pathlib import Path
 
 from fedunlearn.core.schema import plain
 from fedunlearn.data.numbers import MISSING
 from fedunlearn.data.roles import LABELS
 from fedunlearn.settings.data import Data
 
-SEPARATORS = ",;|\t"
-MAX_TITLE_ROWS = 5
+SEPARATORS = "\t;|,"
+"""The likeliest to be part of a value is last, and loses a tie."""
+SAMPLE_ROWS, MAX_TITLE_ROWS = 100, 5
 NUMBER = re.compile(r"[-+−$€£]?[.,]?\d[\d.,]*([eE][-+]?\d+)?%?")
 SPACED = re.compile(r"([^,;|\t]|(?<=\d),(?=\d+(\s|$)))*")
 """A line with no separator but spaces. It may have decimal commas."""
+QUOTED_TABS = re.compile(r'(?:(?:"(?:[^"]|"")*+"|(?!")[^\t]*+)\t)*+')
+"""Cells that each end in a tab, and that either are enclosed in quotes or do not start with one."""
 
 
-def separator(lines: Sequence[str], data: Data) -> str:
-    """Find the separator: the one in a header that names the label, or else the one that CleverCSV detects."""
+def separator(text: Iterable[str], data: Data) -> str:
+    """Find the separator under which Python's reader gives most rows the same number of cells."""
     if data.separator != "auto":
         return {"tab": "\t", "space": " "}.get(data.separator, data.separator)
-    for line in lines[: MAX_TITLE_ROWS + 1]:
-        used = [mark for mark in SEPARATORS if mark in line]
-        if len(used) == 1 and _label_names(data) & {plain(cell).strip('"') for cell in line.split(used[0])}:
-            return used[0]
-    spaced = [cells for line in lines if len(cells := line.split()) > 1 and SPACED.fullmatch(line)]
-    if 2 * sum(3 * sum(map(_numeric, cells)) >= len(cells) for cells in spaced) > len(lines):
+    lines = list(islice(filter(str.strip, text), 10 * SAMPLE_ROWS))  # a row may fill several
+    spaced = [cells for line in lines[:SAMPLE_ROWS] if SPACED.fullmatch(line) and len(cells := line.split()) > 1]
+    if 2 * sum(3 * sum(map(_numeric, cells)) >= len(cells) for cells in spaced) > len(lines[:SAMPLE_ROWS]):
         return " "
-    if len(seen := [mark for mark in SEPARATORS if any(mark in line for line in lines)]) < 2:
-        return seen[0] if seen else "\t"
-    from clevercsv import Sniffer
-
-    detected = Sniffer().detect("".join(lines), seen)
-    return str((detected and detected.delimiter) or seen[0])
+    seen = [mark for mark in SEPARATORS if any(mark in line for line in lines)] or ["\t"]
+    return max(seen, key=lambda mark: _evenness(lines, mark)) if seen[1:] else seen[0]
 
 
-def width(rows: Sequence[list[str]]) -> int:
-    """Find the commonest number of cells in a row."""
-    return max(statistics.multimode(map(len, rows)))
+def is_table(path: Path) -> bool:
+    """Say whether a text file starts with rows of several cells each, as notes do not."""
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        lines = [line.strip(" ") for line in file.read(100_000).splitlines() if line.strip()]
+    return len(lines) > 1 and _evenness(lines, separator(lines, Data())) > 2 / 3
+
+
+def quotes_are_text(text: Iterable[str]) -> bool:
+    """Say whether each line of a tab-separated file is a whole row, and some line is none if quotes enclose cells."""
+    tabs, broken = set(), False
+    for line in dropwhile(lambda line: "\t" not in line, filter(str.strip, text)):
+        tabs.add(line.count("\t"))
+        broken = broken or ('"' in line and not QUOTED_TABS.fullmatch(line.rstrip("\r\n") + "\t"))
+    return broken and len(tabs) == 1
 
 
 def first_row(rows: Sequence[list[str]], data: Data) -> tuple[int, bool]:
     """Find the first row below any title, and say whether it is a header."""
-    usual, filled = width(rows), [sum(map(bool, row)) for row in rows]
+    usual, filled = _width(rows), [sum(map(bool, row)) for row in rows]
     even = [index for index, row in enumerate(rows) if len(row) == usual]
     full = [index for index in even if 2 * filled[index] > max(filled[other] for other in even)]
     for index in full[:MAX_TITLE_ROWS] if data.header != "no" else ():
@@ -73,6 +83,16 @@ def _holds_names(row: list[str], below: list[list[str]]) -> bool:
     if unlike or numbers:
         return unlike and 2 * len(numbers) <= len(row)
     return not any(cell and cell in column for cell, *column in _columns(row, below))
+
+
+def _evenness(lines: Sequence[str], mark: str) -> float:
+    rows = list(islice(csv.reader(lines, delimiter=mark, skipinitialspace=mark == " "), SAMPLE_ROWS))
+    usual = _width(rows)
+    return sum(len(row) == usual > 1 for row in rows) / len(rows)
+
+
+def _width(rows: Sequence[list[str]]) -> int:
+    return max(statistics.multimode(map(len, rows)))
 
 
 def _columns(row: list[str], below: list[list[str]]) -> list[tuple[str, ...]]:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedunlearn.data import delimited, excel, idx, images, leaf
+from fedunlearn.data import dialect, excel, idx, images, leaf
 from fedunlearn.data.table import ImageFiles, Table
 from fedunlearn.errors import Refused
 from fedunlearn.system.console import logger
@@ -119,7 +119,7 @@ def _other_tables(folder: Path, taken: Container[str] = ()) -> list[Path]:
         if NOTES.fullmatch(path.name) or not path.is_file():
             return False
         suffix = path.suffix.lower()
-        return delimited.is_table(path) if suffix == ".txt" else suffix in known or leaf.is_leaf(path)
+        return dialect.is_table(path) if suffix == ".txt" else suffix in known or leaf.is_leaf(path)
 
     known = (*TEXT_TABLES, *excel.SUFFIXES)
     return [path for path in _entries(folder) if name_of(path) not in taken and holds_table(path)]
