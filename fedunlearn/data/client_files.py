@@ -15,6 +15,7 @@ from fedunlearn.data.table import Contents, Table
 from fedunlearn.errors import Refused
 from fedunlearn.settings.data import is_function
 from fedunlearn.settings.definition import Settings
+from fedunlearn.storage.folder import is_run
 
 
 def read_client_data(path: Path, settings: Settings, schema: Schema, state: Path | None, omitted: Omitted) -> FileData:
@@ -101,9 +102,14 @@ class ClientFiles:
             Path(n).resolve() for n in (settings.data.test, settings.data.reference, settings.transfer_file[1]) if n
         }
         paths = folders.clients(folder).items() if folder.is_dir() else ()
-        self._paths = {name: path for name, path in paths if path.resolve() not in servers}
+        self._paths = {name: path for name, path in paths if path.resolve() not in servers and not _holds_runs(path)}
         return self._paths
 
     @cached_property
     def _test(self) -> Table | None:
         return test_file(self._settings, self._home)
+
+
+def _holds_runs(path: Path) -> bool:
+    """Say whether a path is a run folder, or the folder of some. Their own `.npz` files are no client's data."""
+    return path.is_dir() and any(map(is_run, (path, *path.iterdir())))

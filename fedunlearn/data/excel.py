@@ -22,7 +22,7 @@ def read_excel(path: Path, data: Data) -> Contents:
             if data.sheet and data.sheet not in names:
                 hint = f"{suggest(data.sheet, names)} It has {listing(names)}."
                 raise Refused(f'{path} has no sheet "{data.sheet}", which data.sheet names.{hint}')
-            wanted = map(book.get_sheet_by_name, [data.sheet] if data.sheet else names)
+            wanted = (book.get_sheet_by_name(n, load_merged_cells=False) for n in names if data.sheet in (None, n))
             sheets = [sheet for sheet in wanted if sheet.start is not None]
     except CalamineError as error:
         raise Refused(f"cannot read {path} as a spreadsheet: {error}.") from None

@@ -38,7 +38,7 @@ def warn_of_unread_files(settings: Settings) -> None:
     """Name the files in a source's folder that are not read, so that no client's goes missing in silence."""
     if not is_path(source := settings.data.source) or not (folder := Path(source)).is_dir():
         return
-    read = folders.clients(folder).values() if is_separate(settings) else folders.parts(folder)
+    read = ClientFiles(settings).listing().values() if is_separate(settings) else folders.parts(folder)
     named = {Path(n).resolve() for n in (settings.data.test, settings.data.reference, settings.transfer_file[1]) if n}
     if unread := [str(p.relative_to(folder)) for p in folders.passed_over(folder, read) if p.resolve() not in named]:
         logger.warning("These files in %s are not read: %s. Data is %s.", folder, listing(unread), files.FORMATS)

@@ -70,3 +70,10 @@ def test_it_teaches_no_student_whose_slots_are_assigned(tmp_path, caplog):
     project.write(f=LATE)
     assert project.train(run.path).model_sha256 == before and "teach no student: f" in caplog.text
     assert run.forget("f").state == "done" and run.model_sha256 == before and run.verify().ok
+
+
+@pytest.mark.parametrize("place", ["first", "runs/first"])
+def test_a_run_folder_among_the_clients_files_is_no_client(place, tmp_path):
+    project = Hospitals(tmp_path / "project")
+    run = project.train(project.home / "data" / place, rounds=1)
+    assert list(project.train(run.path, rounds=2).status().clients) == list("abcde")
