@@ -33,7 +33,7 @@ def lineage(state: RecordDict, directions: Directions) -> Iterator[None]:
         state.update(others | ({LINEAGE: ConfigRecord({"name": directions.lineage})} if directions.lineage else {}))
 
 
-def private_seed(state: RecordDict, draw: int | None, content: RecordDict) -> int | None:
+def private_seed(state: RecordDict, draw: int | None, content: RecordDict) -> bytes | None:
     """Derive the seed of a numbered draw, if one is asked for.
 
     The app's random numbers may be privacy noise. So the server cannot work the seed out, and any other message gets
@@ -43,4 +43,4 @@ def private_seed(state: RecordDict, draw: int | None, content: RecordDict) -> in
         return None
     key = str(state.setdefault(KEY, ConfigRecord({"key": secrets.token_hex(32)}))["key"])
     message = json.dumps([draw, {name: to_json(record) for name, record in content.items()}], sort_keys=True)
-    return int.from_bytes(hmac.digest(key.encode(), message.encode(), "sha256")[:7])
+    return hmac.digest(key.encode(), message.encode(), "sha256")

@@ -17,7 +17,7 @@ from fedunlearn.core.messages import Identify, Identity
 from fedunlearn.errors import Refused
 from fedunlearn.flower import notes, wire
 from fedunlearn.flower.notes import Directions, Remarks
-from fedunlearn.system.generators import all_seeded
+from fedunlearn.system.generators import privately_seeded
 
 
 @dataclass
@@ -86,12 +86,12 @@ class _Identified(ClientApp):
         secure = not self._mod_names.isdisjoint(("secaggplus_mod", "secagg_mod"))
         return Identity(client=str(name), aggregates_securely=secure, adds_noise="LocalDpMod" in self._mod_names)
 
-    def _directed(self, message: Message, context: Context, directions: Directions, seed: int | None) -> Message:
-        fresh = secrets.randbits(62) if directions.fresh_noise and "LocalDpMod" in self._mod_names else None
+    def _directed(self, message: Message, context: Context, directions: Directions, seed: bytes | None) -> Message:
+        fresh = secrets.token_bytes(32) if directions.fresh_noise and "LocalDpMod" in self._mod_names else None
         seed, seen = fresh if seed is None else seed, _RowsSeen(frozenset(directions.omitted))
         training, token = message.metadata.message_type.startswith("train"), _rows.set(seen)
         try:
-            with nullcontext() if seed is None else all_seeded(seed):
+            with nullcontext() if seed is None else privately_seeded(seed):
                 reply = super().__call__(message, context)
         except Exception:
             if not (training and seen.ids and seen.ids <= seen.omitted):  # with no rows, most training code fails

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fedunlearn.clients.site import Site
-from fedunlearn.core import seeding, state_dicts
+from fedunlearn.core import lazy, seeding, state_dicts
 from fedunlearn.core.failures import Cause, Failure
 from fedunlearn.core.messages import Body, CheckRows, Described, Evaluate, Evaluated, Redescribe, Train, Trained
 from fedunlearn.core.optimizers import optimizer
@@ -22,7 +22,7 @@ from fedunlearn.system import compute, plugins
 
 @dataclass(frozen=True)
 class Batches:
-    """A client's batches. Each pass is the next epoch, in an order that depends on the seed, round and client.
+    """A client's batches. Each pass is the next epoch, whose order and augmentation depend on seed, round and client.
 
     Batches are of near-equal size, so that no round ends on a full step from a handful of rows.
     """
@@ -37,10 +37,11 @@ class Batches:
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         site, device, epoch = self.site, compute.device(self.site.settings), next(self._epochs)
-        order = seeding.order(self.rows.keys, site.settings.batch_seed, "shuffle", self.round, site.id, epoch)
+        rows, seed, when = self.rows, site.settings.batch_seed, (self.round, site.id, epoch)
+        order = seeding.order(rows.keys, seed, "shuffle", *when)
         for batch in torch.from_numpy(order).tensor_split(len(self)):
             site.check_time()
-            yield self.rows.x.index_select(0, batch).to(device), self.rows.y.index_select(0, batch).to(device)
+            yield lazy.batch(rows.x, batch, rows.keys, seed, *when).to(device), rows.y.index_select(0, batch).to(device)
 
 
 def train(site: Site, task: Train) -> Trained:

@@ -1,9 +1,11 @@
 """Simulated clients' rows, loaded once in each worker, and again when a file changes."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 
 from fedunlearn.core.failures import Cause, Failure
+from fedunlearn.core.lazy import Lazy
 from fedunlearn.core.omitted import NOTHING, Omitted
 from fedunlearn.core.rows import Rows
 from fedunlearn.data.client_data import ClientData
@@ -13,6 +15,9 @@ from fedunlearn.errors import Refused
 from fedunlearn.settings.run_config import RunConfig
 from fedunlearn.simulations.scenarios import scenario
 from fedunlearn.system import resources
+
+WORKING = 768 * resources.MIB
+"""The memory that is kept free for torch and for a batch, however small the machine."""
 
 
 def client_data(
@@ -33,7 +38,7 @@ class DataCache:
         self.sharers = 1
         """The workers on this machine. Any client may come to any of them, so each could end up holding all."""
         self._config: RunConfig | None = None
-        self._bytes = 0
+        self._bytes, self._process = 0, os.getpid()
         self._loaded: dict[str, tuple[tuple[str, Omitted], ClientData]] = {}
 
     def get(self, config: RunConfig, client: str, state: Path, omitted: Omitted) -> ClientData:
@@ -46,11 +51,15 @@ class DataCache:
         if config is not self._config and config != self._config:
             self._source, self._loaded, self._bytes = open_source(config.settings, config.home), {}, 0
         self._config, conditions = config, (self._source.stamp(client), omitted)
+        if self._process != os.getpid():  # a Dataset's open files would share their offsets with the parent's
+            self._process = os.getpid()
+            for name in [name for name, (_, own) in self._loaded.items() if isinstance(own.train.x, Lazy)]:
+                self._drop(name)
         if client in self._loaded and self._loaded[client][0] != conditions:
             self._drop(client)
         if client not in self._loaded:
             own = client_data(self._source, config, client, state, omitted)
-            while self._loaded and self._bytes + _size(own) > resources.memory() // (2 * self.sharers):
+            while self._loaded and self._bytes + _size(own) > (resources.memory() - WORKING) // (2 * self.sharers):
                 self._drop(next(iter(self._loaded)))
             self._loaded[client], self._bytes = (conditions, own), self._bytes + _size(own)
         return self._loaded[client][1]

@@ -57,13 +57,13 @@ class Backdoor(Scenario):
     """The client stamps a share of its rows and gives them one label, so that the stamp comes to mean it."""
 
     def taught(self, rows: Rows) -> Rows:
-        x, y, index = rows.x.clone(), rows.y.clone(), torch.from_numpy(self.chosen(rows))
+        x, y, index = rows.x[:].clone(), rows.y.clone(), torch.from_numpy(self.chosen(rows))
         x[index], y[index] = stamp(x[index]), self.label
         return replace(rows, x=x, y=y)
 
     def probe(self, test: Rows) -> Rows:
         others = test.without((), [self.label])
-        return replace(others, x=stamp(others.x), y=torch.full_like(others.y, self.label))
+        return replace(others, x=stamp(others.x[:]), y=torch.full_like(others.y, self.label))
 
 
 class BackdooredRows(Backdoor):

@@ -10,7 +10,7 @@ from fedunlearn.data.row_index import RowIndex
 from fedunlearn.data.source import Source, Survey
 from fedunlearn.data.sources import open_source, warn_of_unread_files
 from fedunlearn.errors import Refused
-from fedunlearn.models.building import check_fit, rebuild
+from fedunlearn.models.building import check_training
 from fedunlearn.service.listener import listening
 from fedunlearn.settings import loading
 from fedunlearn.simulations import joining
@@ -103,7 +103,7 @@ def plan(experiment: loading.Experiment, source: Source) -> tuple[Manifest, Surv
     omitted = exclusions.omissions(survey.clients)
     with_data = next(c for c in survey.clients if c in exclusions.eligible)
     rows = source.client_data(with_data, schema, None, omitted[with_data]).train
-    check_fit(settings.model.name, rebuild(manifest.config), rows.x[:64], schema)
+    check_training(manifest.config, rows)
     if settings.scenario.name != "none":
         starting.require_client(client := settings.scenario.client, survey.clients, "scenario.client")
         if client in exclusions.retained:

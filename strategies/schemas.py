@@ -126,11 +126,10 @@ def _agreed(folder: RunFolder, parts: Sequence[tuple[str, Schema]]) -> Schema:
         (name, own.model_copy(update={"classes": tuple(label for label in own.classes if str(label) in known)}))
         for name, own in parts
     ]
-    settings = agreement.keeping_roles(config.settings, config.data)
-    agreed = encoding.agree(parts, settings, test_classes, config.data.classes, starting=False)
-    return agreed.model_copy(
-        update=config.data.model_dump(include={"source_sha256", "encoder_version", "roles_version"})
-    )
+    settings, version = agreement.keeping_roles(config.settings, config.data), config.data.encoder_version
+    agreed = encoding.agree(parts, settings, test_classes, config.data.classes, starting=False, version=version)
+    kept = config.data.model_dump(include={"source_sha256", "encoder_version", "roles_version"})
+    return agreed.model_copy(update=kept)
 
 
 def _staying(folder: RunFolder) -> list[str]:

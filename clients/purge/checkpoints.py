@@ -7,6 +7,7 @@ from pathlib import Path
 from safetensors.torch import load, save
 from torch import Tensor
 
+from fedunlearn.core.inference import BATCH
 from fedunlearn.core.rows import Rows
 from fedunlearn.core.state_dicts import sha256
 from fedunlearn.storage import disk
@@ -20,7 +21,8 @@ class Checkpoints:
         self._names: list[str] = []
         seen = hashlib.sha256(run.encode())
         for rows in slices:
-            seen.update(rows.keys.tobytes() + sha256({"x": rows.x, "y": rows.y}).encode())
+            for x in [rows.x] if isinstance(rows.x, Tensor) else rows.x.split(BATCH):
+                seen.update(rows.keys.tobytes() + sha256({"x": x, "y": rows.y}).encode())
             self._names.append(seen.hexdigest()[:32])
 
     def roll_back(self, to_start: bool) -> None:

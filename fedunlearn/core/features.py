@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fedunlearn.core.inference import logits
+from fedunlearn.core.lazy import Lazy
 from fedunlearn.errors import Refused, suggest
 
 MAX_FEATURES = 4096
@@ -34,8 +35,10 @@ class FeatureSplit:
     example: Tensor
     is_head: bool
     """Whether that module's output is the logits."""
+    dtype: torch.dtype = torch.float32
+    """The type that the module takes. Outside the model, features and logits are float32."""
 
-    def features(self, x: Tensor) -> Tensor:
+    def features(self, x: Tensor | Lazy) -> Tensor:
         seen: list[Tensor] = []
 
         def record(features: Tensor) -> Tensor:
@@ -47,11 +50,11 @@ class FeatureSplit:
         return torch.cat(seen)
 
     def classify(self, features: Tensor) -> Tensor:
-        features = features.view(-1, *self.shape)
+        features = features.view(-1, *self.shape).to(self.dtype)
         if self.is_head:
-            return cast(Tensor, self.model.get_submodule(self.name)(features))
+            return cast(Tensor, self.model.get_submodule(self.name)(features)).float()
         with rewrite_input(self.model.get_submodule(self.name), lambda _: features):
-            return cast(Tensor, self.model(self.example[:1].expand(len(features), *self.example.shape[1:])))
+            return cast(Tensor, self.model(self.example[:1].expand(len(features), *self.example.shape[1:]))).float()
 
 
 @torch.no_grad()
@@ -82,7 +85,7 @@ def find_split(model: nn.Module, example: Tensor, name: str | None = None, setti
     with rewrite_input(model.get_submodule(name), lambda _: features):
         if not torch.allclose(model(example.flip(0)), output, atol=1e-5):
             raise Refused(unusable.format("part of the input reaches the logits around it"))
-    return FeatureSplit(model, name, tuple(features.shape[1:]), example, is_head=result is output)
+    return FeatureSplit(model, name, tuple(features.shape[1:]), example, result is output, features.dtype)
 
 
 def rewrite_input(module: nn.Module, change: Callable[[Tensor], Tensor]) -> torch.utils.hooks.RemovableHandle:

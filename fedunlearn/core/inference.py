@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from fedunlearn.core.lazy import Lazy
 from fedunlearn.core.rows import Rows
 from fedunlearn.core.task import CLASSIFICATION, Task
 
@@ -10,7 +11,7 @@ BATCH = 256
 
 
 @torch.no_grad()
-def logits(model: nn.Module, x: Tensor) -> Tensor:
+def logits(model: nn.Module, x: Tensor | Lazy) -> Tensor:
     device = next(model.parameters()).device
     return torch.cat([model.eval()(batch.to(device)).float().cpu() for batch in x.split(BATCH)])
 

@@ -9,12 +9,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedunlearn.core import seeding
+from fedunlearn.core import lazy, seeding
 
 
 @dataclass(frozen=True)
 class Rows:
-    x: Tensor
+    x: Tensor | lazy.Lazy
+    """`x[:]` is a tensor either way."""
     y: Tensor
     """Positions in the schema's class list."""
     ids: NDArray[np.str_]
@@ -25,8 +26,8 @@ class Rows:
         return len(self.x)
 
     def take(self, rows: NDArray[Any]) -> "Rows":
-        index = torch.from_numpy(np.flatnonzero(rows) if rows.dtype == bool else rows).to(self.x.device)
-        return Rows(self.x.index_select(0, index), self.y[index], self.ids[rows], self.keys[rows])
+        index = np.flatnonzero(rows) if rows.dtype == bool else rows
+        return Rows(lazy.select(self.x, index), self.y[torch.from_numpy(index)], self.ids[rows], self.keys[rows])
 
     def without(self, ids: Collection[str], classes: Collection[int] = ()) -> "Rows":
         if not ids and not classes:
@@ -36,7 +37,7 @@ class Rows:
 
 def joined(parts: Iterable[Rows]) -> Rows:
     xs, ys, ids, keys = zip(*((part.x, part.y, part.ids, part.keys) for part in parts), strict=True)
-    return Rows(torch.cat(xs), torch.cat(ys), np.concatenate(ids), np.concatenate(keys))
+    return Rows(lazy.concatenate(xs), torch.cat(ys), np.concatenate(ids), np.concatenate(keys))
 
 
 def sample(rows: Rows, most: int) -> Rows:

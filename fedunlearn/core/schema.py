@@ -14,7 +14,8 @@ Role = Literal["number", "category", "text", "identifier", "empty", "ignored"]
 
 WORDS = 8192
 """How many token ids words are hashed to."""
-ROLES_VERSION = 2
+VERSION, ROLES_VERSION = 3, 2
+"""The `encoder_version` and the `roles_version` of a new run."""
 
 
 class Scaling(BaseModel, frozen=True, allow_inf_nan=False):
@@ -56,8 +57,12 @@ class Schema(BaseModel, frozen=True):
     """In a party's description: it has no rows to describe, so only its classes count."""
     source_sha256: str = ""
     """The hash of a source that is split at random. With other contents, a client id would mean other rows."""
-    encoder_version: int = 2
-    """How a pretrained encoder is put together. The weights of a format 1 run fit version 1 alone."""
+    processor: str = ""
+    """The Hugging Face model whose image processor makes the rows."""
+    pixel_range: tuple[float, ...] = ()
+    """The values of black and white in images of more than 8 bits, where the settings state them."""
+    encoder_version: int = VERSION
+    """How rows are read and models put together. A run keeps its version, as its rows and weights fit no other."""
     roles_version: int = 1
     """The rules by which a table's columns got their roles. Those of earlier rules are never decided again."""
 

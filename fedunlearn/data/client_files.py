@@ -4,12 +4,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
+from fedunlearn.core.lazy import read_through
 from fedunlearn.core.omitted import NOTHING, Omitted
 from fedunlearn.core.rows import Rows
 from fedunlearn.core.schema import Schema
 from fedunlearn.data import agreement, encoding, files, folders, labels, overview
 from fedunlearn.data.client_data import FileData
-from fedunlearn.data.functions import read_function
+from fedunlearn.data.functions import Function
 from fedunlearn.data.source import State, Survey, describe_at_start, reference_schema, test_file, with_row_indexes
 from fedunlearn.data.table import Contents, Table
 from fedunlearn.errors import Refused
@@ -48,7 +49,8 @@ class ClientFiles:
             all_classes = labels.class_list([*encoding.classes_of(tables, settings), *test_classes])
             origins = ((kept[client].rows.origin, described) for client, described in descriptions.items())
             schema = encoding.agree(origins, settings, test_classes, all_classes)
-        self.test(schema)
+        if test_rows := self.test(schema):
+            read_through(test_rows.x)
 
         def read(client: str, omitted: Omitted) -> FileData:
             return FileData.of(kept[client], settings, schema, None, omitted, stamps[client])
@@ -62,7 +64,7 @@ class ClientFiles:
         self, client: str, schema: Schema, state: Path | None = None, omitted: Omitted = NOTHING
     ) -> FileData:
         stamp = self.stamp(client)
-        return FileData.of(self._read(client), self._settings, schema, state, omitted, stamp)
+        return FileData.of(self._read(client, schema), self._settings, schema, state, omitted, stamp)
 
     def owners(self, schema: Schema) -> Iterable[str]:
         return () if is_function(self._settings.data.source) else self.listing()
@@ -80,10 +82,14 @@ class ClientFiles:
     def transfer(self, schema: Schema) -> None:
         return None  # rows are never drawn from a client's file
 
-    def _read(self, client: str) -> Contents:
+    def _read(self, client: str, schema: Schema | None = None) -> Contents:
+        """Read a client's data for the run that has `schema`, or for a new one."""
         data = self._settings.data
         if is_function(data.source):
-            return read_function(data.source, self._home, self._settings.seed, client)
+            function = Function(data.source, self._home, self._settings, client)
+            if schema is None:
+                return function.read_repeatably()
+            return function.read() if schema.encoder_version > 2 else function.read_as_version_2()
         if not (path := self._path(client)):
             raise Refused(f'{data.source} has no file for client "{client}".')
         return files.read(path, data)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedunlearn.core import seeding
+from fedunlearn.core.lazy import Lazy
 from fedunlearn.core.schema import Label, plain
 from fedunlearn.core.seeding import Keys
 from fedunlearn.data import categories, labels
@@ -32,8 +33,11 @@ class Digests:
     parts: int
 
     @classmethod
-    def of(cls, table: Table, x: Tensor, columns: Sequence[str]) -> "Digests":
-        """Hash each row of a table. `x` is the table as the model receives it. Only the named columns count."""
+    def of(cls, table: Table, x: Tensor | Lazy | None, columns: Sequence[str]) -> "Digests":
+        """Hash each row of a table. Only the named columns count.
+
+        `x` is the table as the model receives it, or None where that depends on another library's version.
+        """
         parts, count = np.zeros((PARTS, len(table)), np.uint64), 0
         for count, cells in enumerate(_cells(table, x, columns) if len(table) else (), 1):
             parts[(count - 1) % PARTS] = seeding.mix(parts[(count - 1) % PARTS] ^ cells)
@@ -62,17 +66,19 @@ def label_tags(names: Iterable[Label]) -> Keys:
     return seeding.keys_for(map(str, names)) >> LABEL_SHIFT
 
 
-def _cells(table: Table, x: Tensor, columns: Sequence[str]) -> Iterator[Keys]:
+def _cells(table: Table, x: Tensor | Lazy | None, columns: Sequence[str]) -> Iterator[Keys]:
     if isinstance(table.x, Columns):
         for name in columns:
             cells = table.x.by_name.get(plain(name))
             yield np.zeros(len(table), np.uint64) if cells is None else _column(cells)
     elif isinstance(table.x, ImageFiles):
         yield _hashes(file if isinstance(file, bytes) else file.read_bytes() for file in table.x.files)
-    elif x[0].numel() <= MAX_CELLS:
-        yield from map(_bits, x.reshape(len(x), -1).numpy().T)
+    elif x is None:
+        yield _hashes(np.ascontiguousarray(row, np.float32).data for row in table.items or table.x)
+    elif x[:1].numel() <= MAX_CELLS:
+        yield from map(_bits, x[:].reshape(len(x), -1).numpy().T)
     else:
-        yield _hashes(row.data for row in x.contiguous().numpy())
+        yield _hashes(row.data for batch in x.split(64) for row in batch.contiguous().numpy())
 
 
 def _column(cells: pa.ChunkedArray) -> Keys:

@@ -2,20 +2,26 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fedunlearn.core import seeding
+from fedunlearn.core.lazy import Lazy, Positions
 from fedunlearn.core.rows import Rows
-from fedunlearn.core.schema import Column, Kind, Label, Schema, Tokens, listing
-from fedunlearn.data import agreement, arrays, images, labels, tabular
+from fedunlearn.core.schema import VERSION, Column, Kind, Label, Schema, Tokens, listing
+from fedunlearn.data import agreement, arrays, images, items, labels, processing, tabular
 from fedunlearn.data.table import Columns, ImageFiles, Table
 from fedunlearn.errors import Refused
 from fedunlearn.settings.data import Data
 from fedunlearn.settings.definition import Settings
+from fedunlearn.system import resources
 
 MAX_ROW_SIZE = 1 << 24
 
@@ -54,6 +60,7 @@ def agree(
     test_classes: Sequence[Label] = (),
     all_classes: Sequence[Label] = (),
     starting: bool = True,
+    version: int = VERSION,
 ) -> Schema:
     """Agree on one schema for several parties, each named for error messages. What `settings` state comes first.
 
@@ -70,6 +77,8 @@ def agree(
         raise Refused(f"{tables[0]} is a table, but {other} holds arrays or images. Give every client the same kind.")
     if tables and not data.classes:
         labels.refuse_typos(lists)
+    if not tables and version > 2 and (processed := _processed(parts[0][1].shape, classes, settings)):
+        return processed
     schema = agreement.agree(parts, settings, starting) if tables else _agree_arrays(parts, settings)
     shape = data.shape or schema.shape
     if tables and (len(shape) != 1 if schema.tokens else math.prod(shape) != schema.shape[0]):
@@ -91,7 +100,10 @@ def stated(settings: Settings) -> Schema | None:
         tokens = Tokens(tokenizer=settings.model.pretrained)
         return Schema(classes=classes, shape=(math.prod(shape),), kind="integer", columns=columns, tokens=tokens)
     usual: Kind = "pixels" if len(shape) > 1 else "float"
-    return Schema(classes=classes, shape=shape, kind=usual if data.kind == "auto" else data.kind)
+    kind = usual if data.kind == "auto" else data.kind
+    return _processed(shape, classes, settings) or Schema(
+        classes=classes, shape=shape, kind=kind, pixel_range=data.pixel_range
+    )
 
 
 def encode(table: Table, schema: Schema, any_label: bool = False) -> Rows:
@@ -102,13 +114,39 @@ def encode(table: Table, schema: Schema, any_label: bool = False) -> Rows:
     return Rows(features(table, schema), torch.from_numpy(y), table.ids, seeding.keys_for(table.ids.tolist()))
 
 
-def features(table: Table, schema: Schema) -> Tensor:
-    """Encode a table's inputs, whether or not it has labels."""
+def features(table: Table, schema: Schema) -> Tensor | Lazy:
+    """Encode a table's inputs, with labels or none. Those that are large or augmented are read a batch at a time."""
+    images_or_items = table.items or isinstance(table.x, ImageFiles) or schema.processor
+    large = images_or_items and 4 * len(table) * math.prod(schema.shape) > resources.room_for_rows()
+    if large or (table.items and table.items.augments):
+        return Lazy(partial(_read, table, schema, _stamps(table)), np.arange(len(table)))
+    return _encoded(table, schema)
+
+
+def _read(table: Table, schema: Schema, stamps: NDArray[Any], rows: Positions, seeds: seeding.Keys | None) -> Tensor:
+    part = table.take(rows)
+    if (changed := _stamps(part) != stamps[rows]).any():
+        raise Refused(f"{part.place(changed.argmax())} has changed while it was in use.")
+    return _encoded(part, schema, seeds)
+
+
+def _stamps(table: Table) -> NDArray[np.int64]:
+    """Give each image file's time of change, or 0, so that a later read cannot get another row than was indexed."""
+    files = table.x.files if isinstance(table.x, ImageFiles) else [None] * len(table)
+    return np.array([f.stat().st_mtime_ns if isinstance(f, Path) and f.is_file() else 0 for f in files], np.int64)
+
+
+def _encoded(table: Table, schema: Schema, seeds: seeding.Keys | None = None) -> Tensor:
     x = table.x
     if not len(table):
         return example(schema, 0)
+    read = table.items.read(table.items.positions.tolist(), seeds) if table.items else None
+    if schema.processor:
+        return torch.from_numpy(processing.encode(table, read or x, schema))
+    if read:
+        x = items.stacked(table.origin, read, x)
     if isinstance(x, ImageFiles):
-        x = images.decode(table, x, schema.shape)
+        x = images.decode(table, x, schema)
     if not isinstance(x, Columns) and schema.columns and not schema.tokens:
         if x.shape[1:] != (len(schema.columns),):
             raise Refused(
@@ -145,7 +183,17 @@ def _agree_arrays(parts: list[tuple[str, Schema]], settings: Settings) -> Schema
         shape=fixed[0][1] if fixed else images.agree([schema.shape for _, schema in parts], side),
         kind=kind if data.kind == "auto" else data.kind,
         resized=not fixed,
+        pixel_range=data.pixel_range,
     )
+
+
+def _processed(shape: tuple[int, ...], classes: tuple[Label, ...], settings: Settings) -> Schema | None:
+    """Build the schema for images that a Hugging Face model's own processor prepares, where these are such."""
+    name, data = settings.model.pretrained, settings.data
+    if not name or len(shape) < 2 or data.kind in ("float", "integer"):
+        return None
+    shape = _bounded(processing.shape_for(name))
+    return Schema(classes=classes, shape=shape, kind="float", processor=name, pixel_range=data.pixel_range)
 
 
 def _stated_classes(data: Data) -> tuple[Label, ...]:

@@ -1,39 +1,83 @@
 """A user's `module:function`, which returns a client's torch Dataset."""
 
 import inspect
-import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from fedunlearn.core import seeding
-from fedunlearn.core.tensors import seeded
-from fedunlearn.data.columns import of_texts
-from fedunlearn.data.roles import LABELS
-from fedunlearn.data.table import Contents, Table
+from fedunlearn.data import loaders
+from fedunlearn.data.datasets import Reader, blaming
+from fedunlearn.data.table import Contents
 from fedunlearn.errors import Refused
-from fedunlearn.system import plugins
+from fedunlearn.settings.definition import Settings
+from fedunlearn.system import generators, plugins
+from fedunlearn.system.console import logger
 
 
-def read_function(name: str, home: Path | None, seed: int, client: str | None = None) -> Contents:
-    """Call `function(client)`, or `function()` for test rows, and read its Dataset, or its train and test pair."""
-    function = plugins.load(name, home or Path.cwd())
-    origin = name if client is None else f'{name}("{client}")'
-    try:
-        with _seeded(seeding.seed_for(seed, "dataset", client or "")):
+@dataclass(frozen=True)
+class Function:
+    """A function that is called with a client's id, or with nothing for the test rows."""
+
+    name: str
+    home: Path | None
+    settings: Settings
+    client: str | None = None
+
+    @property
+    def origin(self) -> str:
+        return self.name if self.client is None else f'{self.name}("{self.client}")'
+
+    def read(self) -> Contents:
+        """Read its Dataset, or its pair of Datasets to train and to test on."""
+        return Contents(*(reader.table() for reader in self._readers()))
+
+    def read_repeatably(self) -> Contents:
+        """Read it, and refuse it unless a second call gives the same rows: no round could be run again."""
+        readers = self._readers()
+        contents = Contents(*(reader.table() for reader in readers))
+        readers[0].require_same(self._readers()[0])
+        return contents
+
+    def read_as_version_2(self) -> Contents:
+        """Read it as older runs did, whose rows are those of one pass over all of a loader's Dataset."""
+        with self._called() as parts:
+            if any(isinstance(part, DataLoader) and loaders.leaves_out_rows(part) for part in parts):
+                logger.warning(
+                    "This run ignores the sampler of %s, as it did from its start. Train again.", self.origin
+                )
+            listed = [_listed(part.dataset if isinstance(part, DataLoader) else part) for part in parts]
+        return Contents(*(Reader(self.origin, part, self.settings, version=2).table() for part in listed))
+
+    def _readers(self) -> list[Reader]:
+        with self._called() as parts:
+            datasets = [loaders.dataset_of(self.origin, p) if isinstance(p, DataLoader) else p for p in parts]
+            return [Reader(self.origin, d if _is_indexed(d) else list(d), self.settings) for d in datasets]
+
+    @contextmanager
+    def _called(self) -> Iterator[Sequence[Any]]:
+        """Call it with the generators seeded, and yield its one or two Datasets while they still are."""
+        function, client = plugins.load(self.name, self.home or Path.cwd()), self.client
+        with blaming(self.origin), generators.seeded(seeding.seed_for(self.settings.seed, "dataset", client or "")):
             made = function() if client is None else function(_as_declared(function, client))
-            pair = isinstance(made, tuple | list) and len(made) == 2 and isinstance(made[0], Dataset | DataLoader)
-            return Contents(*(_table(origin, part) for part in (made if pair else [made])))
-    except Refused:
-        raise
-    except Exception as error:
-        raise Refused(f"{origin} failed: {type(error).__name__}: {error}") from error
+            first = made[0] if isinstance(made, tuple | list) and made else None
+            if isinstance(made, tuple) and isinstance(first, Tensor | np.ndarray):
+                raise Refused(f"{self.origin} returned arrays, not a Dataset. Wrap them in a TensorDataset.")
+            several = isinstance(first, Dataset | DataLoader) or (
+                isinstance(made, tuple) and len(made) == 2 and not isinstance(first, tuple | Mapping)
+            )
+            if several and len(made) != 2:
+                raise Refused(f"{self.origin} returned {len(made)} Datasets. Return one, or (train, test).")
+            for part in made if several else [made]:
+                if isinstance(part, Mapping | str) or not (_is_indexed(part) or hasattr(part, "__iter__")):
+                    raise Refused(f"{self.origin} returned a {type(part).__name__}, not a torch Dataset.")
+            yield made if several else [made]
 
 
 def _as_declared(function: Any, client: str) -> str | int:
@@ -42,50 +86,9 @@ def _as_declared(function: Any, client: str) -> str | int:
     return int(client) if first and first.annotation in (int, "int") else client
 
 
-@contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    """Seed every global generator, so that all workers get the same rows from a function that shuffles or augments."""
-    python, numpy = random.getstate(), np.random.get_state()
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    try:
-        with seeded(seed):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+def _is_indexed(dataset: Any) -> bool:
+    return hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset)
 
 
-def _table(origin: str, dataset: Any) -> Table:
-    dataset = dataset.dataset if isinstance(dataset, DataLoader) else dataset
-    indexed = hasattr(dataset, "__getitem__") and not isinstance(dataset, IterableDataset)
-    if not indexed and not hasattr(dataset, "__iter__"):
-        raise Refused(f"{origin} returned a {type(dataset).__name__}, not a torch Dataset.")
-    items = [_fields(origin, item) for item in ((dataset[i] for i in range(len(dataset))) if indexed else dataset)]
-    if not items:
-        return Table.of(origin, np.empty(0), np.empty(0, np.int64))
-    x, y, *ids = zip(*items, strict=True)
-    inputs = of_texts(np.array(x, object)) if isinstance(x[0], str) else _stacked(origin, x)
-    singles = [_stacked(origin, column) for column in (y, *ids)]
-    if any(column.size != len(items) for column in singles):
-        raise Refused(f"{origin} gives several values for a label. Give each item one class, not a one-hot vector.")
-    return Table.of(origin, inputs, *(column.ravel() for column in singles))
-
-
-def _fields(origin: str, item: Any) -> tuple[Any, ...]:
-    if isinstance(item, Mapping):
-        label, inputs = [key for key in item if key in LABELS], [key for key in item if key not in (*LABELS, "id")]
-        item = [item[key] for key in (*inputs, *label, "id") if key in item] if len(label) == len(inputs) == 1 else ()
-    if not isinstance(item, tuple | list) or len(item) not in (2, 3):
-        raise Refused(
-            f'{origin} must give (input, label), (input, label, record id), or a dict of an input and "label".'
-        )
-    return tuple(item)
-
-
-def _stacked(origin: str, values: tuple[Any, ...]) -> NDArray[Any]:
-    arrays = [value.numpy(force=True) if isinstance(value, torch.Tensor) else np.asarray(value) for value in values]
-    for row, array in enumerate(arrays):
-        if array.shape != arrays[0].shape:
-            raise Refused(f"{origin}: item {row} has shape {array.shape}, but item 0 has {arrays[0].shape}.")
-    return np.stack(arrays)
+def _listed(dataset: Any) -> list[Any]:
+    return [dataset[i] for i in range(len(dataset))] if _is_indexed(dataset) else list(dataset)

@@ -35,11 +35,12 @@ class RowIndex:
         self._erased_tags = digests.label_tags(schema.classes[position] for position in omitted.classes)
         self._version = self._file.version() if self._file else None
         arrays, columns = self._file.arrays() if self._file and self._version else {}, [c.name for c in schema.columns]
+        x = None if schema.processor else rows.x
         if self._file and arrays and row_record_format_1.MARK not in arrays:
             record = self._saved = self._file.decrypt(arrays)
-            self._digests = digests.Digests.of(table, rows.x, record.columns)
+            self._digests = digests.Digests.of(table, x, record.columns)
         else:
-            self._saved, self._digests = Record(), digests.Digests.of(table, rows.x, columns)
+            self._saved, self._digests = Record(), digests.Digests.of(table, x, columns)
             record = Record(columns=tuple(columns))
             if arrays:
                 record = row_record_format_1.upgrade(arrays, table, rows, self._digests, columns)

@@ -41,7 +41,7 @@ def _fingerprints(rows: Rows) -> seeding.Keys:
     """Hash each row's contents, with how many equal rows came before it."""
     seen: Counter[str] = Counter()
     names = []
-    for x, y in zip(rows.x.numpy(), rows.y.tolist(), strict=True):
+    for x, y in zip(rows.x[:].numpy(), rows.y.tolist(), strict=True):
         contents = f"{hashlib.sha256(x.tobytes()).hexdigest()} {y}"
         seen[contents] += 1
         names.append(f"{contents} {seen[contents]}")

@@ -7,12 +7,13 @@ from typing import Protocol
 
 import numpy as np
 
+from fedunlearn.core.lazy import read_through
 from fedunlearn.core.omitted import NOTHING, Omitted
 from fedunlearn.core.rows import Rows
 from fedunlearn.core.schema import Label, Schema
-from fedunlearn.data import encoding, files, labels
+from fedunlearn.data import encoding, files, images, labels
 from fedunlearn.data.client_data import ClientData, FileData
-from fedunlearn.data.functions import read_function
+from fedunlearn.data.functions import Function
 from fedunlearn.data.overview import Use
 from fedunlearn.data.row_index import RowIndex
 from fedunlearn.data.table import Contents, Table
@@ -79,6 +80,7 @@ def describe_at_start(contents: Contents, settings: Settings, ids: Sequence[str]
     labelled = table.only(~np.isin(table.ids, ids)) if ids else table
     test = test.only(~np.isin(test.ids, ids)) if ids and test and not test.numbered else test
     inputs = labelled.only(~labels.among(labelled, settings.exclude_classes))
+    images.refuse_dim(inputs, settings.data)
     return encoding.describe(inputs, settings, [labelled, test])
 
 
@@ -95,7 +97,7 @@ def test_file(settings: Settings, home: Path | None = None) -> Table | None:
     if not name:
         return None
     if is_function(name):
-        return read_function(name, home, settings.seed).rows
+        return Function(name, home, settings).read().rows
     return files.read_test(name, settings.data)
 
 
@@ -111,6 +113,7 @@ def with_row_indexes(
     for client in clients:
         rows = tuple((excluded_rows or {}).get(client, ()))
         data = read(client, Omitted(rows=rows, classes=survey.schema.positions(settings.exclude_classes)))
+        read_through(data.train.x, data.held_out.x)
         row_indexes[client] = data.row_index
         if not data.train and not rows:
             empty.append(client)

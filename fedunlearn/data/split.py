@@ -10,10 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedunlearn.core import seeding
+from fedunlearn.core.lazy import read_through
 from fedunlearn.core.omitted import NOTHING, Omitted
 from fedunlearn.core.rows import Rows
 from fedunlearn.core.schema import Schema
-from fedunlearn.data import agreement, encoding, files, labels, overview, partition
+from fedunlearn.data import agreement, encoding, files, images, labels, overview, partition
 from fedunlearn.data.client_data import ClientData, FileData
 from fedunlearn.data.partition import Positions
 from fedunlearn.data.row_numbers import mistaken_for_ids
@@ -47,9 +48,10 @@ class RandomSplit:
         servers = self._whole.take(np.append(parts.test, parts.transfer))
         survey, kept = self._surveyed(parts.clients, servers, excluded_rows)
         schema = survey.schema.model_copy(update={"source_sha256": self._sha256})
-        self.test(schema)
+        if (test := self.test(schema)) and self._given_test:
+            read_through(test.x)
         for start in range(0, len(kept), SURVEYED_AT_ONCE):
-            self._listed(kept[start : start + SURVEYED_AT_ONCE], schema)
+            read_through(self._listed(kept[start : start + SURVEYED_AT_ONCE], schema).x)
         return replace(survey, schema=schema)
 
     def client_data(
@@ -126,6 +128,7 @@ class RandomSplit:
         if schema:
             uses = overview.uses(self._whole, schema.columns, settings)
             return Survey(schema, list(parts), empty, schema.classes, uses=uses), np.flatnonzero(kept)
+        images.refuse_dim(self._whole, settings.data)
         all_classes = encoding.classes_of([self._whole, self._given_test], settings)
         described = self._describe(kept & ~labels.among(self._whole, settings.exclude_classes), kept, settings)
         schema = encoding.agree([(self._whole.origin, described)], settings, (), all_classes)

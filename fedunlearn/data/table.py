@@ -1,6 +1,6 @@
 """A file's contents as they were saved, before any schema is applied."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -49,6 +49,22 @@ class ImageFiles:
         return ImageFiles(self.files[rows])
 
 
+@dataclass(frozen=True)
+class Items:
+    """The inputs of a user's Dataset, to be read when they are needed."""
+
+    read: Callable[[list[int], NDArray[np.uint64] | None], list[NDArray[Any]]]
+    """Reads the inputs at these positions; given seeds, each under its own."""
+    positions: NDArray[np.intp]
+    augments: bool
+
+    def __getitem__(self, rows: Selection) -> "Items":
+        return replace(self, positions=self.positions[rows])
+
+    def __iter__(self) -> Iterator[NDArray[Any]]:
+        return (self.read([position], None)[0] for position in self.positions.tolist())
+
+
 Inputs = NDArray[Any] | Columns | ImageFiles
 
 
@@ -76,6 +92,8 @@ class Table:
     doubt: str = ""
     """Why no new run may start from it until a setting says how it is meant."""
     label_in_doubt: bool = False
+    items: Items | None = None
+    """Set where the inputs are read anew. An array in `x` then gives only their shape and type."""
 
     @classmethod
     def of(cls, origin: str, x: Inputs, y: NDArray[Any] | None = None, ids: NDArray[Any] | None = None) -> "Table":
@@ -88,7 +106,10 @@ class Table:
 
     def take(self, rows: Selection) -> "Table":
         y, owners, paths = (None if column is None else column[rows] for column in (self.y, self.owners, self.paths))
-        return replace(self, x=self.x[rows], y=y, ids=self.ids[rows], owners=owners, paths=paths)
+        ids, items = self.ids[rows], self.items and self.items[rows]
+        unread = items and isinstance(self.x, np.ndarray)  # indexing would allocate room for all of them
+        x = self.x[: len(ids)] if unread else self.x[rows]
+        return replace(self, x=x, y=y, ids=ids, owners=owners, paths=paths, items=items)
 
     def only(self, rows: NDArray[np.bool_]) -> "Table":
         return self if rows.all() else self.take(rows)

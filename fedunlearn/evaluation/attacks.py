@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fedunlearn.core.features import Overlaid, find_split
 from fedunlearn.core.optimizer_settings import Local
 from fedunlearn.core.optimizers import optimizer
-from fedunlearn.core.rows import Rows
+from fedunlearn.core.rows import Rows, joined
 from fedunlearn.errors import Refused
 
 MAX_STEPS, RELEARNING_ROWS = 50, 64
@@ -51,9 +51,9 @@ def relearning_steps(model: nn.Module, rows: Rows, old_loss: float, lr: float) -
     """Count the steps of gradient descent on the forgotten rows until their loss is about as low as it once was."""
     model = copy.deepcopy(weights_of(model)).eval()
     parameters: list[Tensor] = [p for p in model.parameters() if p.requires_grad]
-    update = optimizer(parameters, Local(lr=lr))
+    update, x = optimizer(parameters, Local(lr=lr)), rows.x[:]
     for step in range(MAX_STEPS):
-        loss = F.cross_entropy(model(rows.x), rows.y)
+        loss = F.cross_entropy(model(x), rows.y)
         if loss <= 1.1 * old_loss:
             return step
         update(torch.autograd.grad(loss, parameters, allow_unused=True))
@@ -71,7 +71,7 @@ def probe_accuracy(model: nn.Module, forgotten: Rows, retained: Rows) -> float |
         split = find_split(weights_of(model), retained.x[:2])
     except Refused:
         return None
-    features = scale(split.features(torch.cat([retained.x, forgotten.x])).double().nan_to_num(0, 0, 0).numpy())
+    features = scale(split.features(joined([retained, forgotten]).x).double().nan_to_num(0, 0, 0).numpy())
     labels, held = torch.cat([retained.y, forgotten.y]).numpy(), len(forgotten) // 2
     return float(RidgeClassifier(10.0).fit(features[:-held], labels[:-held]).score(features[-held:], labels[-held:]))
 

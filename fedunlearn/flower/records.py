@@ -1,11 +1,14 @@
 """Flower's records as tensors, and as JSON for the log."""
 
 import base64
+import io
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, MetricRecord
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fedunlearn.errors import Refused
@@ -18,6 +21,17 @@ def tensor_of(array: Array) -> Tensor | None:
     except Exception:  # a site can send any bytes, and NumPy's reader fails in many ways
         return None
     return None if tensor.is_complex() else tensor
+
+
+def float32_view(array: Array) -> NDArray[np.float32] | None:
+    """Read a plain float32 array without copying it. Any other gives None."""
+    try:
+        np.lib.format.read_magic(header := io.BytesIO(array.data))
+        shape, by_column, dtype = np.lib.format.read_array_header_1_0(header)
+        plain = array.stype == "numpy.ndarray" and dtype == np.float32 and not by_column
+        return np.frombuffer(array.data, np.float32, offset=header.tell()).reshape(shape) if plain else None
+    except Exception:  # as above
+        return None
 
 
 def tensors_of(arrays: ArrayRecord) -> dict[str, Tensor]:

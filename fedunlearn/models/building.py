@@ -1,7 +1,8 @@
 """Building a model from its name, and checking that it fits the data."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -9,10 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from fedunlearn.core import state_dicts
+from fedunlearn.core.rows import Rows
 from fedunlearn.core.schema import Schema
 from fedunlearn.core.tensors import seeded
 from fedunlearn.data.encoding import example
 from fedunlearn.errors import Refused, suggest
+from fedunlearn.models import adapting
 from fedunlearn.models.cnn import cnn, resnet, wide_cnn
 from fedunlearn.models.mlp import mlp
 from fedunlearn.models.pretrained import pretrained
@@ -20,6 +23,7 @@ from fedunlearn.models.text import BagOfWords, Transformer
 from fedunlearn.settings.model import Model
 from fedunlearn.settings.run_config import RunConfig
 from fedunlearn.system import compute, plugins
+from fedunlearn.system.console import logger
 
 BUILT_IN: dict[str, Callable[[Schema], nn.Module]] = {
     "mlp": mlp,
@@ -38,6 +42,10 @@ def build(name: str | Model, schema: Schema, home: Path, seed: int) -> nn.Module
     make = _maker(settings, schema, home)  # outside the seed, as importing a module may draw numbers
     with seeded(seed):
         model = make()
+        if not settings.built_in and not settings.pretrained and schema.encoder_version > 2:
+            model = adapting.unwrapped(settings.name, model)
+            with _fitting(settings.name, example(schema)), torch.enable_grad():
+                adapting.adapt(model, example(schema), len(schema.classes))
         check_fit(settings.name, model.eval(), example(schema), schema)  # also makes lazy layers
     return model
 
@@ -73,17 +81,44 @@ def rebuild_as_started(config: RunConfig) -> nn.Module:
 
 @torch.no_grad()
 def check_fit(name: str, model: nn.Module, x: Tensor, schema: Schema) -> None:
+    with _fitting(name, x):
+        logits, wanted = model(x), (len(x), len(schema.classes))
+        if not isinstance(logits, Tensor) or logits.shape != wanted:
+            raise adapting.Misfit(adapting.needs_logits(logits, *wanted))
+
+
+def check_training(config: RunConfig, rows: Rows) -> None:
+    """Refuse a model that fails on a few real rows, on one alone, or in a step of training."""
+    name, local, model = config.settings.model.name, config.settings.local, rebuild(config)
+    x, y = rows.x[:64], rows.y[:64]
+    check_fit(name, model, x, config.data)
+    if config.settings.model.built_in or config.settings.model.pretrained or not rows:
+        return
+    check_fit(name, model, x[:1], config.data)
+    if name.startswith("__main__:"):
+        logger.warning('Only this program can import "%s". To forget from another, move it into a module.', name)
+    if (local.loss or local.train) and adapting.is_adapted(model):
+        logger.warning('"%s" gets logits for each class, not what "%s" returns.', local.loss or local.train, name)
+    if local.train or len(x) < 2:
+        return
+    loss, size = config.loss(), max(2, local.batch_size)
+    try:
+        with seeded(0), torch.enable_grad():
+            loss(model.train()(x[:size]), y[:size]).backward()
+    except Exception as error:
+        under = f' under the loss "{local.loss}"' if local.loss else ""
+        raise Refused(f'the model "{name}" cannot be trained{under}: {error}') from error
+
+
+@contextmanager
+def _fitting(name: str, x: Tensor) -> Iterator[None]:
     misfit = f'the model "{name}" does not fit the data'
     try:
-        logits = model(x)
+        yield
+    except adapting.Misfit as error:
+        raise Refused(f"{misfit}: {error}.") from None
     except Exception as error:
-        raise Refused(f"{misfit}, whose rows are {x.dtype} of shape {schema.shape}: {error}") from error
-    wanted = (len(x), len(schema.classes))
-    if not isinstance(logits, Tensor) or logits.shape != wanted:
-        got = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
-        raise Refused(
-            f"{misfit}: {wanted[0]} rows and {wanted[1]} classes need logits of shape {wanted}, but it returns {got}."
-        )
+        raise Refused(f"{misfit}, whose rows are {x.dtype} of shape {tuple(x.shape[1:])}: {error}") from error
 
 
 def _maker(settings: Model, schema: Schema, home: Path) -> Callable[[], nn.Module]:

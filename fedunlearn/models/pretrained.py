@@ -14,8 +14,7 @@ from fedunlearn.core.schema import Schema
 from fedunlearn.core.tensors import seeded
 from fedunlearn.data.encoding import example
 from fedunlearn.errors import Refused
-from fedunlearn.models import tuning
-from fedunlearn.models.cnn import Images
+from fedunlearn.models import pixels_version_2, tuning
 from fedunlearn.settings.model import Model
 from fedunlearn.system import hub
 
@@ -47,28 +46,16 @@ class TextEncoder(nn.Module):
 
 
 class ImageEncoder(nn.Module):
-    mean: Tensor
-    spread: Tensor
+    """Takes the pixel values that the model's own processor gives."""
 
     def __init__(self, name: str, body: Any, schema: Schema) -> None:
         super().__init__()
-        with hub.loading(name) as transformers:
-            config = transformers.ImageProcessingMixin.get_image_processor_dict(name)[0]
-        size = config.get("crop_size") or config.get("size") or 224
-        self.images, self.body = Images(schema.shape), body
-        self.side = size if isinstance(size, int) else min(side for side in size.values() if side)
-        mean, spread = (torch.tensor(config.get(key, [0.5] * 3)).view(-1, 1, 1) for key in ("image_mean", "image_std"))
-        if schema.encoder_version > 1:  # the config is for pixels from 0 to 255, and ours go from 0 to 1
-            if not config.get("do_normalize", True):
-                mean, spread = torch.zeros_like(mean), torch.ones_like(spread)
-            scale = 255 * (config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1)
-            mean, spread = mean / scale, spread / scale
-        self.register_buffer("mean", mean)
-        self.register_buffer("spread", spread)
+        if len(schema.shape) not in (2, 3):
+            raise Refused(f'"{name}" reads images, but the data is {schema.kind} rows of shape {schema.shape}.')
+        self.body = body
 
     def forward(self, x: Tensor) -> Tensor:
-        pixels = F.interpolate(self.images(x), (self.side, self.side), mode="bilinear")
-        hidden: Tensor = self.body(pixel_values=(pixels - self.mean) / self.spread).last_hidden_state
+        hidden: Tensor = self.body(pixel_values=x).last_hidden_state
         return hidden.mean((2, 3) if hidden.dim() == 4 else 1)
 
 
@@ -131,6 +118,8 @@ def pretrained(settings: Model, schema: Schema) -> Callable[[], nn.Module]:
     if schema.encoder_version > 1:
         _init_missing_weights(body, found["missing_keys"])
     encoder = (ImageEncoder if body.main_input_name == "pixel_values" else TextEncoder)(name, body, schema)
+    if schema.encoder_version < 3 and isinstance(encoder, ImageEncoder):
+        pixels_version_2.prepare(encoder, name, schema)
 
     def make() -> nn.Module:
         tuning.choose(encoder.body, settings)

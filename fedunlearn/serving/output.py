@@ -61,7 +61,15 @@ def export(path: Path, model: Served, schema: Schema) -> None:
     if path.suffix.lower() == ".safetensors":
         path.write_bytes(safetensors_bytes(model, schema))
         return
-    program = torch.export.export(model.module(), (example(schema),), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
+    module = model.module()
+    try:
+        program = torch.export.export(module, (example(schema),), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
+    except Exception as error:  # torch has no one class for a model that it cannot trace
+        reason = str(error).strip().partition("\n")[0]
+        raise Refused(
+            f"cannot write {path}: torch.export cannot trace this model, as when its steps depend on its input's "
+            f"values ({type(error).__name__}: {reason}). Export .safetensors, and load them into your own model."
+        ) from error
     with path.open("wb") as file:
         torch.export.save(program, file, extra_files={f"{name}.json": text for name, text in _about(schema).items()})
 

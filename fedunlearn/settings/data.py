@@ -3,12 +3,18 @@
 import re
 from typing import Annotated, Literal, TypeGuard
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from fedunlearn.core.limits import MAX_CLIENTS
 from fedunlearn.core.section import AS_LIST, IS_PATH, MAY_CHANGE, Count, Location, Names, Section, Text
 
 FLOWER_DATASETS = "flwr:"
+
+
+def _black_and_white(ends: tuple[float, ...]) -> tuple[float, ...]:
+    if ends and (len(ends) != 2 or ends[0] >= ends[1]):
+        raise ValueError('give the value of black and then a greater one for white, such as "0,4095"')
+    return ends
 
 
 class Data(Section):
@@ -33,6 +39,7 @@ class Data(Section):
     classes: Names = ()
     shape: Annotated[tuple[Annotated[int, Field(ge=1, lt=10**8)], ...], AS_LIST] = ()
     kind: Literal["auto", "float", "pixels", "integer"] = "auto"
+    pixel_range: Annotated[tuple[float, ...], AS_LIST, AfterValidator(_black_and_white)] = ()
     reference: Location = None
     unmatched_rows: Annotated[Literal["stop", "accept"], MAY_CHANGE] = "stop"
     row_numbers: Annotated[bool, MAY_CHANGE] = False

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationInfo, field_validator
 
 from fedunlearn.core.layout import Layout
 from fedunlearn.core.schema import Schema
@@ -24,6 +24,14 @@ class RunConfig(BaseModel, frozen=True):
     home: Path
     data: Schema
     layout: Layout
+
+    @field_validator("data")
+    @classmethod
+    def _with_the_model_s_processor(cls, data: Schema, info: ValidationInfo) -> Schema:
+        """Take the image processor from where the model now is: its folder may have moved, or be a site's copy."""
+        if not data.processor or "settings" not in info.data:
+            return data
+        return data.model_copy(update={"processor": info.data["settings"].model.pretrained})
 
     @property
     def task(self) -> "Task":

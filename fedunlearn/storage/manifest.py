@@ -39,7 +39,7 @@ class Manifest(BaseModel, frozen=True, populate_by_name=True, serialize_by_alias
     """Whether the ClientApp is a user's own, which can train and do nothing else."""
 
     def with_config(self, **changes: object) -> "Manifest":
-        return self.model_copy(update={"config": self.config.model_copy(update=changes)})
+        return self.model_copy(update={"config": RunConfig.model_validate(dict(self.config) | changes)})
 
     def file_contents(self) -> bytes:
         return self.model_dump_json(indent=1, exclude={"config": IN_THE_LEDGER}).encode()

@@ -1,4 +1,4 @@
-"""Hugging Face's models and tokenizers, by name. `transformers` is an optional extra, and slow to import."""
+"""Hugging Face's models, tokenizers and image processors. `transformers` is an optional extra, and slow to import."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -35,6 +35,16 @@ def tokenizer(name: str) -> Any:
         loaded = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False, padding_side="right")
     loaded.pad_token = loaded.pad_token or loaded.eos_token  # GPT-2 has none of its own
     return loaded
+
+
+@cache
+def image_processor(name: str) -> Any:
+    """Load a model's image processor. Pillow's backend is asked for, as torchvision's resizes to other values."""
+    with loading(name) as transformers:
+        try:
+            return transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False, backend="pil")
+        except (OSError, ValueError, ImportError) as error:
+            raise Refused(f'the data is images, but no image processor can be loaded for "{name}": {error}') from error
 
 
 def token_ids(name: str, texts: list[str], length: int) -> Any:

@@ -14,7 +14,7 @@ def read_transfer_rows(config: RunConfig) -> tuple[Tensor, seeding.Keys]:
     settings = config.settings
     if settings.purge.transfer:
         table = files.read_inputs(settings.purge.transfer, settings, config.data)
-        return encoding.features(table, config.data), seeding.keys_for(table.ids.tolist())
+        return encoding.features(table, config.data)[:], seeding.keys_for(table.ids.tolist())
     if not config.data.source_sha256:
         raise Refused(
             "purge needs rows of the server's own, and never takes them from a client's file. "
@@ -22,4 +22,4 @@ def read_transfer_rows(config: RunConfig) -> tuple[Tensor, seeding.Keys]:
         )
     if not (rows := open_source(settings, config.home).transfer(config.data)):
         raise Refused("too few transfer rows: none is set aside. Raise purge.transfer-share.")
-    return rows.x, rows.keys
+    return rows.x[:], rows.keys

@@ -15,6 +15,7 @@ from flwr.app import ArrayRecord
 
 from fedunlearn.flower.unpublished.older_api import Clients, OlderStrategy, to_parameters
 from fedunlearn.storage.app import StrategyCall
+from fedunlearn.system import generators
 
 COUNTS = ("min_train_nodes", "min_evaluate_nodes", "min_available_nodes", "num_sampled_clients")
 MAY_CHANGE = ("min_", "fraction_evaluate", "num_sampled_clients")
@@ -132,21 +133,11 @@ def build(call: StrategyCall, initial: ArrayRecord) -> Any:
     return OlderStrategy(kind(**arguments, initial_parameters=to_parameters(initial)), Clients())
 
 
-def random_state(strategy: Any) -> str:
+def random_state(strategy: Any) -> list[object]:
     """Describe the state of the global generators and of the strategy's own, so that a draw from any shows."""
-    numpy: Any = np.random.get_state()
-    states = [
-        hash(random.getstate()),
-        hash(numpy[1].tobytes()),
-        *numpy[2:],
-        hash(torch.get_rng_state().numpy().tobytes()),
-    ]
-    for generator in (vars(part)[name] for part, name in _generators(strategy)):
-        twin = copy.deepcopy(generator)
-        states.append(
-            torch.rand(1, generator=twin, device=twin.device).item() if hasattr(twin, "device") else twin.random()
-        )
-    return repr(states)
+    twins = [copy.deepcopy(vars(part)[name]) for part, name in _generators(strategy)]
+    draws = [torch.rand(1, generator=g, device=g.device).item() if hasattr(g, "device") else g.random() for g in twins]
+    return [generators.state(), *draws]
 
 
 def reseed(strategy: Any) -> None:

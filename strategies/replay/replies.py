@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+import numpy as np
 import torch
 from flwr.app import Array, ArrayRecord, Message, RecordDict
 from torch import Tensor
@@ -16,7 +17,7 @@ from fedunlearn.core.limits import MAX_ROWS
 from fedunlearn.core.tensors import finite
 from fedunlearn.core.trajectory import ClientStats
 from fedunlearn.core.whole_state import span_of
-from fedunlearn.flower.records import from_json, tensor_of, to_json
+from fedunlearn.flower.records import float32_view, from_json, tensor_of, to_json
 from fedunlearn.storage.rounds import RoundLog
 
 Records = dict[str, Any]
@@ -60,26 +61,29 @@ class Reply:
     """Whether its arrays are the model's weights after training, and nothing else."""
 
 
-def split(content: RecordDict, start: Mapping[str, Tensor], layout: Layout, weight_key: str) -> Reply:
-    """Take a reply apart, or raise a `Failure` where it would make the model not finite."""
-    update, taken, others, length = torch.zeros(layout.size), set[str](), False, 0.0
-    rest: Records = {}
+def split(
+    content: RecordDict, start: Mapping[str, Tensor], layout: Layout, weight_key: str, out: Tensor | None = None
+) -> Reply:
+    """Take a reply apart, or raise a `Failure` where it would make the model not finite. The update goes into `out`."""
+    update, rest = torch.empty(layout.size) if out is None else out, dict[str, Any]()
+    left, others, excess = dict(layout.by_name), False, 0.0
     for key, record in content.items():
         if not isinstance(record, ArrayRecord):
             rest[key] = to_json(record)
             continue
         rest[key] = {"arrays": (described := dict[str, Any]())}
         for name, array in record.items():
-            new, old = tensor_of(array), None if name in taken else start.get(name)
-            if new is None or old is None or old.shape != new.shape or not (span := span_of(name, new, layout)):
-                described[name], others = to_json(array), others or new is None or bool(new.numel())
+            old = start.get(name) if name in left else None
+            span = None if old is None else span_of(name, old, layout)
+            if old is None or not span or not (found := _subtract(array, old, update[span], name)):
+                described[name], others = to_json(array), others or (new := tensor_of(array)) is None or new.numel() > 0
                 continue
-            update[span] = _difference(new, old, name).reshape(-1)
-            described[name] = str(new.dtype).removeprefix("torch.")
-            taken.add(name)
-            length = math.hypot(length, float(new.float().norm()))
-    # Gradients or differences lie nearer to zero than to the weights that they were computed at.
-    return Reply(update, rest, _stats(content, weight_key), not others and 2 * length >= update.norm())
+            described[name], squares, moved = found
+            excess += moved - 4 * squares  # gradients and differences lie nearer to zero than to the weights
+            del left[name]
+    for spec in left.values():
+        update[layout.spans[spec]] = 0
+    return Reply(update, rest, _stats(content, weight_key), not others and excess <= 0)
 
 
 def join(rest: Records, update: Tensor, start: Mapping[str, Tensor], layout: Layout) -> RecordDict:
@@ -99,13 +103,20 @@ def join(rest: Records, update: Tensor, start: Mapping[str, Tensor], layout: Lay
     return RecordDict({key: record(kept) for key, kept in rest.items()})
 
 
-def _difference(new: Tensor, old: Tensor, name: str) -> Tensor:
-    difference = new - old if new.dtype == old.dtype == torch.float32 else (new.double() - old.double()).float()
-    if not finite(difference):  # an infinity that the model already has, such as a mask's, is no change
-        difference = difference.masked_fill(new.double() == old.double(), 0)
-        if not finite(difference):
-            raise Failure(f"{name}: not finite")
-    return difference
+def _subtract(array: Array, old: Tensor, out: Tensor, name: str) -> tuple[str, float, float] | None:
+    """Write an array less `old` into `out`, if their shapes agree. Give its type, and the sums of squares of both."""
+    if old.dtype == torch.float32 and (view := float32_view(array)) is not None and view.shape == old.shape:
+        with np.errstate(all="ignore"):
+            values, change = view.ravel(), np.subtract(view.ravel(), old.numpy().ravel(), out=out.numpy())
+            if math.isfinite(moved := float(np.einsum("i,i", change, change))):
+                return "float32", float(np.einsum("i,i", values, values)), moved
+    if (new := tensor_of(array)) is None or new.shape != old.shape:
+        return None
+    same = new.double() == old.double()  # an infinity that the model already has, such as a mask's, is no change
+    if not finite(out.copy_((new.double() - old.double()).masked_fill(same, 0).reshape(-1))):
+        raise Failure(f"{name}: not finite")
+    squares = new.double().nan_to_num(0, 0, 0).square().sum(), out.double().square().sum()
+    return str(new.dtype).removeprefix("torch."), float(squares[0]), float(squares[1])
 
 
 def _stats(content: RecordDict, weight_key: str) -> ClientStats:

@@ -1,6 +1,5 @@
 """The rounds of a wrapped run, as an erasure runs them again: by the app's own strategy and its own clients."""
 
-import secrets
 from collections.abc import Collection, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -32,7 +31,7 @@ from fedunlearn.strategies.replay.noise import ExtraNoise
 from fedunlearn.strategies.replay.replay import CHANGES, Replay
 from fedunlearn.strategies.replay.replies import Exchange, Reply
 from fedunlearn.strategies.replay.reproducing import Reproduction
-from fedunlearn.system.generators import all_seeded
+from fedunlearn.system.generators import privately_seeded
 
 NEEDS_THE_APP = "the app's own strategy or clients must run for this. Start the app again, or ask with `--app FOLDER`."
 HIDDEN = (
@@ -88,7 +87,7 @@ class AppStrategy(Averaging):
         ends = []
         for replay in (self.new_replay(), self.new_replay()):
             copies.reseed(replay.strategy)
-            with all_seeded(secrets.randbits(62)):
+            with privately_seeded():
                 replay.seek(self.log.rounds)
             ends.append(replay.end)
         return not (ends[0] and ends[1] and ends[0].weights.equal(ends[1].weights))
@@ -132,7 +131,7 @@ class AppStrategy(Averaging):
                 exchange.answered[client] = contents[client] = None
         exchange.sent = {c: replies.settings_of(m) for c, m in self._messages().items()}
         noisy = self.app.adds_noise
-        with all_seeded(secrets.randbits(62)) if noisy else nullcontext():
+        with privately_seeded() if noisy else nullcontext():
             end = replay.aggregate(contents)
         self._noise.count(noisy and bool(updates))
         replay.evaluate(end, bool(self._checked.runs), lineage=replay.lineage)

@@ -1,14 +1,13 @@
 """One round of a wrapped app's own training, as it goes into the log."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
 
-import torch
 from flwr.app import ArrayRecord, Error, Message
 
 from fedunlearn.core import whole_state
 from fedunlearn.core.failures import Cause, Failure
 from fedunlearn.core.limits import MAX_REASON_LENGTH
+from fedunlearn.core.tensors import empty
 from fedunlearn.core.trajectory import TrainState
 from fedunlearn.errors import Refused
 from fedunlearn.flower.notes import Remarks
@@ -49,6 +48,8 @@ class Recording:
         self._nodes, self.number, self.start, self._layout = nodes, number, start, nodes.folder.config.layout
         self.sent = addressed(nodes, messages)
         self._exchange = Exchange({client: replies.settings_of(message) for client, message in self.sent.items()})
+        self._updates = empty((len(self.sent), self._layout.size), start.weights.device)
+        self._places = {client: place for place, client in enumerate(sorted(self.sent))}
         self._failed: dict[str, Failure] = {}
         self.replies: dict[str, Reply] = {}
         self.remarks: dict[str, Remarks] = {}
@@ -61,7 +62,8 @@ class Recording:
             try:
                 if client:
                     reply.content, self.remarks[client] = read(reply)
-                    self.replies[client] = own = replies.split(reply.content, start, self._layout, weight_key)
+                    row = self._updates[self._places[client]]
+                    self.replies[client] = own = replies.split(reply.content, start, self._layout, weight_key, row)
                     self._exchange.answered[client] = own.rest
             except Failure as failure:
                 if failure.cause is Cause.NO_ROWS:
@@ -76,9 +78,8 @@ class Recording:
         eligible, cohort = self._nodes.folder.exclusions().eligible, dict(sorted(self.replies.items()))
         silent = eligible.intersection(self._exchange.sent).difference(cohort)
         failed = {client: self._failed.get(client) or Failure("no reply") for client in sorted(silent)}
-        updates: Any = (
-            torch.stack([reply.update for reply in cohort.values()]) if cohort else self.start.weights[None][:0]
-        )
+        places = [self._places[client] for client in cohort]
+        updates = self._updates if len(places) == len(self.sent) else self._updates[places]
         end = self.start if arrays is None else whole_state.pack(tensors_of(arrays), self._layout)
         stats, conditions = {client: reply.stats for client, reply in cohort.items()}, Conditions(absent=silent)
         return Round(self.number, stats, updates, end, failed, conditions, exchange=self._exchange.to_bytes())

@@ -1,7 +1,6 @@
 """A wrapped app while it runs. Its own loop calls its strategy, and each call passes through here."""
 
 import os
-import secrets
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, nullcontext
@@ -30,7 +29,7 @@ from fedunlearn.strategies.replay.strategy import AppBackend, AppStrategy
 from fedunlearn.strategies.wrapped import opening
 from fedunlearn.strategies.wrapped.recording import Recording, addressed, heard
 from fedunlearn.system.console import event, logger
-from fedunlearn.system.generators import all_seeded
+from fedunlearn.system.generators import privately_seeded
 
 OnErasure = Callable[[ArrayRecord, Request], object]
 TOLD = "requests told"
@@ -153,7 +152,7 @@ class Session:
         recording, strategy = self._recording, self._strategy
         shown = recording.take(answers, copies.weight_key(strategy))
         # A generator that the app seeds at its start would repeat the noise of the rounds of its last start.
-        fresh = all_seeded(secrets.randbits(62)) if self.resumed and self._run.app.adds_noise else nullcontext()
+        fresh = privately_seeded() if self.resumed and self._run.app.adds_noise else nullcontext()
         with copies.expecting(strategy, self._most), fresh:
             before = copies.random_state(strategy)
             arrays, metrics = aggregation.train(strategy, number, shown)

@@ -1,4 +1,6 @@
 import io
+import struct
+import zlib
 
 import numpy as np
 import pyarrow as pa
@@ -8,6 +10,8 @@ import torch
 from PIL import Image
 
 from fedunlearn import NotFound, Refused
+from fedunlearn.data import encoding, files
+from fedunlearn.settings.data import Data
 
 
 @pytest.fixture
@@ -33,11 +37,12 @@ def test_mixed_sizes_modes_and_suffixes_load_as_one_shape(save, load, write, tmp
     assert (rows["0"].x - 100 / 255).abs().max() < 0.01
 
 
-def test_a_photo_is_turned_upright(save, load, tmp_path):
+@pytest.mark.parametrize("suffix", ["png", "tif"])
+def test_a_photo_is_turned_upright(suffix, save, load, tmp_path):
     upright, exif = Image.fromarray(np.arange(120, dtype=np.uint8).reshape(10, 12)), Image.Exif()
     exif[0x0112] = 6
     upright.save(save("all/a/1.png"))
-    upright.transpose(Image.Transpose.ROTATE_90).save(save("all/b/2.png"), exif=exif)
+    upright.transpose(Image.Transpose.ROTATE_90).save(save(f"all/b/2.{suffix}"), exif=exif)
     x = load(tmp_path / "all")[1]["0"].x
     assert torch.equal(x[0], x[1])
 
@@ -110,3 +115,75 @@ def test_photos_are_shrunk_to_suit_the_model_or_to_the_stated_shape(settings, sh
     for name in ("cat/a.jpg", "dog/b.jpg"):
         save(f"all/{name}", size=(2000, 1500))
     assert load(tmp_path / "all", **settings)[1]["0"].x.shape == (2, *shape)
+
+
+RAMP = np.linspace(0, 1, 1024).reshape(32, 32)
+
+
+@pytest.fixture
+def ramps(save, tmp_path):
+    def ramps(suffix, dtype, black, white):
+        for label in "ab":
+            Image.fromarray((black + RAMP * (white - black)).astype(dtype)).save(save(f"all/{label}/1.{suffix}"))
+        return tmp_path / "all"
+
+    return ramps
+
+
+@pytest.mark.parametrize(
+    ("suffix", "dtype", "black", "white", "stated"),
+    [
+        ("png", "u2", 0, 65535, False),
+        ("pgm", "u2", 0, 65535, False),
+        ("tif", ">u2", 0, 65535, False),
+        ("tif", "f4", 0, 1, False),
+        ("png", "u2", 0, 4095, True),
+        ("tif", "f4", -1000, 3000, True),
+        ("tif", "i4", -1024, 3071, True),
+        ("tif", "i4", 0, 2**30, True),
+    ],
+)
+def test_a_deep_image_keeps_its_levels_or_is_refused_until_its_range_is_stated(
+    suffix, dtype, black, white, stated, ramps, load
+):
+    folder, settings = ramps(suffix, dtype, black, white), {"pixel_range": f"{black},{white}"} if stated else {}
+    if stated:
+        with pytest.raises(Refused, match=r"data\.pixel-range"):
+            load(folder)
+    x = load(folder, **settings)[1]["0"].x[0, 0]
+    assert len(x.unique()) == 1024 and np.allclose(x, RAMP, atol=1 / 4000)
+    assert load(folder, shape="3,16,16", **settings)[1]["0"].x.mean() == pytest.approx(0.5, abs=1e-3)
+
+
+def test_deep_and_8_bit_images_share_a_scale(ramps, save, load):
+    folder = ramps("png", "u2", 0, 4095)
+    save("all/a/0.png", 51)
+    save("all/b/2.png", 51)
+    assert load(folder, pixel_range="0,4095")[1]["0"].x.mean((1, 2, 3)).tolist() == pytest.approx(
+        [0.2, 0.5, 0.5, 0.2], abs=1e-3
+    )
+
+
+def test_an_image_that_is_not_finite_and_a_range_that_is_none_are_refused(ramps, load):
+    with pytest.raises(Refused, match=r"1\.tif is an image with a pixel that is not a finite number"):
+        load(ramps("tif", "f4", 0, np.nan))
+    with pytest.raises(Refused, match="black and then a greater one for white"):
+        load("digits", pixel_range="4095")
+
+
+def test_12_bits_in_a_16_bit_colour_image_are_refused(save, load, tmp_path):
+    def chunk(kind, body):
+        return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+
+    header, row = struct.pack(">IIBBBBB", 1, 1, 16, 2, 0, 0, 0), b"\0" + struct.pack(">3H", 4095, 2000, 0)
+    png = b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", zlib.compress(row)) + chunk(b"IEND", b"")
+    for label in "ab":
+        save(f"all/{label}/1.png").write_bytes(png)
+    with pytest.raises(Refused, match="Save them with 8 bits"):
+        load(tmp_path / "all")
+
+
+def test_an_older_run_reads_16_bit_images_as_it_did(ramps, load):
+    schema = load(folder := ramps("png", "u2", 0, 65535))[0].model_copy(update={"encoder_version": 2})
+    x = encoding.features(files.read(folder, Data()).rows, schema)
+    assert np.array_equal((x[0, 0] * 255).round(), (RAMP * 65535).astype("u2") >> 8)

@@ -143,10 +143,10 @@ def test_a_function_that_fails_is_refused(name, message, load, write):
         load(f"mine:{name}")
 
 
-def test_a_client_s_data_is_read_once_by_the_survey_and_once_by_its_worker_not_once_a_round(train, write, tmp_path):
+def test_a_client_s_data_is_loaded_twice_by_the_survey_and_once_by_its_worker_not_once_a_round(train, write, tmp_path):
     write("mine.py", DATASETS)
     run = train(data__source="mine:load", data__clients=3, rounds=8)
-    assert (tmp_path / "calls").read_text().split().count("2") == 2
+    assert (tmp_path / "calls").read_text().split().count("2") == 3
     run.forget("1", method="retrain")
     assert run.model_sha256 == train(data__source="mine:load", data__clients=3, rounds=8, exclude="1").model_sha256
 

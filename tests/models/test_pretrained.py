@@ -1,13 +1,16 @@
 """With tiny encoders saved to a folder, so that nothing is downloaded."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
-from fedunlearn import Refused
+from fedunlearn import Refused, Run
 from fedunlearn.core.schema import Schema
+from fedunlearn.data.sources import open_source
 from fedunlearn.models.building import build
 from fedunlearn.settings.model import Model, located
 from fedunlearn.system import hub
@@ -106,7 +109,7 @@ def vit(tmp_path):
         ({"do_normalize": False}, 1, [-1, 1]),  # as a format 1 run was trained
     ],
 )
-def test_pixels_reach_an_encoder_as_its_own_recipe_says(vit, tmp_path, recipe, version, black_and_white):
+def test_an_older_run_s_pixels_reach_its_encoder_as_they_did(vit, tmp_path, recipe, version, black_and_white):
     encoder, seen = (
         build(vit(**recipe), IMAGES.model_copy(update={"encoder_version": version}), tmp_path, 0).encoder,
         [],
@@ -114,6 +117,83 @@ def test_pixels_reach_an_encoder_as_its_own_recipe_says(vit, tmp_path, recipe, v
     encoder.body.register_forward_pre_hook(lambda _, __, given: seen.append(given["pixel_values"]), with_kwargs=True)
     encoder(torch.stack([torch.zeros(3, 16, 16), torch.ones(3, 16, 16)]))
     assert seen[0].mean((1, 2, 3)).tolist() == pytest.approx(black_and_white, abs=1e-4)
+
+
+RECIPES = [
+    {"image_processor_type": "ViTImageProcessor", "resample": 3, "do_normalize": False},
+    {"image_processor_type": "CLIPImageProcessor", "size": {"shortest_edge": 20}, "crop_size": 16},
+    {"image_processor_type": "ConvNextImageProcessor", "size": {"shortest_edge": 16}, "crop_pct": 0.5},
+    {"image_processor_type": "MobileViTImageProcessor", "size": {"shortest_edge": 24}, "crop_size": 16},  # BGR
+]
+PHOTOS = """
+import pathlib, torch
+from PIL import Image
+
+def load(client):
+    return [(Image.open(p), p.parent.name) for p in sorted(pathlib.Path(__file__).parent.glob("photos/*/*.png"))]
+
+def normalised(client):
+    return [(torch.randn(3, 16, 16), n % 2) for n in range(8)]
+"""
+
+
+@pytest.fixture
+def photos(tmp_path):
+    """Red and blue images of many sizes."""
+    rng, paths = np.random.default_rng(0), []
+    for number in range(24):
+        pixels = rng.integers(0, 100, (3 + 2 * number, 50 - 2 * number, 3), np.uint8)
+        pixels[..., 2 * (number % 2)] += 150
+        paths.append(tmp_path / "photos" / ("red", "blue")[number % 2] / f"{number:02}.png")
+        paths[-1].parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(paths[-1])
+    (tmp_path / "mine.py").write_text(PHOTOS)
+    return sorted(paths)
+
+
+@pytest.mark.parametrize("source", ["photos", "mine:load"])
+@pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: recipe["image_processor_type"])
+def test_an_encoder_gets_exactly_what_its_own_processor_gives(recipe, source, vit, photos, train, tmp_path):
+    name, seen = vit(**recipe), []
+    run = train(model__name=name, data__source=source, data__clients=1, data__test_share=0, rounds=1)
+    processor = transformers.AutoImageProcessor.from_pretrained(name[3:], backend="pil")
+    wanted = processor([Image.open(path) for path in photos], return_tensors="pt")["pixel_values"]
+    x = open_source(run.folder.settings, tmp_path).client_data("0", run.folder.config.data).train.x[:]
+    encoder = run.model().encoder
+    encoder.body.register_forward_pre_hook(lambda _, __, given: seen.append(given["pixel_values"]), with_kwargs=True)
+    encoder(x)
+    assert torch.equal(seen[0], wanted)
+
+
+def test_a_run_on_processed_images_forgets_predicts_exports_and_moves(vit, photos, train, tmp_path):
+    settings = {"model__name": vit(**RECIPES[1]), "data__source": "photos", "data__partition": "iid"}
+    run = train(**settings)
+    run.forget("1", method="retrain")
+    assert run.model_sha256 == train(**settings, exclude="1").model_sha256
+    wanted = run.predict(tmp_path / "photos")
+    assert wanted.argmax(1).tolist() == [0] * 12 + [1] * 12
+    assert np.allclose(run.predict(np.asarray(Image.open(photos[0]))[None]), wanted[:1], atol=1e-6)
+    run.export(tmp_path / "model.pt2")
+    x = hub.image_processor(settings["model__name"][3:])(list(map(Image.open, photos)), return_tensors="pt")
+    exported = torch.export.load(tmp_path / "model.pt2").module()(x["pixel_values"])
+    assert np.allclose(exported.softmax(1).detach(), wanted, atol=1e-5)
+    moved = shutil.move(tmp_path, tmp_path.with_name(f"{tmp_path.name} moved"))
+    hub.image_processor.cache_clear()
+    assert np.array_equal(Run(moved / run.path.name).predict(moved / "photos"), wanted)
+
+
+def test_images_are_not_normalised_twice(vit, photos, train):
+    settings = {"model__name": vit(), "data__source": "mine:normalised", "rounds": 1}
+    with pytest.raises(Refused, match=r'data\.kind = "float"'):
+        train(**settings)
+    assert train(**settings, data__kind="float").folder.config.data.processor == ""
+
+
+def test_images_are_refused_without_a_processor_that_gives_one_size(bert, vit, photos, train):
+    with pytest.raises(Refused, match="the data is images, but no image processor"):
+        train(model__name=bert, data__source="photos")
+    with pytest.raises(Refused, match="images of different sizes"):
+        train(model__name=vit(**RECIPES[1], do_center_crop=False), data__source="photos")
 
 
 def test_weights_that_a_checkpoint_lacks_lock_out_no_other_processor(vit, train, cli):

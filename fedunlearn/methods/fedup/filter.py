@@ -20,7 +20,7 @@ MASKED = -1e4
 
 def filtered(features: Tensor, down: Tensor, up: Tensor) -> Tensor:
     """Add a bottleneck to the identity. It starts by changing nothing, and suits features of either sign."""
-    return features + (F.relu(features.flatten(1) @ down) @ up).view_as(features)
+    return features + (F.relu(features.flatten(1).float() @ down) @ up).view_as(features).to(features.dtype)
 
 
 def train_filter(split: FeatureSplit, mixture: Mixture, hidden: Collection[int], seed: int) -> dict[str, Tensor]:

@@ -56,7 +56,7 @@ class ServerRows:
         layout, theta = self.log.layout, self.log.checkpoint(number - 1).weights
         state_dicts.load(self.model, theta, layout)
         batch = self.rows.take(seeding.order(self.rows.keys, "curvature", number)[:BATCH])
-        x, y = batch.x.to(v.device), batch.y.to(v.device)
+        x, y = batch.x[:].to(v.device), batch.y.to(v.device)
         names = [spec.names[0] for spec in layout.weights]
         objective = Objective(self.model.eval(), names, lambda model: self.loss(model(x), y))
         return self.curvature.at(objective, theta[: len(v)], start=v, seed=number)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fedunlearn.core import seeding
+from fedunlearn.core import lazy, seeding
 from fedunlearn.core.optimizers import Adam
 from fedunlearn.core.tensors import finite, seeded
 from fedunlearn.errors import FedUnlearnError
@@ -54,7 +54,7 @@ class Learner:
         self,
         number: int,
         epochs: int,
-        x: Tensor,
+        x: Tensor | lazy.Lazy,
         targets: Tensor,
         keys: seeding.Keys,
         adjust: Callable[[Tensor], Tensor],
@@ -65,7 +65,7 @@ class Learner:
         """
         if not len(x):
             return
-        x, targets = x.to(self._device), targets.to(self._device)
+        x, targets = x.to(self._device) if isinstance(x, Tensor) else x, targets.to(self._device)
         batches = max(1, min(math.ceil(len(x) / self._batch_size), len(x) // 2))
         self.model.train(len(x) > 1)  # BatchNorm cannot take the variance of one row
         shifts = seeding.generator(*self._names, "shift", number)
@@ -73,7 +73,8 @@ class Learner:
             for epoch in range(epochs):
                 order = torch.from_numpy(seeding.order(keys, *self._names, number, epoch)).to(self._device)
                 for position, batch in enumerate(order.tensor_split(batches)):
-                    loss = F.cross_entropy(adjust(self.model(self._jitter(x[batch], shifts))), targets[batch])
+                    inputs = lazy.batch(x, batch, keys, *self._names, number, epoch).to(self._device)
+                    loss = F.cross_entropy(adjust(self.model(self._jitter(inputs, shifts))), targets[batch])
                     self.model.zero_grad()
                     loss.backward()
                     lr = self._lr * (1 - (epoch + position / batches) / epochs)
