@@ -13,7 +13,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Message
 
 from fedunlearn.errors import Refused
 from fedunlearn.flower.records import tensors_of, to_json
-from fedunlearn.flower.unpublished import frames
+from fedunlearn.flower.unpublished import frames, older_api
 from fedunlearn.flower.view import NodeView
 from fedunlearn.service.federation import POLL_SECONDS
 from fedunlearn.service.listener import listening
@@ -116,7 +116,10 @@ class Session:
         self._loop, self.resumed = Loop(folder, AppBackend(self._run), self._run), self._run.log.rounds
         self.nodes.restarted = self.resumed > 0
         opening.check_start(folder, initial, config)
-        self._learn(clients_add_noise=any(identity.adds_noise for identity in self._names.identities.values()))
+        self._learn(
+            clients_add_noise=any(identity.adds_noise for identity in self._names.identities.values()),
+            other_replies=any(name.startswith(older_api.RAW) for name in self._run.app.array_names),
+        )
         if self._listener:
             self._stack.enter_context(self._listener.serving(Admission(folder)))
         print(f"The run is in {folder.path}")

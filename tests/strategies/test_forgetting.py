@@ -13,6 +13,8 @@ from fedunlearn.simulations.demo import EXPERIMENT
 from fedunlearn.storage.forget_request import ForgetRequest
 from fedunlearn.storage.rounds import RoundLog
 from fedunlearn.strategies.loop import Loop
+from fedunlearn.strategies.unlearners.lmcleaner.method import LMCleanerUnlearner
+from tests.strategies.test_fedup import some_rows
 from tests.yardstick import Yardstick
 
 
@@ -252,3 +254,12 @@ def test_a_transformer_trained_with_adam_forgets_for_a_fifth_of_the_work(tmp_pat
     after = yardstick.score(run.model())
     assert before.backdoor > retrained.backdoor + 0.2 and abs(after.backdoor - retrained.backdoor) <= 0.03
     assert abs(after.accuracy - retrained.accuracy) <= 0.015
+
+
+def test_rows_stay_barred_when_their_request_is_refused_after_it_was_accepted(train, monkeypatch):
+    run = train()
+    row = str(some_rows(run, "1")[0])
+    request = run.submit(ForgetRequest(clients=["1"], samples=[row], method="lmcleaner"))
+    monkeypatch.setattr(LMCleanerUnlearner, "refusal", lambda *_: "its rounds have left the window.")
+    assert (run.wait(request.id).state, run.wait(request.id).outcome) == ("failed", None)
+    assert list(run.folder.exclusions().omitted_rows["1"]) == [row]

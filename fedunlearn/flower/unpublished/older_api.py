@@ -15,7 +15,7 @@ from fedunlearn.core.failures import Cause
 from fedunlearn.flower.unpublished.proxies import ProxyGrid, node_of
 from fedunlearn.flower.view import NodeView
 
-NUMPY, RAW = "numpy.ndarray", "bytes"
+NUMPY, RAW = "numpy.ndarray", "raw-bytes"
 
 
 def to_arrays(parameters: Parameters) -> ArrayRecord:

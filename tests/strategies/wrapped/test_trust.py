@@ -4,12 +4,17 @@ import numpy as np
 import pytest
 import torch
 from flwr.app import ConfigRecord, Message, RecordDict
-from flwr.clientapp import mod
+from flwr.client import Client
+from flwr.clientapp import ClientApp, mod
+from flwr.common import Code, FitRes, Status
+from flwr.server import Server, ServerConfig, SimpleClientManager
 from flwr.server import strategy as older
+from flwr.server.compat import start_grid
 from flwr.serverapp import strategy as flower
 from flwr.serverapp.strategy import FedAvg
 
 import fedunlearn
+from tests.nodes import Nodes
 from tests.strategies.wrapped import apps
 from tests.strategies.wrapped.apps import assert_close, nodes, numpy, pull, queue, receipt, start, trained
 
@@ -198,3 +203,26 @@ def test_noise_that_a_client_seeds_is_never_used_at_other_weights(tmp_path):
     queue(tmp_path, "4")
     run()
     assert receipt(tmp_path).state == "failed" and "is seeded by the app" in receipt(tmp_path).error
+
+
+def test_weights_in_a_format_of_the_apps_own_are_kept_as_bytes_and_erased_by_retraining(tmp_path):
+    class Phone(Client):
+        def __init__(self, context):
+            self.number = context.node_config["partition-id"]
+
+        def fit(self, ins):
+            arrays, _ = pull(self.number, dict(enumerate(android.parameters_to_ndarrays(ins.parameters))), {})
+            return FitRes(Status(Code.OK, ""), android.ndarrays_to_parameters(list(arrays.values())), 1, {})
+
+    def run(count, wrap=lambda strategy, out: strategy):
+        first = android.ndarrays_to_parameters([np.ones(5, np.float32)])
+        server = Server(client_manager=SimpleClientManager())
+        server.set_strategy(wrap(older.FedAvgAndroid(fraction_evaluate=0, initial_parameters=first), tmp_path))
+        grid = Nodes(fedunlearn.identify(ClientApp(lambda context: Phone(context))), "abcde"[:count])
+        start_grid(grid=grid, server=server, config=ServerConfig(3))
+        return server.parameters
+
+    android = older.FedAvgAndroid()
+    assert run(5, fedunlearn.wrap) == run(5)
+    queue(tmp_path, "4")
+    assert run(5, fedunlearn.wrap) == run(4) and receipt(tmp_path).method == "retrain"
