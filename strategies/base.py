@@ -18,7 +18,7 @@ from fedunlearn.strategies.flower_strategy import FlowerStrategy
 
 
 @dataclass(frozen=True)
-class Findings:
+class RerunFindings:
     """What a strategy has found out while rounds were run again for a request, whichever method asked for them."""
 
     exact: bool = True
@@ -53,8 +53,8 @@ class RunStrategy(FlowerStrategy):
     def begin_request(self) -> None:
         """Start new findings."""
 
-    def findings(self) -> Findings:
-        return Findings()
+    def findings(self) -> RerunFindings:
+        return RerunFindings()
 
     def reread(self) -> None:
         """Take up the schema and the layout as they now are. A request can change them."""

@@ -22,7 +22,7 @@ from fedunlearn.storage.folder import RunFolder
 from fedunlearn.storage.rounds import Round
 from fedunlearn.strategies.averaging import Averaging
 from fedunlearn.strategies.backend import Backend
-from fedunlearn.strategies.base import Findings
+from fedunlearn.strategies.base import RerunFindings
 from fedunlearn.strategies.calls import Call, ClientsOffline
 from fedunlearn.strategies.qualifications import names
 from fedunlearn.strategies.replay import copies, noise, replies
@@ -56,7 +56,7 @@ class AppStrategy(Averaging):
     def __init__(self, folder: RunFolder, first: Any = None, nodes: AppNodes | None = None, live: Any = None) -> None:
         super().__init__(folder)
         self.nodes, self._first, self._live = nodes or AppNodes(folder), first, live
-        self.replay: Replay | None = None
+        self.last_replay: Replay | None = None
         self.begin_request()
 
     @property
@@ -93,14 +93,14 @@ class AppStrategy(Averaging):
         return not (ends[0] and ends[1] and ends[0].weights.equal(ends[1].weights))
 
     def rewind(self) -> None:
-        self.replay = None
+        self.last_replay = None
 
     def retrains_from(self, clean: int) -> int:
         """Go back to the start, where the clients had no state, and the strategy's is known exactly."""
         return clean if clean == self.log.rounds else 0
 
     def begin_request(self) -> None:
-        self.replay, self._checked, self._noise = None, Reproduction(), ExtraNoise(self.folder)
+        self.last_replay, self._checked, self._noise = None, Reproduction(), ExtraNoise(self.folder)
 
     def collect(
         self, number: int, start: TrainState, epochs: float | None = None, clients: Collection[str] | None = None
@@ -139,7 +139,7 @@ class AppStrategy(Averaging):
 
     def train(self, clients: Collection[str]) -> Results:
         """Have clients run the round in hand."""
-        replay = self.replay
+        replay = self.last_replay
         assert replay and replay.messages is not None
         self._all_real &= set(clients) >= self._cohort
         self._check_clients()
@@ -167,9 +167,9 @@ class AppStrategy(Averaging):
             return Body() if failure.cause is Cause.NO_ROWS else failure
         return Body()
 
-    def findings(self) -> Findings:
-        if not self.replay:
-            return Findings()
+    def findings(self) -> RerunFindings:
+        if not self.last_replay:
+            return RerunFindings()
         app, checked, asked = self.app, self._checked, bool(self._checked.runs or self._real)
         doubts = [HIDDEN.format(names(checked.unexplained))] if checked.unexplained else []
         doubts += [UNCHECKED] * (asked and not (checked.same or checked.random or checked.unexplained))
@@ -184,19 +184,19 @@ class AppStrategy(Averaging):
         retained = self.folder.exclusions().retained
         retraining = sum(stats.rows for cohort in rows for client, stats in cohort.items() if client in retained)
         renewed = self._all_real and self._from == 1
-        return Findings(
+        return RerunFindings(
             exact=not doubts,
             qualifications=[*doubts, *remarks],
             details={"clients_checked": len(checked.runs)} | ({"privacy": cost} if cost else {}),
-            staged=[app.model_copy(update={"lineage": self.replay.lineage}).stage(self.folder)] if renewed else [],
+            staged=[app.model_copy(update={"lineage": self.last_replay.lineage}).stage(self.folder)] if renewed else [],
             client_work=sum(size[client] * runs for client, runs in checked.runs.items()) / max(1, retraining),
         )
 
     def _at(self, number: int, start: TrainState, more: Collection[str], asking: bool) -> Replay:
         """Bring a copy of the strategy to the start of a round, and have it address the round's retained clients."""
-        replay = self.replay
+        replay = self.last_replay
         if replay is None or replay.number != number - 1:
-            self.replay = replay = self.new_replay()
+            self.last_replay = replay = self.new_replay()
             replay.seek(number - 1, evaluate=asking)
             self._from, self._all_real = number, True
             if self.app.adds_noise:
@@ -213,8 +213,8 @@ class AppStrategy(Averaging):
 
     def _messages(self) -> dict[str, Message]:
         """Give the strategy's new messages while this is retraining, and otherwise the logged configs."""
-        assert self.replay
-        return self.replay.messages or {} if self._all_real else self.replay.as_logged()
+        assert self.last_replay
+        return self.last_replay.messages or {} if self._all_real else self.last_replay.as_logged()
 
     def _check_clients(self) -> None:
         """Check all of a logged round's clients before an exact result, and otherwise one."""

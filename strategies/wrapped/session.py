@@ -268,7 +268,7 @@ class Session:
 
     def _take_state(self) -> None:
         """Give the app's strategy the state that it has at the end of the log as that now is."""
-        replay, rounds = self._run.replay, self._run.log.rounds
+        replay, rounds = self._run.last_replay, self._run.log.rounds
         if not (replay and replay.end and replay.number == rounds and replay.end.weights.equal(self._state.weights)):
             replay = self._rebuilt()
         copies.adopt(self._strategy, replay.strategy)
@@ -278,7 +278,7 @@ class Session:
 
     def _rebuilt(self) -> Replay:
         log, app, replay = self._run.log, self._run.app, self._run.new_replay()
-        if not self.number and hasattr(self._strategy, "accountant") and not self._run.replay:
+        if not self.number and hasattr(self._strategy, "accountant") and not self._run.last_replay:
             replay.strategy.accountant = self._strategy.accountant  # it is new, and must book the logged rounds
         replay.seek(log.rounds, evaluate=True)
         if app.adds_noise:

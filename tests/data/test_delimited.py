@@ -142,4 +142,6 @@ def test_another_encoding_is_refused_not_misread(encoding, load, tmp_path):
 @given(texts=st.lists(st.text('ab ,;"\n\t|é', max_size=12), min_size=1, max_size=8), separator=st.sampled_from(",;\t"))
 def test_quoted_text_comes_back_whatever_it_holds(texts, separator, write):
     path = write("a.csv", [["label", "text"], *(["x", text] for text in texts)], separator)
-    assert cells(path, text="text")["text"] == [text.strip() for text in texts]
+    # In a TSV, a cell with both a tab and a line break can be, byte for byte, two rows of sentences with quotes.
+    quotes = "yes" if separator == "\t" and any({"\t", "\n"} <= set(text) for text in texts) else "auto"
+    assert cells(path, text="text", quotes=quotes)["text"] == [text.strip() for text in texts]

@@ -33,7 +33,8 @@ def model():
 
 def test_ray_trains_students_in_its_workers_to_the_same_bytes(cli, copy, purge_settings, tmp_path):
     (tmp_path / "telling.py").write_text(TELLING)
-    flags = [f"--set={key}={value}" for key, value in (purge_settings | {"model.name": "telling:model"}).items()]
+    settings = purge_settings | {"model.name": "telling:model", "workers": 2}
+    flags = [f"--set={key}={value}" for key, value in settings.items()]
     status = cli("train", "--out", "ray", *flags, "--engine", "ray", "--json")
     assert status["model_sha256"] == copy().model_sha256
     assert len(list(tmp_path.glob("*.student"))) >= min(2, os.cpu_count())

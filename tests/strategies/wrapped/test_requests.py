@@ -168,7 +168,7 @@ def test_a_run_of_format_1_opens_forgets_and_goes_on(tmp_path):
         strategy = flower.FedAvgM(server_momentum=0.5)
         return trained(strategy if count else fedunlearn.wrap(strategy, tmp_path), nodes(count=count or 5), rounds)
 
-    archive = ROOT / "tests/stored/projects-1/wrapped.tar.xz"
+    archive = ROOT / "tests/stored/wrapped-1/fedavgm.tar.xz"
     subprocess.run(["tar", "--extract", "--no-same-owner", "--file", archive, "--directory", tmp_path], check=True)
     assert fedunlearn.Run(tmp_path).verify().ok
     assert_close(run(8), run(8, count=5), 5e-3)
