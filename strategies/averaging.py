@@ -18,6 +18,7 @@ from fedunlearn.methods.aggregators import has_momentum
 from fedunlearn.methods.table import STRATEGIES
 from fedunlearn.models.building import build, rebuild, rebuild_as_started
 from fedunlearn.settings.run_config import RunConfig
+from fedunlearn.storage import disk
 from fedunlearn.storage.conditions import Conditions
 from fedunlearn.storage.folder import RunFolder
 from fedunlearn.storage.manifest import Manifest
@@ -169,7 +170,10 @@ class Averaging(RunStrategy):
         self.keep(done)
 
     def _write(self, done: Round) -> None:
-        publish(self.folder, self.log.stage(done, exact=self.log.is_exact(done.number - 1)))
+        staged = self.log.stage(done, exact=self.log.is_exact(done.number - 1))
+        publish(self.folder, staged)
+        if updates := staged[0].artefact.file:  # only an erasure will read them
+            disk.uncache(self.folder.store.folder / updates)
         if self.log.oldest > 1:
             with self.folder.changing():
                 self.log.trim()

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from torch import Tensor
 
+MAX_CACHED_BYTES = 2**25
+
 
 def write(path: Path, data: bytes) -> None:
     """Replace `path` with `data`, whole or not at all."""
@@ -31,6 +33,13 @@ def write_tensors(path: Path, tensors: dict[str, "Tensor"]) -> None:
     path.chmod(0o600)
     sync(path)
     sync(path.parent)
+
+
+def uncache(path: Path) -> None:
+    """Give back the memory that caches a large synced file. Filling memory that is new costs most of a write's time."""
+    if hasattr(os, "posix_fadvise") and path.stat().st_size > MAX_CACHED_BYTES:
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def sync(path: Path) -> None:
