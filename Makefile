@@ -8,6 +8,7 @@ demo: .venv/installed
 	@$(BIN)/fedunlearn demo
 
 test: .venv/installed
+	$(BIN)/python -m compileall -q fedunlearn strategies clients simulations  # many tests start a new interpreter
 	$(BIN)/pytest -q -n 2
 
 lint: .venv/installed
