@@ -8,7 +8,6 @@ from pathlib import Path
 from flwr.app import Context, Error, Message, RecordDict
 from flwr.serverapp import Grid
 from flwr.supercore.run import Run
-from flwr.supercore.task_identity import TaskIdentity
 
 from fedunlearn.clients import app
 from fedunlearn.clients.handlers import handle
@@ -16,16 +15,12 @@ from fedunlearn.clients.site import ModelCache, Site
 from fedunlearn.core import seeding
 from fedunlearn.core.failures import Failure
 from fedunlearn.flower import wire
+from fedunlearn.flower.unpublished.frames import allow_messages
 from fedunlearn.simulations.backends.worker import SIMULATED
 from fedunlearn.simulations.data_cache import DataCache
 from fedunlearn.storage.folder import site_folder
 from fedunlearn.strategies.backend import Backend
 from fedunlearn.system import compute
-
-
-def allow_messages():
-    """Flower makes messages only inside a task that it started."""
-    TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = 1
 
 
 def node_id(name):

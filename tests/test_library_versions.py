@@ -12,7 +12,7 @@ from flwr.supercore.task_identity import TaskIdentity
 from flwr.superlink.grid import HttpGrid
 from packaging.requirements import Requirement
 
-from tests.nodes import allow_messages
+from fedunlearn.flower.unpublished.frames import allow_messages
 from tests.source import sources
 
 ROOT = Path(__file__).parents[1]

@@ -29,7 +29,7 @@ class LocalBackend(WorkerBackend):
         settings, cohort = folder.settings, cohort_size(len(folder.manifest.clients), folder.settings.fraction)
         self._most = cohort if sys.platform == "linux" and settings.device != "cuda" else 1
         self._most = 1 if multiprocessing.current_process().daemon else self._most  # it may have no children
-        self._worker, self._spent, self._count = Worker(), list[float](), 0
+        self._worker, self._spent, self._loading, self._count = Worker(), 0.0, LOADING, 0
         self._pool: WorkerPool | None = None
         self._pooled = False
         """Whether work has moved to the pool. It never moves back, where a client's crash would be the server's."""
@@ -45,7 +45,7 @@ class LocalBackend(WorkerBackend):
     def parallelism(self) -> int:
         settings = self.folder.settings
         self._count = self._count or max(1, min(settings.workers or compute.cores() // settings.threads, self._most))
-        worth_it = self._pooled or sum(self._spent) > WORTH_NEW_INTERPRETERS or not has_other_threads()
+        worth_it = self._pooled or self._spent > WORTH_NEW_INTERPRETERS or not has_other_threads()
         if self._count > 1 and not self._pool and worth_it:
             self._pool = WorkerPool(self._worker, self._count, self.folder.config)
         return self._count
@@ -57,15 +57,15 @@ class LocalBackend(WorkerBackend):
             done = self._worker.run(TaskBatch(self.folder.path, config, rest if self._count == 1 else rest[:1]))
             results += done
             if self._count != 1 and not self._pool:
-                self._spent.append(max(0.0, done[0][1] - (0 if self._spent else LOADING)))
-                if sum(self._spent) > WORTH_A_POOL:
+                self._spent, self._loading = self._spent + max(0.0, done[0][1] - self._loading), 0.0
+                if self._spent > WORTH_A_POOL:
                     self.parallelism()
         return results + (super().spread(config, rest) if rest else [])
 
     def attempt(self, jobs: Sequence[Callable[[], T]], timeout: float | None) -> list[T | None]:
         if not self._in_pool():
             started, done = time.monotonic(), [job() for job in jobs]
-            self._spent.append(time.monotonic() - started)
+            self._spent, self._loading = self._spent + time.monotonic() - started, 0.0
             return list(done)
         self.parallelism()
         assert self._pool

@@ -61,7 +61,8 @@ class Session:
         if earlier := _open.get(self.out):
             earlier.close()
         self._wanted = opening.experiment(self.out, wrapping.settings, rounds, timeout)
-        self._stack, self._stop, self._thread = ExitStack(), threading.Event(), list[threading.Thread]()
+        self._stack, self._stop = ExitStack(), threading.Event()
+        self._serving = threading.Thread(target=self._keep_serving, name="requests", daemon=True)
         self._configs: dict[str, ConfigRecord] = {}
         self._left: dict[str, dict[str, Any]] = {"train": {}, "evaluate": {}}
         """Each config as the strategy left it."""
@@ -123,7 +124,7 @@ class Session:
         if self._listener:
             self._stack.enter_context(self._listener.serving(Admission(folder)))
         print(f"The run is in {folder.path}")
-        self._state, self._head = self._run.log.checkpoint(self.resumed), None if self.resumed else self._log_head()
+        self._state, self._caught_up = self._run.log.checkpoint(self.resumed), not self.resumed
         self._serve()
 
     def arrays(self) -> ArrayRecord:
@@ -170,7 +171,6 @@ class Session:
             leave_out_rows=[client for client, remarks in recording.remarks.items() if remarks.leaves_out_rows],
         )
         self._run.keep(done)
-        self._head = "unwritten"
         if drew and not self._run.app.adds_noise and (number.bit_count() == 1 or number == self.rounds):
             self._learn(adds_noise=self._run.depends_on_chance())
         return self.arrays() if self._serve() else arrays, metrics
@@ -201,14 +201,13 @@ class Session:
         if not self._listener:
             return self.close()
         logger.info("Waiting for requests.", extra=event("waiting"))
-        self._thread.append(thread := threading.Thread(target=self._keep_serving, name="requests", daemon=True))
-        thread.start()
+        self._serving.start()
         return frames.at_end_of_server_app(self._linger)
 
     def close(self) -> None:
         self._stop.set()
-        while self._thread:
-            self._thread.pop().join()
+        if self._serving.is_alive():
+            self._serving.join()
         if _open.get(self.out) is self:
             del _open[self.out]
         self._stack.close()
@@ -249,14 +248,14 @@ class Session:
     def _serve(self) -> bool:
         """Answer the requests that wait, and say whether the served model has changed."""
         assert self.nodes
-        if self._head and not self._loop.has_work():
+        if self._caught_up and not self._loop.has_work():
             return False
         self._run.flush()
-        before = self._head and self._log_head()
+        before = self._log_head() if self._caught_up else None
         self._loop.serve()
         self._loop.serve()  # one that was waiting for the clients, and any follow-up
-        self._head, log = self._log_head(), self._run.log
-        if changed := before != self._head:
+        self._caught_up, log = True, self._run.log
+        if changed := before != self._log_head():
             if log.rounds < self.number:
                 self.resumed = self.number
                 raise Refused("a restore has dropped rounds that the app has been through. Start it again.")
@@ -318,7 +317,7 @@ class Session:
     def _linger(self, returned: bool) -> None:
         """Keep the ServerApp, and so its nodes, up for as long as requests are served."""
         try:
-            while returned and any(thread.is_alive() for thread in self._thread):
+            while returned and self._serving.is_alive():
                 self._stop.wait(1)
         finally:
             self.close()

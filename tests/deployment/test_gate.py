@@ -18,8 +18,8 @@ from flwr.supercore.primitives.asymmetric import generate_key_pairs, public_key_
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
+from fedunlearn.flower.unpublished.frames import allow_messages
 from fedunlearn.strategies.deployed.registry import SPARE_BYTES
-from tests.nodes import allow_messages
 
 SITES = ("flood", "repeat", "forge", "stall", "garble", "crash", "spoil", "nest")
 

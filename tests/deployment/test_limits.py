@@ -16,12 +16,12 @@ from fedunlearn.core.messages import Body, CheckRows, Described
 from fedunlearn.deployment import supervisor
 from fedunlearn.flower import wire
 from fedunlearn.flower.unpublished import gate, sessions
+from fedunlearn.flower.unpublished.frames import allow_messages
 from fedunlearn.flower.unpublished.sessions import SiteSession
 from fedunlearn.settings.definition import Settings
 from fedunlearn.settings.loading import Experiment
 from fedunlearn.strategies.deployed import survey
 from fedunlearn.strategies.deployed.registry import SiteRegistry
-from tests.nodes import allow_messages
 
 NO_SITES = SimpleNamespace(config=lambda: SimpleNamespace(sites={}))
 

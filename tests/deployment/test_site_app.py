@@ -9,10 +9,10 @@ from fedunlearn.core.messages import Assignment, Train, Trained
 from fedunlearn.core.omitted import NOTHING
 from fedunlearn.deployment import model_code
 from fedunlearn.flower import wire
+from fedunlearn.flower.unpublished.frames import allow_messages
 from fedunlearn.methods.fedup.messages import Centroids, Released
 from fedunlearn.settings.loading import Experiment
 from fedunlearn.storage.rounds import RoundLog
-from tests.nodes import allow_messages
 
 
 def instruction(run, task):

@@ -1,8 +1,6 @@
 """Run folders that released versions wrote."""
 
 import json
-import subprocess
-from pathlib import Path
 from typing import get_args
 
 import numpy as np
@@ -15,8 +13,7 @@ from fedunlearn.storage.folder import RunFolder
 from fedunlearn.storage.manifest import FORMAT
 from fedunlearn.storage.rounds import RoundLog
 from tests.hospitals import files_with
-
-HERE = Path(__file__).parent
+from tests.stored.archives import HERE, extract
 
 
 def test_every_format_has_a_run_of_each_strategy():
@@ -27,7 +24,7 @@ def test_every_format_has_a_run_of_each_strategy():
 
 @pytest.mark.parametrize("archive", sorted(HERE.glob("format-*/*")), ids=lambda path: f"{path.parent.name}/{path.name}")
 def test_it_opens_verifies_forgets_and_trains_on(archive, tmp_path):
-    subprocess.run(["tar", "--extract", "--no-same-owner", "--file", archive, "--directory", tmp_path], check=True)
+    extract(archive, tmp_path)
     run = fedunlearn.Run(tmp_path)
     before = run.verify()
     assert before.ok and before.receipts >= 1 and run.status().clients["0"] == "forgotten"
@@ -51,7 +48,7 @@ def test_it_opens_verifies_forgets_and_trains_on(archive, tmp_path):
 def unpack(name, folder):
     """A whole project of format 1, with its hospitals' files and its model, in another place than where it was made."""
     archive = HERE / "projects-1" / f"{name}.tar.xz"
-    subprocess.run(["tar", "--extract", "--no-same-owner", "--file", archive, "--directory", folder], check=True)
+    extract(archive, folder)
     return fedunlearn.Run(folder / "run")
 
 

@@ -1,7 +1,6 @@
 """Requests to a wrapped app: for rows, while it trains, after it, and without it."""
 
 import shutil
-import subprocess
 import threading
 from functools import partial
 
@@ -15,7 +14,7 @@ from flwr.serverapp.strategy import FedAvg
 
 import fedunlearn
 from fedunlearn.storage.forget_request import ForgetRequest
-from tests.source import ROOT
+from tests.stored.archives import extract
 from tests.strategies.wrapped import apps
 from tests.strategies.wrapped.apps import assert_close, nodes, numpy, pull, queue, receipt, start, trained
 from tests.strategies.wrapped.test_training import Smoothing
@@ -168,8 +167,7 @@ def test_a_run_of_format_1_opens_forgets_and_goes_on(tmp_path):
         strategy = flower.FedAvgM(server_momentum=0.5)
         return trained(strategy if count else fedunlearn.wrap(strategy, tmp_path), nodes(count=count or 5), rounds)
 
-    archive = ROOT / "tests/stored/wrapped-1/fedavgm.tar.xz"
-    subprocess.run(["tar", "--extract", "--no-same-owner", "--file", archive, "--directory", tmp_path], check=True)
+    extract("wrapped-1/fedavgm.tar.xz", tmp_path)
     assert fedunlearn.Run(tmp_path).verify().ok
     assert_close(run(8), run(8, count=5), 5e-3)
     queue(tmp_path, "4", effort=0.5)
