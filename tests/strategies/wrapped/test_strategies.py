@@ -82,7 +82,7 @@ def test_the_default_erasure_leaves_no_more_of_a_backdoor_than_retraining(app, t
     run(tmp_path)
     queue(tmp_path, "7")
     (accuracy, backdoor), retrained = map(apps.accuracy_and_backdoor, (run(tmp_path), run(None, count=7)))
-    assert backdoor <= retrained[1] + 0.03 and accuracy >= retrained[0] - 0.015
+    assert backdoor <= retrained[1] + 0.02 and accuracy >= retrained[0] - 0.015
     assert receipt(tmp_path).method == "lmcleaner" and receipt(tmp_path).client_work < 0.25
 
 
