@@ -21,13 +21,14 @@ MAX_NAME_LENGTH = 256
 
 
 def from_arrow(origin: str, cells: pa.Table, data: Data, named: bool = True) -> Table:
-    """Sort a table's columns into labels, record ids, owners and inputs."""
+    """Sort a table's columns into labels, record ids, subjects, owners and inputs."""
     cells = _named_columns(origin, cells)
     cells = pa.table(list(map(arrow_types.readable, cells.columns)), cells.column_names)
     names = {plain(name): name for name in cells.column_names}
     label, doubt = (data.label, "") if data.label else roles.label(origin, cells, named)
     special, lacks = dict[str, NDArray[np.str_]](), "" if label else doubt
-    for key, name in {"partition": data.owner_column, "id-column": data.id_column, "label": label}.items():
+    stated = {"partition": data.owner_column, "id-column": data.id_column, "subject-column": data.subject_column}
+    for key, name in (stated | {"label": label}).items():
         if name and plain(name) in names:
             special[key] = _names(origin, name, cells[names[plain(name)]])
         elif name and key != "partition":  # test files and clients' own files have no owner column
@@ -38,7 +39,8 @@ def from_arrow(origin: str, cells: pa.Table, data: Data, named: bool = True) -> 
     x = arrow_types.whole_rows(origin, whole, cells[whole]) if whole else _typed(origin, cells, usable, data, named)
     table = Table.of(origin, x, special.get("label"), special.get("id-column"))
     table = replace(table, owners=special.get("partition"), columns=tuple(cells.column_names), label=label, whole=whole)
-    return replace(table, lacks=lacks, doubt=doubt or rivals, label_in_doubt=bool(doubt))
+    table = replace(table, subjects=special.get("subject-column"), lacks=lacks)
+    return replace(table, doubt=doubt or rivals, label_in_doubt=bool(doubt))
 
 
 def of_texts(texts: NDArray[Any]) -> Columns:
@@ -52,7 +54,8 @@ def no_column(origin: str, name: str, present: list[str], because: str) -> str:
 def wanted(name: str, data: Data) -> bool:
     """Say whether the settings let a column be an input."""
     only = {plain(other) for other in data.text or data.features}
-    return plain(name) not in map(plain, data.ignore) and (not only or plain(name) in only)
+    kept_out = filter(None, (*data.ignore, data.subject_column))
+    return plain(name) not in map(plain, kept_out) and (not only or plain(name) in only)
 
 
 def _named_columns(origin: str, cells: pa.Table) -> pa.Table:

@@ -26,7 +26,7 @@ from fedunlearn.system import generators, resources
 
 FIRST_CHUNK, CHUNK_BYTES, PROBES = 16, 16 * resources.MIB, 64
 Item = Sequence[NDArray[Any]]
-"""An input, a label, and any record id."""
+"""An input, a label, any record id, and any subject."""
 
 
 @contextmanager
@@ -57,6 +57,7 @@ class Reader:
         self._processed = bool(settings.model.pretrained)
         """Whether images go to a model's own processor, which takes any size."""
         self._members: list[Any] = []
+        self._has_subject = False
         self._count, self._augments, self._rereads = len(dataset), False, False
         self._room = resources.room_for_rows() // settings.data.clients
         self._probes: dict[int, Item] = {}
@@ -68,9 +69,11 @@ class Reader:
             return Table.of(self._origin, np.empty(0), np.empty(0, np.int64))
         x, *others = self._whole or self._first_pass()
         y, *ids = (self._column(number, column) for number, column in enumerate(others, 1))
+        subjects = ids.pop().astype(str) if self._has_subject else None
         if self._strict:
             items.refuse_doubtful(self._origin, y, ids[0] if ids else None, self._data)
         table = Table.of(self._origin, of_texts(x) if x.dtype.kind == "O" and x.ndim == 1 else x, y, *ids)
+        table = replace(table, subjects=subjects)
         again = Items(self.inputs, np.arange(self._count), self._augments)
         return replace(table, items=again) if self._rereads else table
 
@@ -165,17 +168,19 @@ class Reader:
 
     def _item(self, row: int) -> Item:
         origin, item = self._origin, self._dataset[row]
-        self._members = self._members or items.members(origin, item, self._data)
-        x, label, record = item[self._members[0]], item[self._members[1]], self._members[2:]
+        if not self._members:
+            self._members = items.members(origin, item, self._data)
+            if (subject := items.subject_member(item, self._data)) is not None:
+                self._members, self._has_subject = [*self._members, subject], True
+        x, *others = (item[member] for member in self._members)
         as_it_is = not self._strict and not isinstance(x, str)
         x = items.as_array(origin, x) if as_it_is else items.as_input(origin, x, self._data, self._processed)
-        found = x, items.as_array(origin, label)
-        return (*found, items.as_array(origin, item[record[0]])) if record else found
+        return x, *(items.as_array(origin, other) for other in others)
 
     def _column(self, number: int, values: Any) -> NDArray[Any]:
         whole = isinstance(values, np.ndarray)
         if any(value.size != 1 for value in values[: 1 if whole else None]):
-            member, role = self._members[number], ("label", "record id")[number - 1]
+            member, role = self._members[number], "label" if number == 1 else "record id or subject"
             name = member + 1 if isinstance(member, int) else member
             one_hot = number == 1 and all(np.count_nonzero(value) == 1 for value in values)
             cure = "Give each item its class, not a one-hot vector." if one_hot else f"{items.SECOND} {items.SETTLE}"

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from fedunlearn.core import seeding
 from fedunlearn.core.schema import Schema
-from fedunlearn.data import excel, folders, idx, images, labels
+from fedunlearn.data import excel, folders, idx, images, labels, subjects
 from fedunlearn.data.columns import from_arrow, of_texts
 from fedunlearn.data.delimited import read_delimited
 from fedunlearn.data.excel import read_excel
@@ -42,13 +42,17 @@ def read(name: str | Path, data: Data) -> Contents:
     rows = contents.rows
     if rows.lacks and len(rows):
         raise Refused(rows.lacks)
+    rows = subjects.checked(rows, data)
     if not rows.numbered:
         if (blank := rows.ids == "").any():
             raise Refused(f"{name}: row {blank.argmax()} (counting from 0) has no record id.")
         if len(set(rows.ids.tolist())) < len(rows):
             ids, counts = np.unique(rows.ids, return_counts=True)
-            raise Refused(f'{name}: the record id "{ids[counts.argmax()]}" names {counts.max()} rows, not one.')
-    return contents
+            raise Refused(
+                f'{name}: the record id "{ids[counts.argmax()]}" names {counts.max()} rows, not one. A column that '
+                "names people, who may have several rows, belongs in data.subject-column."
+            )
+    return Contents(rows, contents.test)
 
 
 def stamp(name: str | Path) -> str:
@@ -117,7 +121,7 @@ def _folder(folder: Path, data: Data) -> Contents:
         test = next((whole(splits[name]) for name in folders.TEST_SPLITS if name in splits), None)
         return Contents(rows := whole(splits["train"]), matching_test(rows, test))
     if folders.is_image_folder(folder):
-        return Contents(folders.read_images(folder))
+        return Contents(subjects.from_paths(folders.read_images(folder), data))
     if not (parts := folders.parts(folder)):
         raise Refused(f"{folder} holds no data: {FORMATS}.")
     return read_as_it_is(parts[0], data) if len(parts) == 1 else Contents(whole(parts))

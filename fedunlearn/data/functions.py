@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from fedunlearn.core import seeding
-from fedunlearn.data import loaders
+from fedunlearn.data import loaders, subjects
 from fedunlearn.data.datasets import Reader, blaming
 from fedunlearn.data.table import Contents
 from fedunlearn.errors import Refused
@@ -36,12 +36,12 @@ class Function:
 
     def read(self) -> Contents:
         """Read its Dataset, or its pair of Datasets to train and to test on."""
-        return Contents(*(reader.table() for reader in self._readers()))
+        return self._contents(self._readers())
 
     def read_repeatably(self) -> Contents:
         """Read it, and refuse it unless a second call gives the same rows: no round could be run again."""
         readers = self._readers()
-        contents = Contents(*(reader.table() for reader in readers))
+        contents = self._contents(readers)
         readers[0].require_same(self._readers()[0])
         return contents
 
@@ -54,6 +54,10 @@ class Function:
                 )
             listed = [_listed(part.dataset if isinstance(part, DataLoader) else part) for part in parts]
         return Contents(*(Reader(self.origin, part, self.settings, version=2).table() for part in listed))
+
+    def _contents(self, readers: Sequence[Reader]) -> Contents:
+        rows, *test = (reader.table() for reader in readers)
+        return Contents(rows if self.client is None else subjects.checked(rows, self.settings.data), *test)
 
     def _readers(self) -> list[Reader]:
         with self._called() as parts:

@@ -21,6 +21,12 @@ ONE_SHAPE = "Give them one shape, or set data.shape: shorter sequences are padde
 SETTLE = 'Name the members in data.label, data.features and data.id-column; a tuple\'s are "1", "2", and so on.'
 
 
+def subject_member(item: Any, data: Data) -> Any:
+    """Find the key or position of the member that says who an item is about, or give None."""
+    keys = item if isinstance(item, Mapping) else range(len(item))
+    return next((k for k in keys if str(k if isinstance(item, Mapping) else k + 1) == data.subject_column), None)
+
+
 def members(origin: str, item: Any, data: Data) -> list[Any]:
     """Find the keys or positions of an item's input, its label and any record id. Settings come before defaults."""
     if isinstance(item, Mapping):
@@ -28,12 +34,14 @@ def members(origin: str, item: Any, data: Data) -> list[Any]:
     elif isinstance(item, tuple | list):
         keys = {str(position + 1): position for position in range(len(item))}
         label, record = ["2"], "" if data.label in keys or keys.keys() & {*data.features, *data.ignore} else "3"
-        if len(item) > 3 and data.label not in keys:
+        if len(keys.keys() - {data.subject_column}) > 3 and data.label not in keys:
             raise Refused(f"{origin} gives items of {len(item)} members, and any could be the label. {SETTLE}")
     else:
         raise Refused(
             f'{origin} gives a {type(item).__name__} as an item, not (input, label) or a dict of an input and "label".'
         )
+    if data.subject_column != data.id_column:
+        keys = {name: key for name, key in keys.items() if name != data.subject_column}
     label = [data.label] if data.label in keys else [name for name in label if name in keys]
     if len(label) != 1:
         raise Refused(f"{origin} gives items of the members {', '.join(keys)}, with no one label. {SETTLE}")

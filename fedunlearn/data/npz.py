@@ -78,4 +78,8 @@ def _table(path: Path, arrays: dict[str, NDArray[Any]], suffix: str, data: Data)
     table = Table.of(f"{path} (x{suffix})" if suffix else str(path), inputs, column("y"), ids)
     if ids is None and id_name != "id" and suffix != "_test":
         table = replace(table, lacks=f'{path} has no array "{data.id_column}", which data.id-column names.')
-    return replace(table, owners=None if owners is None else owners.astype(str))
+    subjects = column(data.subject_column.lower()) if data.subject_column else None
+    if subjects is None and data.subject_column and suffix != "_test":
+        table = replace(table, lacks=f'{path} has no array "{data.subject_column}", which data.subject-column names.')
+    owners, subjects = (None if names is None else names.astype(str) for names in (owners, subjects))
+    return replace(table, owners=owners, subjects=subjects)

@@ -80,6 +80,8 @@ class Table:
     """Whether the ids are row numbers."""
     owners: NDArray[np.str_] | None = None
     """The column that `data.partition` names."""
+    subjects: NDArray[np.str_] | None = None
+    """Who each row is about, as the file spells it."""
     paths: NDArray[np.str_] | None = None
     """The paths of the images in a folder, whose ids are these or only their last parts."""
     lacks: str = ""
@@ -105,11 +107,12 @@ class Table:
         return len(self.x)
 
     def take(self, rows: Selection) -> "Table":
-        y, owners, paths = (None if column is None else column[rows] for column in (self.y, self.owners, self.paths))
+        columns = self.y, self.owners, self.subjects, self.paths
+        y, owners, subjects, paths = (None if column is None else column[rows] for column in columns)
         ids, items = self.ids[rows], self.items and self.items[rows]
         unread = items and isinstance(self.x, np.ndarray)  # indexing would allocate room for all of them
         x = self.x[: len(ids)] if unread else self.x[rows]
-        return replace(self, x=x, y=y, ids=ids, owners=owners, paths=paths, items=items)
+        return replace(self, x=x, y=y, ids=ids, owners=owners, subjects=subjects, paths=paths, items=items)
 
     def only(self, rows: NDArray[np.bool_]) -> "Table":
         return self if rows.all() else self.take(rows)
@@ -130,7 +133,7 @@ class Table:
 
     def chunks(self) -> Iterator[bytes | memoryview]:
         """Yield its contents, to be hashed."""
-        arrays = [self.y, self.ids, self.owners]
+        arrays = [self.y, self.ids, self.owners, self.subjects]
         if isinstance(self.x, ImageFiles):
             for file in self.x.files:  # one that is missing is refused when it is decoded
                 yield file if isinstance(file, bytes) else file.read_bytes() if file and file.is_file() else b""
@@ -171,15 +174,15 @@ def join(origin: str, parts: Sequence[Table]) -> Table:
             x = np.concatenate(inputs, casting="same_kind", dtype=first.x.dtype)
     except (ValueError, KeyError, AttributeError, TypeError) as error:
         raise Refused(f"the files in {origin} do not hold the same kind of rows: {error}") from None
-    y, ids, owners = (
+    y, ids, owners, subjects = (
         None if any(column is None for column in columns) else np.concatenate(columns)
-        for columns in zip(*((p.y, None if p.numbered else p.ids, p.owners) for p in parts), strict=True)
+        for columns in zip(*((p.y, None if p.numbered else p.ids, p.owners, p.subjects) for p in parts), strict=True)
     )
     if len({part.label for part in parts if part.label.isdigit()}) > 1:
         raise Refused(f"the files in {origin} seem to have their labels in different columns. Set data.label.")
     found = replace(Table.of(origin, x, y, ids), columns=first.columns, label=first.label, whole=first.whole)
     found = replace(found, doubt=max(p.doubt for p in parts), label_in_doubt=any(p.label_in_doubt for p in parts))
-    return replace(found, owners=owners, lacks=max(part.lacks for part in parts))
+    return replace(found, owners=owners, subjects=subjects, lacks=max(part.lacks for part in parts))
 
 
 def distinct_texts(column: pa.ChunkedArray) -> tuple[list[str], NDArray[Any]]:

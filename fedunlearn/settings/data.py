@@ -22,6 +22,8 @@ class Data(Section):
     test: Location = None
     test_share: float = Field(0.2, ge=0, lt=1)
     id_column: Text = None
+    subject_column: Text = None
+    subject_ids: Literal["auto", "loose", "exact"] = "auto"
     limit: Count = None
     clients: int = Field(10, ge=1, le=MAX_CLIENTS)
     partition: str = Field("dirichlet", min_length=1)

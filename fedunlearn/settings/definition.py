@@ -35,6 +35,7 @@ class Settings(MethodSettings):
     exclude: Names = ()
     exclude_samples: Names = ()
     """Each is "CLIENT:FILE"."""
+    exclude_subjects: Location = None
     exclude_transfer_rows: Location = None
     exclude_classes: Names = ()
     serve: Annotated[Text, MAY_CHANGE] = None
