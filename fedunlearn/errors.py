@@ -1,20 +1,15 @@
 """The errors that users see. Each message names the cause and, where there is one, the cure."""
 
-import difflib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from fedunlearn.standalone.errors import FedUnlearnError, Refused, suggest
 
-class FedUnlearnError(Exception):
-    """Work that was started could not be finished. The last good state is kept."""
+__all__ = ["Damaged", "FedUnlearnError", "Malformed", "NotFound", "Refused", "first_problem", "suggest"]
 
 
 class Damaged(FedUnlearnError):
     """What is stored is not what was written."""
-
-
-class Refused(FedUnlearnError):
-    """Bad input, or a request that cannot be done on this run. Nothing was changed."""
 
 
 class NotFound(Refused):
@@ -23,16 +18,6 @@ class NotFound(Refused):
 
 class Malformed(Refused):
     """The request makes no sense on any run."""
-
-
-def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known word, or nothing where none is near.
-
-    >>> suggest("st-marys", ["st-mary", "royal"])
-    ' Did you mean "st-mary"?'
-    """
-    nearest = difflib.get_close_matches(word, list(known), n=1)
-    return f' Did you mean "{nearest[0]}"?' if nearest else ""
 
 
 def first_problem(problems: Sequence[Mapping[str, Any]]) -> str:

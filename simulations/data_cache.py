@@ -14,7 +14,7 @@ from fedunlearn.data.sources import open_source
 from fedunlearn.errors import Refused
 from fedunlearn.settings.run_config import RunConfig
 from fedunlearn.simulations.scenarios import scenario
-from fedunlearn.system import resources
+from fedunlearn.standalone import resources
 
 WORKING = 768 * resources.MIB
 """The memory that is kept free for torch and for a batch, however small the machine."""

@@ -18,6 +18,7 @@ from fedunlearn.methods.aggregators import has_momentum
 from fedunlearn.methods.table import STRATEGIES
 from fedunlearn.models.building import build, rebuild, rebuild_as_started
 from fedunlearn.settings.run_config import RunConfig
+from fedunlearn.standalone import resources
 from fedunlearn.storage import disk
 from fedunlearn.storage.conditions import Conditions
 from fedunlearn.storage.folder import RunFolder
@@ -28,7 +29,7 @@ from fedunlearn.strategies.backend import Backend
 from fedunlearn.strategies.base import RunStrategy
 from fedunlearn.strategies.calls import Answers, Call, NoClientAnswered
 from fedunlearn.strategies.publishing import publish
-from fedunlearn.system import compute, plugins, resources
+from fedunlearn.system import compute, plugins
 from fedunlearn.system.background import Background
 from fedunlearn.system.console import logger
 

@@ -17,6 +17,7 @@ from fedunlearn.core.schema import Schema
 from fedunlearn.service.federation import POLL_SECONDS
 from fedunlearn.service.listener import Listener
 from fedunlearn.serving.served import served
+from fedunlearn.standalone import resources
 from fedunlearn.storage.folder import RunFolder
 from fedunlearn.strategies import pipeline
 from fedunlearn.strategies.admission import Admission
@@ -25,7 +26,7 @@ from fedunlearn.strategies.base import RunStrategy
 from fedunlearn.strategies.calls import NoClientAnswered
 from fedunlearn.strategies.publishing import record_accuracy
 from fedunlearn.strategies.table import strategy_for
-from fedunlearn.system import compute, resources
+from fedunlearn.system import compute
 from fedunlearn.system.console import event, logger
 
 TestRows = Callable[[Schema], Rows | None]

@@ -7,9 +7,10 @@ from functools import partial
 from fedunlearn.core import state_dicts
 from fedunlearn.core.messages import Described, Redescribe
 from fedunlearn.core.schema import Label, Schema
-from fedunlearn.data import agreement, encoding, labels, text
+from fedunlearn.data import agreement, encoding, labels
 from fedunlearn.data.source import test_file
 from fedunlearn.data.sources import is_separate, open_source
+from fedunlearn.standalone import text
 from fedunlearn.storage import seal
 from fedunlearn.storage.folder import RunFolder, site_folder
 from fedunlearn.storage.request import Target

@@ -12,8 +12,8 @@ import pytest
 
 import fedunlearn
 from fedunlearn.core.limits import MAX_IDS
+from fedunlearn.standalone import resources
 from fedunlearn.storage.rounds import RoundLog
-from fedunlearn.system import resources
 from tests.conftest import SMALL
 
 CAPPED = """

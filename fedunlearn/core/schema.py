@@ -1,21 +1,23 @@
 """What a federation agrees about its data before training. It is public."""
 
-import unicodedata
 from collections.abc import Iterable
-from typing import Literal
 
 from pydantic import BaseModel, Field
 
 from fedunlearn.errors import NotFound, suggest
+from fedunlearn.standalone.schema import VERSION as VERSION
+from fedunlearn.standalone.schema import WORDS as WORDS
+from fedunlearn.standalone.schema import Kind as Kind
+from fedunlearn.standalone.schema import Role as Role
+from fedunlearn.standalone.schema import channels_first as channels_first
+from fedunlearn.standalone.schema import channels_last as channels_last
+from fedunlearn.standalone.schema import listing as listing
+from fedunlearn.standalone.schema import plain as plain
 
 Label = int | str
-Kind = Literal["float", "pixels", "integer"]
-Role = Literal["number", "category", "text", "identifier", "empty", "ignored"]
 
-WORDS = 8192
-"""How many token ids words are hashed to."""
-VERSION, ROLES_VERSION = 3, 2
-"""The `encoder_version` and the `roles_version` of a new run."""
+ROLES_VERSION = 2
+"""The `roles_version` of a new run."""
 
 
 class Scaling(BaseModel, frozen=True, allow_inf_nan=False):
@@ -76,34 +78,3 @@ class Schema(BaseModel, frozen=True):
         """Find those labels that are in the class list. One goes from it with the last client that had it."""
         wanted = set(map(str, labels))
         return tuple(position for position, label in enumerate(self.classes) if str(label) in wanted)
-
-
-def listing(names: list[str]) -> str:
-    return ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
-
-
-def plain(name: str) -> str:
-    """Put the name of a column or a category into the form in which such names are compared.
-
-    >>> plain("  Blood  Type ")
-    'blood type'
-    """
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
-
-
-def channels_last(shape: tuple[int, ...]) -> bool:
-    """Say whether a shape is that of an image with its channels last.
-
-    >>> channels_last((32, 32, 3)), channels_last((3, 32, 32)), channels_last((28, 28))
-    (True, False, False)
-    """
-    return len(shape) == 3 and shape[2] <= 4 < shape[0]
-
-
-def channels_first(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """Give an image's channels, height and width, however it is laid out.
-
-    >>> channels_first((28, 20)), channels_first((28, 20, 3))
-    ((1, 28, 20), (3, 28, 20))
-    """
-    return (1, *shape) if len(shape) == 2 else (shape[2], *shape[:2]) if channels_last(shape) else shape

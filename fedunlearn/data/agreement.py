@@ -7,11 +7,12 @@ from collections.abc import Sequence
 import pyarrow as pa
 
 from fedunlearn.core.schema import ROLES_VERSION, Column, Role, Schema, Tokens, listing, plain
-from fedunlearn.data import categories, roles, scaling, text
-from fedunlearn.data.columns import no_column, wanted
-from fedunlearn.data.table import Columns, Table
+from fedunlearn.data import scaling
 from fedunlearn.errors import Refused
 from fedunlearn.settings.definition import Settings
+from fedunlearn.standalone import categories, roles, text
+from fedunlearn.standalone.columns import no_column, wanted
+from fedunlearn.standalone.table import Columns, Table
 from fedunlearn.system.console import logger
 
 PRECEDENCE: tuple[Role, ...] = ("number", "text", "category", "identifier", "empty", "ignored")

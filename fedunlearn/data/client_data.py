@@ -15,9 +15,9 @@ from fedunlearn.core.schema import Schema, listing
 from fedunlearn.data import agreement, encoding, labels
 from fedunlearn.data.row_index import RowIndex, not_among, unknown_rows
 from fedunlearn.data.row_numbers import mistaken_for_ids
-from fedunlearn.data.table import Contents
 from fedunlearn.errors import Refused
 from fedunlearn.settings.definition import Settings
+from fedunlearn.standalone.table import Contents
 
 ACCEPT = 'set data.unmatched-rows = "accept"'
 

@@ -12,10 +12,10 @@ from fedunlearn.data import agreement, encoding, files, folders, labels, overvie
 from fedunlearn.data.client_data import FileData
 from fedunlearn.data.functions import Function
 from fedunlearn.data.source import State, Survey, describe_at_start, reference_schema, test_file, with_row_indexes
-from fedunlearn.data.table import Contents, Table
 from fedunlearn.errors import Refused
 from fedunlearn.settings.data import is_function
 from fedunlearn.settings.definition import Settings
+from fedunlearn.standalone.table import Contents, Table
 from fedunlearn.storage.folder import is_run
 
 

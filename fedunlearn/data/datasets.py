@@ -17,12 +17,13 @@ from torch.utils.data import Subset, TensorDataset
 from fedunlearn.core import seeding
 from fedunlearn.core.schema import VERSION
 from fedunlearn.data import items
-from fedunlearn.data.columns import of_texts
-from fedunlearn.data.table import Items, Table
 from fedunlearn.errors import Refused
 from fedunlearn.settings.data import Data
 from fedunlearn.settings.definition import Settings
-from fedunlearn.system import generators, resources
+from fedunlearn.standalone import resources
+from fedunlearn.standalone.columns import of_texts
+from fedunlearn.standalone.table import Items, Table
+from fedunlearn.system import generators
 
 FIRST_CHUNK, CHUNK_BYTES, PROBES = 16, 16 * resources.MIB, 64
 Item = Sequence[NDArray[Any]]

@@ -14,9 +14,10 @@ from fedunlearn.core import seeding
 from fedunlearn.core.lazy import Lazy
 from fedunlearn.core.schema import Label, plain
 from fedunlearn.core.seeding import Keys
-from fedunlearn.data import categories, labels
-from fedunlearn.data.numbers import MISSING
-from fedunlearn.data.table import Columns, ImageFiles, Table, distinct_texts
+from fedunlearn.data import labels
+from fedunlearn.standalone import categories
+from fedunlearn.standalone.numbers import MISSING
+from fedunlearn.standalone.table import Columns, ImageFiles, Table, distinct_texts
 
 PARTS, INPUT_BITS = 12, 48
 LABEL_SHIFT = np.uint64(INPUT_BITS)

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -16,12 +15,12 @@ from fedunlearn.core import seeding
 from fedunlearn.core.lazy import Lazy, Positions
 from fedunlearn.core.rows import Rows
 from fedunlearn.core.schema import VERSION, Column, Kind, Label, Schema, Tokens, listing
-from fedunlearn.data import agreement, arrays, images, items, labels, processing, tabular
-from fedunlearn.data.table import Columns, ImageFiles, Table
+from fedunlearn.data import agreement, items, labels
 from fedunlearn.errors import Refused
 from fedunlearn.settings.data import Data
 from fedunlearn.settings.definition import Settings
-from fedunlearn.system import resources
+from fedunlearn.standalone import arrays, images, inputs, processing, resources
+from fedunlearn.standalone.table import Columns, ImageFiles, Table
 
 MAX_ROW_SIZE = 1 << 24
 
@@ -141,27 +140,9 @@ def _encoded(table: Table, schema: Schema, seeds: seeding.Keys | None = None) ->
     if not len(table):
         return example(schema, 0)
     read = table.items.read(table.items.positions.tolist(), seeds) if table.items else None
-    if schema.processor:
-        return torch.from_numpy(processing.encode(table, read or x, schema))
-    if read:
-        x = items.stacked(table.origin, read, x)
-    if isinstance(x, ImageFiles):
-        x = images.decode(table, x, schema)
-    if not isinstance(x, Columns) and schema.columns and not schema.tokens:
-        if x.shape[1:] != (len(schema.columns),):
-            raise Refused(
-                f"{table.origin} has rows of shape {x.shape[1:]}, not this run's {len(schema.columns)} columns."
-            )
-        arrays.kind_of(table.origin, x)
-        x = Columns(pa.table({str(n + 1): column for n, column in enumerate(x.T.astype(np.float64))}), named=False)
-    if not isinstance(x, Columns):
-        return torch.from_numpy(arrays.encode(table, x, schema))
-    if not schema.columns:
-        raise Refused(
-            f"{table.origin} is a table, but this run takes arrays or images of shape {schema.shape}. "
-            "A run on tables learns their columns from the clients, or from data.reference."
-        )
-    return torch.from_numpy(tabular.encode(table, x, schema))
+    if read and schema.processor:
+        return torch.from_numpy(processing.encode(table, read, schema))
+    return torch.from_numpy(inputs.encode(table, items.stacked(table.origin, read, x) if read else x, schema))
 
 
 def example(schema: Schema, rows: int = 2) -> Tensor:

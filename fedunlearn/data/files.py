@@ -1,38 +1,22 @@
 """Opening a file or folder with the reader that suits it."""
 
 import os
-from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from fedunlearn.core import seeding
 from fedunlearn.core.schema import Schema
-from fedunlearn.data import excel, folders, idx, images, labels, subjects
-from fedunlearn.data.columns import from_arrow, of_texts
-from fedunlearn.data.delimited import read_delimited
-from fedunlearn.data.excel import read_excel
+from fedunlearn.data import folders, idx, labels, subjects
 from fedunlearn.data.leaf import read_leaf
-from fedunlearn.data.npz import read_npy, read_npz
-from fedunlearn.data.parquet import read_json_lines, read_parquet
 from fedunlearn.data.published import read_digits, read_flower_dataset
-from fedunlearn.data.table import Contents, ImageFiles, Table, join
-from fedunlearn.errors import Refused, suggest
+from fedunlearn.errors import Refused
 from fedunlearn.settings.data import FLOWER_DATASETS, Data
 from fedunlearn.settings.definition import Settings
-from fedunlearn.system import resources
+from fedunlearn.standalone import readers
+from fedunlearn.standalone.table import Contents, Table, join
 
-READERS: dict[str, Callable[[Path, Data], Contents]] = {
-    ".npz": read_npz,
-    ".npy": read_npy,
-    **dict.fromkeys((".csv", ".tsv", ".txt", *folders.TEXT_TABLES), read_delimited),
-    **dict.fromkeys(excel.SUFFIXES, read_excel),
-    ".json": read_leaf,
-    ".parquet": read_parquet,
-    ".jsonl": read_json_lines,
-}
 FORMATS = "NPZ, IDX, CSV, TSV, Excel, Parquet, JSON Lines, LEAF's JSON, or a folder of images for each class"
 
 
@@ -75,15 +59,7 @@ def read_inputs(data: Any, settings: Settings, schema: Schema) -> Table:
     """Read rows to predict for: an array, texts, named columns, or a file."""
     if isinstance(data, str | Path):
         return read_test(data, settings.data)
-    try:
-        if isinstance(data, Mapping) or hasattr(data, "columns"):
-            return from_arrow("the table", pa.table(data), settings.data)
-        x = np.atleast_1d(np.asarray(data, object) if schema.tokens and isinstance(data, list) else data)
-        if x.ndim == 1 and x.dtype.kind in "UO":
-            return Table.of("the array", of_texts(x))
-        return Table.of("the array", np.array(x.tolist()) if x.dtype == object else x)
-    except (ValueError, TypeError) as error:
-        raise Refused(f"cannot take this {type(data).__name__} as rows: {error}") from None
+    return readers.from_memory(data, settings.data, schema)
 
 
 def matching_test(rows: Table, test: Table | None) -> Table | None:
@@ -100,17 +76,8 @@ def read_as_it_is(name: str | Path, data: Data) -> Contents:
     path = Path(name)
     if path.is_dir():
         return _folder(path, data)
-    if not path.exists():
-        beside = [other.name for other in path.parent.iterdir()] if path.parent.is_dir() else []
-        raise Refused(f"there is no file {path}.{suggest(path.name, beside)}")
-    resources.require_memory(path.stat().st_size, f"reading {path}", resources.SPLIT_IT)
-    if idx.IMAGES.fullmatch(path.name):
-        return idx.read_idx(path, data)
-    if path.suffix.lower() in images.SUFFIXES:
-        return Contents(Table.of(str(path), ImageFiles(np.array([path], object)), None, np.array([path.name])))
-    if path.suffix.lower() not in READERS:
-        raise Refused(f"cannot read {path}: save it as {FORMATS}.")
-    return READERS[path.suffix.lower()](path, data)
+    own = idx.read_idx if idx.IMAGES.fullmatch(path.name) else read_leaf if path.suffix.lower() == ".json" else None
+    return readers.read_file(path, data, own, FORMATS)
 
 
 def _folder(folder: Path, data: Data) -> Contents:

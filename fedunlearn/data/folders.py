@@ -1,22 +1,20 @@
 """Telling whether a folder is one data set, or holds a file or folder for each client."""
 
-import os
 import re
 import unicodedata
-from collections import Counter
 from collections.abc import Container, Iterable
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
-from fedunlearn.data import dialect, excel, idx, images, leaf
-from fedunlearn.data.table import ImageFiles, Table
+from fedunlearn.data import idx, leaf
 from fedunlearn.errors import Refused
+from fedunlearn.standalone import dialect, excel
+from fedunlearn.standalone.image_folders import all_images, entries, image_table, is_image, is_subfolder, own_images
+from fedunlearn.standalone.readers import TEXT_TABLES
+from fedunlearn.standalone.table import Table
 from fedunlearn.system.console import logger
 
 SUFFIXES = (".npz", ".csv", ".tsv", ".parquet", ".jsonl")
-TEXT_TABLES = (".data", ".dat", ".tab", ".train", ".test")
 NOTES = re.compile(
     r"(readme|licen[cs]e|notes|citation|changelog).*|[^.]*|.*\.(md|rst|pdf|names|toml|py|db|ini)", re.IGNORECASE
 )
@@ -26,7 +24,8 @@ TEST_SPLITS = ("test", "t10k", "validation", "valid", "val", "dev")
 
 def parts(folder: Path) -> list[Path]:
     """List the data files in a folder, and the folders that hold data. Anything else is ignored."""
-    found = [path for path in _entries(folder) if _is_part(path)] or ([] if _images(folder) else _other_tables(folder))
+    found = [path for path in entries(folder) if _is_part(path)]
+    found = found or ([] if own_images(folder) else _other_tables(folder))
     return [path for path in found if not (path.suffix == ".gz" and path.with_suffix("") in found)]
 
 
@@ -51,7 +50,7 @@ def is_image_folder(folder: Path) -> bool:
     """Say whether it holds a folder of images for each class, or only images."""
     found = parts(folder)
     if not found:
-        return bool(_images(folder))
+        return bool(own_images(folder))
     return 2 * sum(path.is_dir() and not parts(path) for path in found) > len(found)
 
 
@@ -74,7 +73,7 @@ def clients(folder: Path) -> dict[str, Path]:
 def passed_over(folder: Path, read: Iterable[Path]) -> list[Path]:
     """List the files in a folder that may hold data, and are not among those that are `read` or inside them."""
     taken = set(read)
-    files = [p for p in _entries(folder) if p not in taken and not _is_image(p) and not NOTES.fullmatch(p.name)]
+    files = [p for p in entries(folder) if p not in taken and not is_image(p) and not NOTES.fullmatch(p.name)]
     inner = (passed_over(path, parts(path)) for path in sorted(taken) if path.is_dir() and parts(path))
     labelled = any(idx.IMAGES.fullmatch(path.name) for path in taken)  # its labels are read along with it
     return [*(path for path in files if path.is_file() and not labelled), *(path for own in inner for path in own)]
@@ -87,23 +86,14 @@ def name_of(path: Path) -> str:
 
 
 def read_images(folder: Path) -> Table:
-    """Read images in order of class and name. A record id is the file's name, or its path if that is not unique."""
+    """Read images in order of class and name."""
     classes = [path for path in parts(folder) if path.is_dir()]
-    files = [file for each in classes for file in _all_images(each)] if classes else _images(folder)
-    if classes and (loose := _images(folder)):
+    files = [file for each in classes for file in all_images(each)] if classes else own_images(folder)
+    if classes and (loose := own_images(folder)):
         logger.warning("%d images in %s are in no class's folder, and are left out.", len(loose), folder)
-    paths = [unicodedata.normalize("NFC", file.relative_to(folder).as_posix()).split("/") for file in files]
-    names = Counter(path[-1] for path in paths)
-    ids = np.array([path[-1] if names[path[-1]] == 1 else "/".join(path) for path in paths])
-    table = Table.of(str(folder), ImageFiles(np.array(files, object)), np.array([path[0] for path in paths]), ids)
+    table = image_table(folder, files)
     lacks = f"{folder} has no labels. Put its images in a folder for each class."
-    table = replace(table, paths=np.array(["/".join(path) for path in paths]))
     return table if classes else replace(table, y=None, lacks=lacks)
-
-
-def _entries(folder: Path) -> list[Path]:
-    """List a folder, without hidden files, spreadsheets' lock files, and what archivers and Python leave behind."""
-    return [folder / name for name in sorted(os.listdir(folder)) if not name.startswith((".", "~$", "__"))]  # noqa: PTH208
 
 
 def _is_data(path: Path) -> bool:
@@ -115,36 +105,16 @@ def _other_tables(folder: Path, taken: Container[str] = ()) -> list[Path]:
 
     def holds_table(path: Path) -> bool:
         if path.is_dir():
-            return _is_subfolder(path) and bool(parts(path))
+            return is_subfolder(path) and bool(parts(path))
         if NOTES.fullmatch(path.name) or not path.is_file():
             return False
         suffix = path.suffix.lower()
         return dialect.is_table(path) if suffix == ".txt" else suffix in known or leaf.is_leaf(path)
 
     known = (*TEXT_TABLES, *excel.SUFFIXES)
-    return [path for path in _entries(folder) if name_of(path) not in taken and holds_table(path)]
-
-
-def _is_image(path: Path) -> bool:
-    return path.suffix.lower() in images.SUFFIXES
-
-
-def _is_subfolder(path: Path) -> bool:
-    """Say whether it is a folder, other than a link back to one that the search has come through."""
-    return path.is_dir() and not (path.is_symlink() and path.resolve() in map(Path.resolve, path.parents))
+    return [path for path in entries(folder) if name_of(path) not in taken and holds_table(path)]
 
 
 def _is_part(path: Path) -> bool:
     """Say whether it is a data file, or a folder with data or images somewhere in it."""
-    return _is_data(path) or (
-        _is_subfolder(path) and any(_is_image(inner) or _is_part(inner) for inner in _entries(path))
-    )
-
-
-def _images(folder: Path) -> list[Path]:
-    return [path for path in _entries(folder) if _is_image(path)]
-
-
-def _all_images(folder: Path) -> list[Path]:
-    inner = [path for path in _entries(folder) if not _is_image(path) and _is_subfolder(path)]
-    return [*_images(folder), *(file for path in inner for file in _all_images(path))]
+    return _is_data(path) or (is_subfolder(path) and any(is_image(inner) or _is_part(inner) for inner in entries(path)))

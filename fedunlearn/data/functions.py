@@ -14,9 +14,9 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from fedunlearn.core import seeding
 from fedunlearn.data import loaders, subjects
 from fedunlearn.data.datasets import Reader, blaming
-from fedunlearn.data.table import Contents
 from fedunlearn.errors import Refused
 from fedunlearn.settings.definition import Settings
+from fedunlearn.standalone.table import Contents
 from fedunlearn.system import generators, plugins
 from fedunlearn.system.console import logger
 

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedunlearn.data.table import Contents, Table
 from fedunlearn.errors import Refused
 from fedunlearn.settings.data import Data
+from fedunlearn.standalone.table import Contents, Table
 
 IMAGES = re.compile(r"(.+)[-_.]images[-_.]idx\d[-_.]ubyte(\.gz)?", re.IGNORECASE)
 TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}

@@ -5,14 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from fedunlearn.core.schema import plain
-from fedunlearn.data import agreement, files, overview, roles
+from fedunlearn.data import agreement, files, overview
 from fedunlearn.data.client_files import ClientFiles
 from fedunlearn.data.overview import Use
 from fedunlearn.data.sources import is_separate, open_source, warn_of_unread_files, with_owners
-from fedunlearn.data.table import Columns, Table
 from fedunlearn.errors import Refused
 from fedunlearn.settings.data import is_function
 from fedunlearn.settings.definition import Settings
+from fedunlearn.standalone import roles
+from fedunlearn.standalone.table import Columns, Table
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,12 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from fedunlearn.data import images
-from fedunlearn.data.columns import of_texts
-from fedunlearn.data.roles import LABELS
-from fedunlearn.data.table import Inputs
 from fedunlearn.errors import Refused
 from fedunlearn.settings.data import Data
+from fedunlearn.standalone import images
+from fedunlearn.standalone.columns import of_texts
+from fedunlearn.standalone.roles import LABELS
+from fedunlearn.standalone.table import Inputs
 
 ONE_INPUT = "a model takes one input. Join them into one tensor, and take it apart in the model's `forward`"
 SECOND = f"It cannot be a second input, as {ONE_INPUT}."

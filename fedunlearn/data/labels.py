@@ -10,8 +10,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from fedunlearn.core.schema import Label, Schema, listing, plain
-from fedunlearn.data.table import Columns, Table, distinct_texts
 from fedunlearn.errors import Refused, suggest
+from fedunlearn.standalone.table import Columns, Table, distinct_texts
 
 WHOLE = re.compile(r"(0|-?[1-9][0-9]{0,17})([.,]0{1,2}|\.0{4,})?")
 EXPONENT = re.compile(r"-?\d(\.\d+)?[eE]\+\d\d")

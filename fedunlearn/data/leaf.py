@@ -7,10 +7,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from fedunlearn.data.columns import from_arrow
-from fedunlearn.data.table import Contents
 from fedunlearn.errors import Refused
 from fedunlearn.settings.data import Data
+from fedunlearn.standalone.columns import from_arrow
+from fedunlearn.standalone.table import Contents
 
 OWNER = "user"
 START = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"(users|num_samples|user_data|hierarchies)"')

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from fedunlearn.core.schema import Column, plain
 from fedunlearn.data import agreement
-from fedunlearn.data.table import Columns, ImageFiles, Table
 from fedunlearn.settings.definition import Settings
+from fedunlearn.standalone.table import Columns, ImageFiles, Table
 
 MAX_LINES = 40
 LABEL, IN_DOUBT, LEFT_OUT = "label", "in doubt", "left out"

@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedunlearn.data import labels
-from fedunlearn.data.table import Columns, Table
 from fedunlearn.errors import Refused, suggest
 from fedunlearn.settings.data import Data
+from fedunlearn.standalone.table import Columns, Table
 
 Positions = NDArray[np.intp]
 Parts = list[Positions]

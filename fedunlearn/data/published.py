@@ -3,11 +3,11 @@
 import numpy as np
 
 from fedunlearn.core.schema import listing
-from fedunlearn.data.columns import from_arrow
 from fedunlearn.data.folders import TEST_SPLITS
-from fedunlearn.data.table import Contents, Table
 from fedunlearn.errors import Refused
 from fedunlearn.settings.data import FLOWER_DATASETS, Data
+from fedunlearn.standalone.columns import from_arrow
+from fedunlearn.standalone.table import Contents, Table
 
 
 def read_digits() -> Contents:

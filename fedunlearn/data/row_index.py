@@ -15,7 +15,7 @@ from fedunlearn.core.rows import Rows
 from fedunlearn.core.schema import Schema
 from fedunlearn.data import digests, matching, row_record_format_1
 from fedunlearn.data.row_record import NEVER, Index, Mask, Record, RecordFile
-from fedunlearn.data.table import Table
+from fedunlearn.standalone.table import Table
 
 
 class RowIndex:

@@ -8,9 +8,9 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from fedunlearn.core.schema import plain
-from fedunlearn.data import roles
-from fedunlearn.data.table import Columns, Table
 from fedunlearn.settings.data import Data
+from fedunlearn.standalone import roles
+from fedunlearn.standalone.table import Columns, Table
 
 
 def mistaken_for_ids(table: Table, numbers: NDArray[np.str_], data: Data, ids: Sequence[str]) -> str | None:

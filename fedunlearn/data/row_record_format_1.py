@@ -11,7 +11,7 @@ from fedunlearn.core import seeding
 from fedunlearn.core.rows import Rows
 from fedunlearn.data.digests import Digests
 from fedunlearn.data.row_record import NEVER, Record
-from fedunlearn.data.table import Table
+from fedunlearn.standalone.table import Table
 
 MARK = "moved"
 """An array that only such a record has."""

@@ -2,17 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedunlearn.core.schema import Scaling
-
-MIN_ROWS = 10
-"""A party with fewer values says nothing about them."""
-LINEAR = 4.0
-MAX_VALUE = 1e100
+from fedunlearn.standalone.scaling import MAX_VALUE
+from fedunlearn.standalone.scaling import MIN_ROWS as MIN_ROWS
 
 
 def measure(values: NDArray[np.float64]) -> Scaling | None:
@@ -38,20 +34,6 @@ def combine(parts: Sequence[Scaling]) -> Scaling | None:
         return None
     centre = float(np.median([part.centre for part in parts]))
     return _coarse(centre, float(np.median([math.hypot(part.scale, part.centre - centre) for part in parts])))
-
-
-def apply(values: NDArray[np.float64], scaling: Scaling | None) -> NDArray[Any]:
-    """Scale values. A missing one becomes the centre. Far ones grow as a logarithm, so none makes training diverge.
-
-    >>> apply(np.array([12, np.nan, 1e6]), Scaling(centre=8, scale=4)).round(1).tolist()
-    [1.0, 0.0, 16.4]
-    """
-    scaling = scaling or Scaling()
-    z: NDArray[np.float64] = (values.clip(-MAX_VALUE, MAX_VALUE) - scaling.centre) / scaling.scale
-    z[np.isnan(z)] = 0
-    far = np.abs(z) > LINEAR
-    z[far] = np.sign(z[far]) * (LINEAR + np.log1p(np.abs(z[far]) - LINEAR))
-    return z
 
 
 def _coarse(centre: float, spread: float) -> Scaling | None:

@@ -11,14 +11,15 @@ from fedunlearn.core.lazy import read_through
 from fedunlearn.core.omitted import NOTHING, Omitted
 from fedunlearn.core.rows import Rows
 from fedunlearn.core.schema import Label, Schema
-from fedunlearn.data import encoding, files, images, labels
+from fedunlearn.data import encoding, files, labels
 from fedunlearn.data.client_data import ClientData, FileData
 from fedunlearn.data.functions import Function
 from fedunlearn.data.overview import Use
 from fedunlearn.data.row_index import RowIndex
-from fedunlearn.data.table import Contents, Table
 from fedunlearn.settings.data import is_function
 from fedunlearn.settings.definition import Settings
+from fedunlearn.standalone import images
+from fedunlearn.standalone.table import Contents, Table
 
 State = Callable[[str], Path]
 """Each client's own folder."""

@@ -14,14 +14,15 @@ from fedunlearn.core.lazy import read_through
 from fedunlearn.core.omitted import NOTHING, Omitted
 from fedunlearn.core.rows import Rows
 from fedunlearn.core.schema import Schema
-from fedunlearn.data import agreement, encoding, files, images, labels, overview, partition
+from fedunlearn.data import agreement, encoding, files, labels, overview, partition
 from fedunlearn.data.client_data import ClientData, FileData
 from fedunlearn.data.partition import Positions
 from fedunlearn.data.row_numbers import mistaken_for_ids
 from fedunlearn.data.source import State, Survey, reference_schema, test_file, with_row_indexes
-from fedunlearn.data.table import Columns, Contents, Table
 from fedunlearn.errors import Refused
 from fedunlearn.settings.definition import Settings
+from fedunlearn.standalone import images
+from fedunlearn.standalone.table import Columns, Contents, Table
 
 SURVEYED_AT_ONCE = 2048
 

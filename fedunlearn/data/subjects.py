@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from fedunlearn.core import keyed_ids, seeding
 from fedunlearn.core.omitted import RowNames
 from fedunlearn.core.schema import plain
-from fedunlearn.data.numbers import MISSING
-from fedunlearn.data.table import Table
 from fedunlearn.errors import Refused
 from fedunlearn.settings.data import Data
+from fedunlearn.standalone.numbers import MISSING
+from fedunlearn.standalone.table import Table
 
 PLACE = "{subject}"
 PATTERNS = f'In an image folder it is a pattern for the path inside a class, such as "{PLACE}/*" or "{PLACE}_*".'

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from fedunlearn.core.schema import Schema, channels_first, channels_last
-from fedunlearn.data.images import BUILT_IN_SIDE
 from fedunlearn.errors import Refused
+from fedunlearn.standalone.images import BUILT_IN_SIDE
 
 
 class Images(nn.Module):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fedunlearn.core.schema import Schema
 from fedunlearn.models.cnn import Images
-from fedunlearn.system import hub
+from fedunlearn.standalone import hub
 
 
 def prepare(encoder: nn.Module, name: str, schema: Schema) -> None:

@@ -16,7 +16,7 @@ from fedunlearn.data.encoding import example
 from fedunlearn.errors import Refused
 from fedunlearn.models import pixels_version_2, tuning
 from fedunlearn.settings.model import Model
-from fedunlearn.system import hub
+from fedunlearn.standalone import hub
 
 MAX_CACHED_ROWS = 250_000
 LENGTH = 6.0

@@ -10,10 +10,10 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from pydantic import BaseModel
 
 from fedunlearn.errors import Damaged, FedUnlearnError, Refused
+from fedunlearn.standalone import resources
 from fedunlearn.storage import receipts
 from fedunlearn.storage.folder import RunFolder
 from fedunlearn.storage.store import client_source
-from fedunlearn.system import resources
 
 
 class Verification(BaseModel, frozen=True):

@@ -13,7 +13,7 @@ from fedunlearn.errors import Refused, first_problem, suggest
 from fedunlearn.settings.data import is_path
 from fedunlearn.settings.definition import Settings, dotted, marked
 from fedunlearn.settings.model import HUB, located
-from fedunlearn.system import resources
+from fedunlearn.standalone import resources
 
 PATHS, CHANGEABLE = list(marked(IS_PATH)), list(marked(MAY_CHANGE))
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fedunlearn.core.limits import MAX_IDS
 from fedunlearn.errors import Refused
-from fedunlearn.system import resources
+from fedunlearn.standalone import resources
 
 
 def read_ids(path: Path) -> list[str]:

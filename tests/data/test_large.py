@@ -9,7 +9,7 @@ from PIL import Image
 
 from fedunlearn import Refused
 from fedunlearn.core import lazy
-from fedunlearn.system import resources
+from fedunlearn.standalone import resources
 
 OWN = """
 import pathlib, numpy as np

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedunlearn.core.schema import WORDS, Tokens
-from fedunlearn.data import text
+from fedunlearn.standalone import text
 
 
 def ids(*texts, length=8):

@@ -13,7 +13,7 @@ from fedunlearn.core.schema import Schema
 from fedunlearn.data.sources import open_source
 from fedunlearn.models.building import build
 from fedunlearn.settings.model import Model, located
-from fedunlearn.system import hub
+from fedunlearn.standalone import hub
 
 transformers = pytest.importorskip("transformers")
 

@@ -28,8 +28,9 @@ from fedunlearn.simulations.backends.pool import WorkerPool
 from fedunlearn.simulations.backends.worker import Worker
 from fedunlearn.simulations.data_cache import DataCache
 from fedunlearn.simulations.demo import EXPERIMENT
+from fedunlearn.standalone import resources
 from fedunlearn.storage.rounds import RoundLog
-from fedunlearn.system import background, compute, resources
+from fedunlearn.system import background, compute
 
 ROOT = Path(__file__).parents[2]
 

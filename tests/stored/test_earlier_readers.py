@@ -5,7 +5,8 @@ import json
 import pytest
 
 import fedunlearn
-from fedunlearn.data import agreement, roles
+from fedunlearn.data import agreement
+from fedunlearn.standalone import roles
 from fedunlearn.storage.rounds import RoundLog
 
 

@@ -2,17 +2,16 @@
 
 from pathlib import Path
 
-from fedunlearn.core.schema import listing
-from fedunlearn.data.columns import from_arrow
-from fedunlearn.data.delimited import from_rows
-from fedunlearn.data.table import Contents
-from fedunlearn.errors import Refused, suggest
-from fedunlearn.settings.data import Data
+from .columns import from_arrow
+from .delimited import from_rows
+from .errors import Refused, suggest
+from .schema import Reading, listing
+from .table import Contents
 
 SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
 
 
-def read_excel(path: Path, data: Data) -> Contents:
+def read_excel(path: Path, data: Reading) -> Contents:
     """Read the sheet that `data.sheet` names, or else the only one that holds anything."""
     from python_calamine import CalamineError, CalamineWorkbook
 

@@ -12,17 +12,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from fedunlearn.data import dialect
-from fedunlearn.data.columns import from_arrow
-from fedunlearn.data.table import Contents
-from fedunlearn.errors import Refused
-from fedunlearn.settings.data import Data
+from . import dialect
+from .columns import from_arrow
+from .errors import Refused
+from .schema import Reading
+from .table import Contents
 
 BLOCK = 1 << 24
 """No row may be longer."""
 
 
-def read_delimited(path: Path, data: Data) -> Contents:
+def read_delimited(path: Path, data: Reading) -> Contents:
     """Read a table whose cells are separated by commas, semicolons, bars, tabs or spaces."""
     csv.field_size_limit(max(csv.field_size_limit(), BLOCK))
     try:
@@ -34,16 +34,16 @@ def read_delimited(path: Path, data: Data) -> Contents:
     return Contents(from_arrow(str(path), cells, data, named))
 
 
-def from_rows(path: Path, rows: Iterable[Iterable[object]], data: Data) -> tuple[pa.Table, bool]:
+def from_rows(path: Path, rows: Iterable[Iterable[object]], data: Reading) -> tuple[pa.Table, bool]:
     """Make a table of rows that are already split into cells, and say whether it has a header."""
     with io.TextIOWrapper(buffer := io.BytesIO(), "utf-8", newline="", write_through=True) as text:
         csv.writer(text).writerows(rows)
         return _table(path, buffer.getvalue(), ",", True, data)
 
 
-def _read(path: Path, data: Data) -> tuple[pa.Table, bool]:
+def _read(path: Path, data: Reading) -> tuple[pa.Table, bool]:
     raw = path.read_bytes().removeprefix(codecs.BOM_UTF8)
-    mark = dialect.separator(_lines(raw), data)
+    mark = dialect.separator(_lines(raw), data.separator)
     if mark == " ":
         lines = (" ".join(line.split()) for line in _lines(raw))
         return from_rows(path, csv.reader(lines, delimiter=" ", skipinitialspace=True, strict=True), data)
@@ -56,7 +56,7 @@ def _lines(raw: bytes) -> Iterator[str]:
     return io.TextIOWrapper(io.BytesIO(raw), "utf-8", newline="")
 
 
-def _table(path: Path, raw: bytes, mark: str, quoted: bool, data: Data) -> tuple[pa.Table, bool]:
+def _table(path: Path, raw: bytes, mark: str, quoted: bool, data: Reading) -> tuple[pa.Table, bool]:
     reader = csv.reader(_lines(raw), delimiter=mark, quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE)
     rows, spans, start = list[list[str]](), list[tuple[int, int]](), 0
     for row in reader:

@@ -10,17 +10,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from fedunlearn.core.schema import listing, plain
-from fedunlearn.data import arrow_types, numbers, roles
-from fedunlearn.data.table import Columns, Table
-from fedunlearn.errors import Refused, suggest
-from fedunlearn.settings.data import Data
+from . import arrow_types, numbers, roles
+from .errors import Refused, suggest
+from .schema import Reading, listing, plain
+from .table import Columns, Table
 
 MAX_NAME_LENGTH = 256
 """The longest label, record id or client id."""
 
 
-def from_arrow(origin: str, cells: pa.Table, data: Data, named: bool = True) -> Table:
+def from_arrow(origin: str, cells: pa.Table, data: Reading, named: bool = True) -> Table:
     """Sort a table's columns into labels, record ids, subjects, owners and inputs."""
     cells = _named_columns(origin, cells)
     cells = pa.table(list(map(arrow_types.readable, cells.columns)), cells.column_names)
@@ -51,7 +50,7 @@ def no_column(origin: str, name: str, present: list[str], because: str) -> str:
     return f'{origin} has no column "{name}", which {because}.{suggest(name, present)} It has {listing(present)}.'
 
 
-def wanted(name: str, data: Data) -> bool:
+def wanted(name: str, data: Reading) -> bool:
     """Say whether the settings let a column be an input."""
     only = {plain(other) for other in data.text or data.features}
     kept_out = filter(None, (*data.ignore, data.subject_column))
@@ -82,7 +81,7 @@ def _names(origin: str, name: str, column: pa.ChunkedArray) -> NDArray[np.str_]:
     return np.asarray(values[coded.indices.to_numpy()])
 
 
-def _whole_input(origin: str, cells: pa.Table, usable: list[str], data: Data) -> tuple[str, str]:
+def _whole_input(origin: str, cells: pa.Table, usable: list[str], data: Reading) -> tuple[str, str]:
     """Find the column of images or lists that is the whole input, if one is, and say what is in doubt about it."""
     only = len(usable) == 1 and not data.text
     whole = [name for name in usable if arrow_types.holds_rows(cells[name], or_file_names=only)]
@@ -97,7 +96,7 @@ def _whole_input(origin: str, cells: pa.Table, usable: list[str], data: Data) ->
     )
 
 
-def _typed(origin: str, cells: pa.Table, usable: list[str], data: Data, named: bool) -> Columns:
+def _typed(origin: str, cells: pa.Table, usable: list[str], data: Reading, named: bool) -> Columns:
     unread = tuple(n for n in cells.column_names if arrow_types.is_nested(cells[n].type) and n not in usable)
     columns = {name: arrow_types.flat(cells[name]) for name in cells.column_names if name not in unread}
     # In a file to predict for, what looks like the label or has its number may be an input, so that is read as one.

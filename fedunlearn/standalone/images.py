@@ -12,10 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from fedunlearn.core.schema import VERSION, Schema, channels_first, channels_last
-from fedunlearn.data.table import ImageFiles, Table
-from fedunlearn.errors import Refused
-from fedunlearn.settings.data import Data
+from .errors import Refused
+from .schema import VERSION, Encoding, Reading, channels_first, channels_last
+from .table import ImageFiles, Table
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
@@ -54,7 +53,7 @@ def agree(shapes: Sequence[tuple[int, ...]], largest: int = MAX_SIDE) -> tuple[i
     return (max(shape[0] for shape in shapes), *(max(1, round(side * shrink)) for side in size))
 
 
-def refuse_dim(table: Table, data: Data) -> None:
+def refuse_dim(table: Table, data: Reading) -> None:
     """Refuse 16-bit images that use 12 bits or fewer, unless their range is stated. They would be nearly black."""
     x, brightest = table.x, 0
     if not isinstance(x, ImageFiles):
@@ -71,7 +70,7 @@ def refuse_dim(table: Table, data: Data) -> None:
         raise Refused(f"{table.origin} holds 16-bit images with no value above 4095, of 65535. {cure}.")
 
 
-def decode(table: Table, x: ImageFiles, schema: Schema) -> NDArray[Any]:
+def decode(table: Table, x: ImageFiles, schema: Encoding) -> NDArray[Any]:
     """Decode images to the run's shape: as bytes, or as floats from 0 to 1 where any has more than 8 bits."""
     channels, height, width = _sides(table.origin, schema.shape)
     pixels: NDArray[Any] = np.empty((len(x), height, width, channels), np.uint8)
@@ -86,7 +85,7 @@ def decode(table: Table, x: ImageFiles, schema: Schema) -> NDArray[Any]:
     return _laid_out(pixels if pixels.dtype == np.uint8 else pixels / 255, schema.shape)
 
 
-def each(table: Table, x: ImageFiles, schema: Schema) -> Iterator[Image.Image]:
+def each(table: Table, x: ImageFiles, schema: Encoding) -> Iterator[Image.Image]:
     """Decode images at their own sizes."""
     for row in range(len(x)):
         with _opened(table, x, row) as image:
@@ -94,7 +93,7 @@ def each(table: Table, x: ImageFiles, schema: Schema) -> Iterator[Image.Image]:
         yield upright
 
 
-def as_array(origin: str, image: Image.Image, data: Data, processed: bool) -> NDArray[Any]:
+def as_array(origin: str, image: Image.Image, data: Reading, processed: bool) -> NDArray[Any]:
     """Turn a Dataset's PIL image into pixels: of `data.shape`, or else at its own size with its channels last.
 
     One that is to be `processed` keeps its size, and has its channels first, which no size can make ambiguous.

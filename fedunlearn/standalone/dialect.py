@@ -7,10 +7,9 @@ from collections.abc import Iterable, Sequence
 from itertools import dropwhile, islice
 from pathlib import Path
 
-from fedunlearn.core.schema import plain
-from fedunlearn.data.numbers import MISSING
-from fedunlearn.data.roles import LABELS
-from fedunlearn.settings.data import Data
+from .numbers import MISSING
+from .roles import LABELS
+from .schema import Reading, plain
 
 SEPARATORS = "\t;|,"
 """The likeliest to be part of a value is last, and loses a tie."""
@@ -22,10 +21,10 @@ QUOTED_TABS = re.compile(r'(?:(?:"(?:[^"]|"")*+"|(?!")[^\t]*+)\t)*+')
 """Cells that each end in a tab, and that either are enclosed in quotes or do not start with one."""
 
 
-def separator(text: Iterable[str], data: Data) -> str:
+def separator(text: Iterable[str], stated: str = "auto") -> str:
     """Find the separator under which Python's reader gives most rows the same number of cells."""
-    if data.separator != "auto":
-        return {"tab": "\t", "space": " "}.get(data.separator, data.separator)
+    if stated != "auto":
+        return {"tab": "\t", "space": " "}.get(stated, stated)
     lines = list(islice(filter(str.strip, text), 10 * SAMPLE_ROWS))  # a row may fill several
     spaced = [cells for line in lines[:SAMPLE_ROWS] if SPACED.fullmatch(line) and len(cells := line.split()) > 1]
     if 2 * sum(3 * sum(map(_numeric, cells)) >= len(cells) for cells in spaced) > len(lines[:SAMPLE_ROWS]):
@@ -38,7 +37,7 @@ def is_table(path: Path) -> bool:
     """Say whether a text file starts with rows of several cells each, as notes do not."""
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         lines = [line.strip(" ") for line in file.read(100_000).splitlines() if line.strip()]
-    return len(lines) > 1 and _evenness(lines, separator(lines, Data())) > 2 / 3
+    return len(lines) > 1 and _evenness(lines, separator(lines)) > 2 / 3
 
 
 def quotes_are_text(text: Iterable[str]) -> bool:
@@ -50,7 +49,7 @@ def quotes_are_text(text: Iterable[str]) -> bool:
     return broken and len(tabs) == 1
 
 
-def first_row(rows: Sequence[list[str]], data: Data) -> tuple[int, bool]:
+def first_row(rows: Sequence[list[str]], data: Reading) -> tuple[int, bool]:
     """Find the first row below any title, and say whether it is a header."""
     usual, filled = _width(rows), [sum(map(bool, row)) for row in rows]
     even = [index for index, row in enumerate(rows) if len(row) == usual]
@@ -99,7 +98,7 @@ def _columns(row: list[str], below: list[list[str]]) -> list[tuple[str, ...]]:
     return list(zip(row, *below, strict=True))
 
 
-def _label_names(data: Data) -> set[str]:
+def _label_names(data: Reading) -> set[str]:
     """List the names that show a row to be the header. A digit or a single letter could as well be a value."""
     names = (*LABELS, *(plain(name) for name in (data.label, data.id_column) if name))
     return {name for name in names if len(name) > 1 and not name.isdigit()}

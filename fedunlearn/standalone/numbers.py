@@ -5,7 +5,7 @@ import contextlib
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fedunlearn.errors import Refused
+from .errors import Refused
 
 MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", ".")
 SYMBOLS = r"[\s\x{a0}\x{202f}'’$€£%]"

@@ -11,11 +11,11 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from fedunlearn.data.columns import of_texts
-from fedunlearn.data.table import Contents, Table
-from fedunlearn.errors import Refused
-from fedunlearn.settings.data import Data
-from fedunlearn.system import resources
+from . import resources
+from .columns import of_texts
+from .errors import Refused
+from .schema import Reading
+from .table import Contents, Table
 
 MEDMNIST = {
     f"{split}_{theirs}": f"{ours}_{split}"
@@ -24,7 +24,7 @@ MEDMNIST = {
 }
 
 
-def read_npz(path: Path, data: Data) -> Contents:
+def read_npz(path: Path, data: Reading) -> Contents:
     with _refusing(path), path.open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as file:
         unpacked = sum(part.file_size for part in cast(zipfile.ZipFile, file.zip).infolist())
         resources.require_memory(unpacked, f"unpacking {path}", resources.SPLIT_IT)
@@ -41,7 +41,7 @@ def read_npz(path: Path, data: Data) -> Contents:
     return Contents(tables[0], tables[-1] if len(splits) > 1 and splits[-1] == "_test" else None)
 
 
-def read_npy(path: Path, data: Data) -> Contents:
+def read_npy(path: Path, data: Reading) -> Contents:
     """Read inputs alone, to predict for."""
     with _refusing(path), path.open("rb") as stream:
         return Contents(_table(path, {"x": np.lib.format.read_array(stream, allow_pickle=False)}, "", data))
@@ -60,7 +60,7 @@ def _refusing(path: Path) -> Iterator[None]:
         raise Refused(f"cannot read {path} as an {path.suffix} file: {error}.") from None
 
 
-def _table(path: Path, arrays: dict[str, NDArray[Any]], suffix: str, data: Data) -> Table:
+def _table(path: Path, arrays: dict[str, NDArray[Any]], suffix: str, data: Reading) -> Table:
     x = np.atleast_1d(arrays[f"x{suffix}"])
     rows = len(x)
 

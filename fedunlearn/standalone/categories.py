@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from fedunlearn.core.schema import plain
-from fedunlearn.data.numbers import MISSING
-from fedunlearn.data.table import distinct_texts
+from .numbers import MISSING
+from .schema import plain
+from .table import distinct_texts
 
 NARROW, WIDE = 24, 64
 MAX_NARROW_CATEGORIES = 16

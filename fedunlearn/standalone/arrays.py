@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedunlearn.core.schema import Kind, Schema, channels_first, channels_last
-from fedunlearn.data.table import Table
-from fedunlearn.errors import Refused
+from .errors import Refused
+from .schema import Encoding, Kind, channels_first, channels_last
+from .table import Table
 
 
 def kind_of(origin: str, x: NDArray[Any]) -> Kind:
@@ -16,7 +16,7 @@ def kind_of(origin: str, x: NDArray[Any]) -> Kind:
     return "pixels" if x.dtype == np.uint8 else "integer" if x.dtype.kind in "iu" else "float"
 
 
-def encode(table: Table, x: NDArray[Any], schema: Schema) -> NDArray[Any]:
+def encode(table: Table, x: NDArray[Any], schema: Encoding) -> NDArray[Any]:
     x, kind = _laid_out(table, x, schema), kind_of(table.origin, x)
     if schema.kind == "integer" and kind != "float":
         return x.astype(np.int64, order="C")
@@ -36,7 +36,7 @@ def encode(table: Table, x: NDArray[Any], schema: Schema) -> NDArray[Any]:
     return np.divide(values, np.float32(top), out=values) if schema.kind == "pixels" else values
 
 
-def _laid_out(table: Table, x: NDArray[Any], schema: Schema) -> NDArray[Any]:
+def _laid_out(table: Table, x: NDArray[Any], schema: Encoding) -> NDArray[Any]:
     """Put images with their channels elsewhere, and flattened grey ones, in the run's layout."""
     shape, wanted = x.shape[1:], schema.shape
     if shape == wanted:

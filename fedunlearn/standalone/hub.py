@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-from fedunlearn.errors import Refused
+from .errors import Refused
 
 
 @contextmanager

@@ -5,7 +5,7 @@ import resource
 from functools import cache
 from pathlib import Path
 
-from fedunlearn.errors import Refused
+from .errors import Refused
 
 MIB = 2**20
 CONTAINER_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")

@@ -7,9 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fedunlearn.core.schema import Role, listing, plain
-from fedunlearn.data import numbers, scaling, text
-from fedunlearn.settings.data import Data
+from . import numbers, scaling, text
+from .schema import Reading, Role, listing, plain
 
 LABELS = ("label", "labels", "target", "class", "y", "outcome")
 TEXT_NAMES = ("text", "sentence", "content", "review", "message", "title", "description")
@@ -39,7 +38,7 @@ def label(origin: str, cells: pa.Table, named: bool) -> tuple[str, str]:
     return name, "" if sure else doubt
 
 
-def role(name: str, cells: pa.ChunkedArray, data: Data) -> tuple[Role, bool]:
+def role(name: str, cells: pa.ChunkedArray, data: Reading) -> tuple[Role, bool]:
     """Find the role of a column that may be an input, and say whether it is in doubt."""
     if data.text or plain(name) in map(plain, data.categories):
         return "text" if data.text else "category", False

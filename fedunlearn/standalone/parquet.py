@@ -4,14 +4,14 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from fedunlearn.data.columns import from_arrow
-from fedunlearn.data.table import Contents
-from fedunlearn.errors import Refused
-from fedunlearn.settings.data import Data
-from fedunlearn.system import resources
+from . import resources
+from .columns import from_arrow
+from .errors import Refused
+from .schema import Reading
+from .table import Contents
 
 
-def read_parquet(path: Path, data: Data) -> Contents:
+def read_parquet(path: Path, data: Reading) -> Contents:
     from pyarrow.parquet import ParquetFile
 
     try:
@@ -24,7 +24,7 @@ def read_parquet(path: Path, data: Data) -> Contents:
     return Contents(from_arrow(str(path), cells, data))
 
 
-def read_json_lines(path: Path, data: Data) -> Contents:
+def read_json_lines(path: Path, data: Reading) -> Contents:
     from pyarrow.json import read_json
 
     try:

@@ -8,11 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from fedunlearn.core.schema import Schema, channels_first, channels_last
-from fedunlearn.data import images
-from fedunlearn.data.table import Columns, ImageFiles, Table
-from fedunlearn.errors import Refused
-from fedunlearn.system import hub
+from . import hub, images
+from .errors import Refused
+from .schema import Encoding, channels_first, channels_last
+from .table import Columns, ImageFiles, Table
 
 
 @cache
@@ -27,7 +26,7 @@ def shape_for(name: str) -> tuple[int, ...]:
     return tuple(wide)
 
 
-def encode(table: Table, x: ImageFiles | Iterable[NDArray[Any]] | Columns, schema: Schema) -> NDArray[np.float32]:
+def encode(table: Table, x: ImageFiles | Iterable[NDArray[Any]] | Columns, schema: Encoding) -> NDArray[np.float32]:
     if isinstance(x, Columns):
         raise Refused(f"{table.origin} is a table, but this run takes images.")
     found = images.each(table, x, schema) if isinstance(x, ImageFiles) else (_image(table, row) for row in x)

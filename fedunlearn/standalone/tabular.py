@@ -5,17 +5,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from fedunlearn.core.schema import Schema, listing, plain
-from fedunlearn.data import categories, numbers, scaling, text
-from fedunlearn.data.columns import no_column
-from fedunlearn.data.table import Columns, Table
-from fedunlearn.errors import Refused
+from . import categories, numbers, scaling, text
+from .columns import no_column
+from .errors import Refused
+from .schema import Encoding, listing, plain
+from .table import Columns, Table
 
 BLOCK = 1 << 14
 """Rows filled at a time, so that the rows being written stay in the processor's cache."""
 
 
-def encode(table: Table, x: Columns, schema: Schema) -> NDArray[np.float32] | NDArray[np.int64]:
+def encode(table: Table, x: Columns, schema: Encoding) -> NDArray[np.float32] | NDArray[np.int64]:
     found = _find(table, x, schema)
     if schema.tokens:
         return text.encode(text.joined(found), schema.tokens, schema.shape[0])
@@ -31,7 +31,7 @@ def encode(table: Table, x: Columns, schema: Schema) -> NDArray[np.float32] | ND
     return values.reshape(len(x), *schema.shape)
 
 
-def _find(table: Table, x: Columns, schema: Schema) -> list[pa.ChunkedArray]:
+def _find(table: Table, x: Columns, schema: Encoding) -> list[pa.ChunkedArray]:
     names, present = [column.name for column in schema.columns], x.cells.column_names
     if not x.named and (len(present) == len(names) or (schema.tokens and len(present) == 1)):
         return list(x.cells.columns)

@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from PIL import Image
 
-from fedunlearn.data import images, numbers
-from fedunlearn.data.table import ImageFiles, Inputs
-from fedunlearn.errors import Refused
+from . import images, numbers
+from .errors import Refused
+from .table import ImageFiles, Inputs
 
 BYTES = (pa.binary(), pa.large_binary())
 

@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from fedunlearn.core.schema import WORDS, Tokens
-from fedunlearn.system import hub
+from . import hub
+from .schema import WORDS, Tokenizing
 
 RESERVED = 2
 """No word hashes to 0, which pads, or to 1, which the backdoor scenario stamps."""
@@ -36,7 +36,7 @@ def length_for(texts: pa.Array) -> int:
     return min(MAX_TOKENS, 1 << math.ceil(math.log2(max(typical, MIN_TOKENS))))
 
 
-def encode(texts: pa.Array, tokens: Tokens, length: int) -> NDArray[np.int64]:
+def encode(texts: pa.Array, tokens: Tokenizing, length: int) -> NDArray[np.int64]:
     ids = np.empty((len(texts), length), np.int64)
     for start in range(0, len(texts), BATCH):
         batch = texts[start : start + BATCH]

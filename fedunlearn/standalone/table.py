@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from fedunlearn.core.schema import plain
-from fedunlearn.errors import Refused
+from .errors import Refused
+from .schema import plain
 
 Selection = NDArray[Any] | slice
 
