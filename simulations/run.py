@@ -17,11 +17,13 @@ from fedunlearn.errors import Refused
 from fedunlearn.service.federation import POLL_SECONDS, Federation, RelatedAction
 from fedunlearn.service.listener import listening
 from fedunlearn.serving import output
+from fedunlearn.serving.exporting.folder import export_folder
 from fedunlearn.serving.served import current
 from fedunlearn.serving.verification import Verification, verify_run
 from fedunlearn.simulations.app_run import check_app, run_app
 from fedunlearn.simulations.backends.table import Engine, find
 from fedunlearn.simulations.preflight import Preflight
+from fedunlearn.standalone import answers
 from fedunlearn.storage import outputs, receipts, status
 from fedunlearn.storage.app import App
 from fedunlearn.storage.folder import Busy, RunFolder
@@ -127,21 +129,27 @@ class Run(Federation):
         """Predict probabilities, rows × sorted classes, for a data file or an array, and save them to any `out`."""
         config = self.folder.config
         if out:
-            self._check_output(Path(out), ".npy", ".csv")
+            self._check_output(Path(out), *answers.SUFFIXES)
         table = read_inputs(data, config.settings, config.data)
         probabilities = config.task.predictions(logits(self.model(), encoding.features(table, config.data))).numpy()
         if out:
-            output.write_predictions(Path(out), probabilities, config.data, None if table.numbered else table.ids)
+            answers.Predictions(probabilities, config.data, None if table.numbered else table.ids).save(Path(out))
         return probabilities
 
     @library_call()
     def export(self, path: str | Path) -> None:
-        """Write `.safetensors` weights, or a `.pt2` program that `torch.export.load` opens without FedUnlearn."""
-        self._check_output(Path(path), ".safetensors", ".pt2")
-        output.export(Path(path), current(self.folder), self.folder.config.data)
+        """Write a folder that predicts from raw input without FedUnlearn, `.safetensors` weights, or a `.pt2` program.
 
-    def _check_output(self, path: Path, *suffixes: str) -> None:
-        output.check_target(path, *suffixes)
+        A name that ends in a slash, or has no suffix, is a folder's.
+        """
+        if output.names_a_folder(path):
+            export_folder(self.folder, Path(path))
+        else:
+            self._check_output(Path(path), ".safetensors", ".pt2", otherwise=", or in / for a folder")
+            output.export(Path(path), current(self.folder), self.folder.config.data)
+
+    def _check_output(self, path: Path, *suffixes: str, otherwise: str = "") -> None:
+        output.check_target(path, *suffixes, otherwise=otherwise)
         outputs.announce(self.folder, path)
 
     def _connect(self) -> AbstractContextManager[Backend]:

@@ -91,7 +91,10 @@ def predict(
     print(f"Wrote {rows} rows of {classes} probabilities to {out}.")
 
 
-def export(run: RunPath, file: Annotated[Path, Argument(help="A .safetensors or .pt2 file to write.")]) -> None:
-    """Write the served model as weights, or as a program that plain torch loads."""
-    fedunlearn.Run(run).export(file)
-    print(f"Wrote {file}.")
+def export(
+    run: RunPath,
+    target: Annotated[str, Argument(metavar="FOLDER/|FILE", help="A folder, or a .safetensors or .pt2 file.")],
+) -> None:
+    """Write the served model as a folder that predicts without FedUnlearn, as weights, or as a torch program."""
+    fedunlearn.Run(run).export(target)
+    print(f"Wrote {target.rstrip('/')}.")

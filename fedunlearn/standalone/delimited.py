@@ -24,14 +24,19 @@ BLOCK = 1 << 24
 
 def read_delimited(path: Path, data: Reading) -> Contents:
     """Read a table whose cells are separated by commas, semicolons, bars, tabs or spaces."""
+    cells, named = split(path, path.read_bytes(), data)
+    return Contents(from_arrow(str(path), cells, data, named))
+
+
+def split(path: Path, raw: bytes, data: Reading) -> tuple[pa.Table, bool]:
+    """Split a file's contents into cells of text, and say whether it has a header."""
     csv.field_size_limit(max(csv.field_size_limit(), BLOCK))
     try:
-        cells, named = _read(path, data)
+        return _read(path, raw.removeprefix(codecs.BOM_UTF8), data)
     except UnicodeError:
         raise Refused(f'{path} is not UTF-8 text. Save it as that ("CSV UTF-8" in a spreadsheet).') from None
     except (pa.ArrowInvalid, csv.Error) as error:
         raise Refused(f"cannot read {path}: {error}. Save it as UTF-8 CSV.") from None
-    return Contents(from_arrow(str(path), cells, data, named))
 
 
 def from_rows(path: Path, rows: Iterable[Iterable[object]], data: Reading) -> tuple[pa.Table, bool]:
@@ -41,8 +46,7 @@ def from_rows(path: Path, rows: Iterable[Iterable[object]], data: Reading) -> tu
         return _table(path, buffer.getvalue(), ",", True, data)
 
 
-def _read(path: Path, data: Reading) -> tuple[pa.Table, bool]:
-    raw = path.read_bytes().removeprefix(codecs.BOM_UTF8)
+def _read(path: Path, raw: bytes, data: Reading) -> tuple[pa.Table, bool]:
     mark = dialect.separator(_lines(raw), data.separator)
     if mark == " ":
         lines = (" ".join(line.split()) for line in _lines(raw))

@@ -52,7 +52,7 @@ def from_memory(values: Any, data: Reading, schema: Encoding) -> Table:
             values = {name: [record.get(name) for record in values] for name in names}
         if isinstance(values, Mapping) or hasattr(values, "columns"):
             return from_arrow("the table", pa.table(values), data)
-        if not schema.columns and _is_list_of(values, str | Path) and all(map(_names_an_image, values)):
+        if not schema.columns and _is_list_of(values, str | Path) and all(map(names_an_image, values)):
             return _image_files("the list", list(map(Path, values)))
         x = np.atleast_1d(np.asarray(values, object) if schema.tokens and isinstance(values, list) else values)
         if x.ndim == 1 and x.dtype.kind in "UO":
@@ -66,7 +66,7 @@ def _is_list_of(values: Any, kind: Any) -> bool:
     return isinstance(values, list) and bool(values) and all(isinstance(value, kind) for value in values)
 
 
-def _names_an_image(name: str | Path) -> bool:
+def names_an_image(name: str | Path) -> bool:
     return Path(name).suffix.lower() in images.SUFFIXES
 
 

@@ -2,19 +2,23 @@
 
 import zipfile
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
 from fedunlearn.errors import Refused
+from fedunlearn.standalone import contents
 from fedunlearn.storage import disk, tokens
 from fedunlearn.storage.folder import FIRST_FILES, REPORT, SITES, RunFolder
 
 OWN = {*FIRST_FILES, SITES, tokens.OPERATOR_FILE}
+DRAFT = ".draft"
+"""Ends the name of a folder that an export is being written into."""
 
 
 def announce(folder: RunFolder, path: Path) -> None:
-    """Note a file that is about to be written, if it lies in the run folder."""
+    """Note a file or folder that is about to be written, if it lies in the run folder."""
     if not (path := path.resolve()).is_relative_to(folder.path):
         return
     name = path.relative_to(folder.path)
@@ -27,10 +31,18 @@ def announce(folder: RunFolder, path: Path) -> None:
 def delete(folder: RunFolder) -> None:
     """Delete what was made from an earlier model. Other files are the user's, and stay."""
     outputs = {REPORT, *(folder.database.fact("outputs") or ())}
-    for path in list(other_files(folder)):
-        if str(path.relative_to(folder.path)) in outputs or _is_export(path):
-            path.unlink()
+    files, drafts = list(other_files(folder)), [folder.path / name for name in outputs if name.endswith(DRAFT)]
+    exports = [path.parent for path in files if path.name == contents.FILE and contents.read(path.parent)]
+    exported = {path for export in exports for path in contents.own_files(export)}
+    for path in sorted(files, key=lambda path: path.name == contents.FILE):  # it names the rest, also after a crash
+        named = str(path.relative_to(folder.path)) in outputs or any(map(path.is_relative_to, drafts))
+        if named or path in exported or _is_export(path):
+            path.unlink(missing_ok=True)
             disk.sync(path.parent)
+    for top in {*exports, *drafts} - {folder.path}:
+        for path in (*sorted(top.rglob("*"), reverse=True), top):
+            with suppress(OSError):  # only empty folders go
+                path.rmdir()
     folder.database.set_fact("outputs", [])
 
 

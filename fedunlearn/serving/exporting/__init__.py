@@ -1,0 +1,1 @@
+"""The served model as a program, and as a folder that predicts from raw input without FedUnlearn."""

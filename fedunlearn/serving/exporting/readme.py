@@ -1,0 +1,100 @@
+"""What an export tells the person who gets it."""
+
+import json
+from collections.abc import Mapping
+from importlib import metadata
+from typing import Any
+
+from fedunlearn.core.schema import Schema
+
+SCRIPT = '''"""Predicts with the model in this folder. See README.md, or run it with --help."""
+
+from standalone.command import main
+from standalone.errors import Refused
+from standalone.predictor import Predictor
+
+__all__ = ["Predictor", "Refused"]
+
+if __name__ == "__main__":
+    main()
+'''
+
+PAGE = """\
+# An exported model
+
+This folder predicts from raw input. It needs Python 3.11 or later and the packages in `requirements.txt`.
+
+| | |
+|---|---|
+| run | `{run}` |
+| round | {round} |
+| `model_sha256` | `{model_sha256}` |
+
+A later erasure from that run does not reach this copy. Its holder must then delete it, and get a new export.
+{suppressed}
+## Use
+
+```sh
+pip install -r requirements.txt
+python predict.py {argument}
+```
+
+It prints each row's label and the probability of each class, as CSV. `--help` lists the other inputs and options.
+
+```python
+from predict import Predictor  # with this folder on sys.path
+
+answers = Predictor().predict({value})
+print(answers.labels, answers.probabilities)
+```
+
+## The model
+
+{takes}
+
+Its classes, in the order of the probabilities:
+
+    {classes}
+
+`model.pt2` maps encoded rows to probabilities, and `standalone/` is the code that read and encoded the training data.
+Torch may run code while it loads a model, so use an export only from someone whom you trust.
+{pretrained}"""
+SUPPRESSED = """
+The run had a request in force that suppresses its target. `model.pt2` has the filter that does so, but the weights
+behind it were not changed, and whoever holds this folder can read them.
+"""
+PRETRAINED = """
+`transformers.AutoModel.from_pretrained` opens this folder. That gives the encoder as it was trained, with any adapters
+merged in. The classifier is only in `model.pt2`.
+"""
+MEMBERS = "The model is an ensemble of {0} such encoders. The others are in `member-2` to `member-{0}`.\n"
+
+
+def page(about: Mapping[str, Any], schema: Schema, suppressed: bool, encoders: int) -> str:
+    """Write the README. Users' names of classes and columns stand in blocks of code, so that they stay text."""
+    columns = _line([column.name for column in schema.columns])
+    if schema.tokens:
+        argument, value = '--text "your text"', '["your text"]'
+        takes = f"It takes a text, or a table with these columns:\n\n    {columns}"
+    elif schema.columns:
+        argument, value = "rows.csv", '"rows.csv"'
+        takes = f"It takes a table with these columns, and ignores any others:\n\n    {columns}"
+    elif schema.resized or schema.processor:
+        argument, value, takes = "photo.jpg", '"photo.jpg"', "It takes image files of any size, or a folder of them."
+    else:
+        argument, value = "rows.npy", '"rows.npy"'
+        takes = f"It takes an array of {schema.kind} values, whose rows have the shape {schema.shape}."
+    pretrained = PRETRAINED * (encoders > 0) + MEMBERS.format(encoders) * (encoders > 1)
+    notes = {"suppressed": SUPPRESSED * suppressed, "pretrained": pretrained}
+    return PAGE.format(**about, **notes, argument=argument, value=value, takes=takes, classes=_line(schema.classes))
+
+
+def requirements(schema: Schema, pretrained: bool) -> str:
+    """Pin what is installed here, as another version may resize an image or split a word differently."""
+    names = ["torch", "numpy", "pyarrow", "pillow"]
+    names += ["python-calamine"] * bool(schema.columns) + ["transformers"] * pretrained
+    return "".join(f"{name}=={metadata.version(name).partition('+')[0]}\n" for name in names)
+
+
+def _line(names: object) -> str:
+    return json.dumps(names, ensure_ascii=False)
