@@ -1,5 +1,9 @@
 """Measuring the divergence behind the estimate of an LMCleaner erasure."""
 
+from collections.abc import Iterator
+
+from torch import Tensor
+
 from fedunlearn.clients.site import Site
 from fedunlearn.core import inference
 from fedunlearn.core.rows import sample
@@ -9,8 +13,12 @@ from fedunlearn.methods.lmcleaner.messages import Divergence, MeasureDivergence
 
 def measure_divergence(site: Site, task: MeasureDivergence) -> Divergence:
     rows = sample(site.kept(site.data.train), JUDGED_ROWS)
-    ours, theirs = (inference.logits(site.model(weights), rows.x) for weights in (task.weights, task.other))
-    return Divergence(rows=len(rows), kl=site.config.task.divergence(theirs, ours))
+
+    def outputs(weights: Tensor) -> Iterator[Tensor]:  # the two share one model, so each batch loads its own weights
+        return (inference.logits(site.model(weights), batch) for batch in rows.x.split(site.config.task.batch))
+
+    kl = inference.divergence(site.config.task, outputs(task.other), outputs(task.weights))
+    return Divergence(rows=len(rows), kl=kl)
 
 
 HANDLERS = {MeasureDivergence: measure_divergence}

@@ -4,6 +4,8 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+import torch
+
 from fedunlearn.core.messages import ClientTask, Evaluated
 from fedunlearn.errors import Refused
 from fedunlearn.methods import table
@@ -73,10 +75,12 @@ class RunStrategy(FlowerStrategy):
 
     def _pooled(self, tasks: Mapping[str, ClientTask[Evaluated]]) -> Call[dict[str, float]]:
         def pool(answers: Answers[Evaluated]) -> dict[str, float]:
-            rows, sums = 0, dict[str, float]()
-            for reply in answers.usable.values():  # a row adds at most 1 to a figure, whatever a site claims
+            task, rows = self.folder.config.task, 0
+            sums = {name: torch.zeros((), dtype=torch.float64) for name in task.summed}
+            for reply in answers.usable.values():  # a row adds only so much, whatever a site claims
                 rows += reply.rows
-                sums |= {name: sums.get(name, 0) + min(value, reply.rows) for name, value in reply.sums.items()}
-            return self.folder.config.task.metrics(rows, sums) if rows else {}
+                for name, form in task.summed.items():
+                    sums[name] += min(reply.sums.get(name, 0), form.most * reply.rows)
+            return task.metrics(rows, sums) if rows else {}
 
         return calls.call(self.folder, tasks).then(pool)

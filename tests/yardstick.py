@@ -9,7 +9,6 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from fedunlearn.core.inference import accuracy, logits
-from fedunlearn.core.task import CLASSIFICATION
 from fedunlearn.models.building import rebuild
 from fedunlearn.simulations.audit.retraining import Retrainer
 from fedunlearn.simulations.audit.splits import EvalSplits
@@ -53,7 +52,7 @@ class Yardstick:
         assert forgotten
         with compute.reproducible(self._folder.settings):
             taught = accuracy(model, stamped) if stamped else 0.0
-            kl = CLASSIFICATION.divergence(logits(model, forgotten.x), logits(self.reference, forgotten.x))
+            kl = self._folder.config.task.divergence(logits(model, forgotten.x), logits(self.reference, forgotten.x))
             return Scores(accuracy(model, test), taught, kl)
 
     def _retrained(self, order_seed: int) -> nn.Module:

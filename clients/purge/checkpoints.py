@@ -7,9 +7,9 @@ from pathlib import Path
 from safetensors.torch import load, save
 from torch import Tensor
 
-from fedunlearn.core.inference import BATCH
 from fedunlearn.core.rows import Rows
 from fedunlearn.core.state_dicts import sha256
+from fedunlearn.core.task import BATCH
 from fedunlearn.storage import disk
 
 

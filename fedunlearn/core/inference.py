@@ -1,25 +1,59 @@
-"""Running a model over rows."""
+"""Running a model over rows, a batch at a time."""
+
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
 
 from fedunlearn.core.lazy import Lazy
 from fedunlearn.core.rows import Rows
-from fedunlearn.core.task import CLASSIFICATION, Task
-
-BATCH = 256
+from fedunlearn.core.task import BATCH, Sums, Task
 
 
 @torch.no_grad()
-def logits(model: nn.Module, x: Tensor | Lazy) -> Tensor:
+def outputs(model: nn.Module, x: Tensor | Lazy, batch: int) -> Iterator[Tensor]:
     device = next(model.parameters()).device
-    return torch.cat([model.eval()(batch.to(device)).float().cpu() for batch in x.split(BATCH)])
+    for part in x.split(batch):
+        yield model.eval()(part.to(device)).float().cpu()
+
+
+def logits(model: nn.Module, x: Tensor | Lazy) -> Tensor:
+    """Join the outputs for all rows, where they are known to be small."""
+    return torch.cat([*outputs(model, x, BATCH)])
+
+
+def with_targets(task: Task, model: nn.Module, rows: Rows) -> Iterator[tuple[Tensor, Tensor]]:
+    return zip(outputs(model, rows.x, task.batch), rows.y.split(task.batch), strict=True) if rows else iter(())
+
+
+def sums(task: Task, model: nn.Module, rows: Rows) -> Sums:
+    total = {name: torch.zeros(form.shape, dtype=torch.float64) for name, form in task.summed.items()}
+    for batch in with_targets(task, model, rows):
+        for name, value in task.sums(*batch).items():
+            total[name] += value
+    return total
 
 
 def score(task: Task, model: nn.Module, rows: Rows) -> dict[str, float]:
-    """Sum the task's figures over some rows."""
-    return task.sums(logits(model, rows.x), rows.y) if rows else {}
+    """Sum the task's figures over some rows, as a site sends them."""
+    return {name: float(value) for name, value in sums(task, model, rows).items()}
+
+
+def metrics(task: Task, model: nn.Module, rows: Rows) -> dict[str, float]:
+    return task.metrics(len(rows), sums(task, model, rows))
+
+
+def predictions(task: Task, model: nn.Module, x: Tensor | Lazy) -> Tensor:
+    return torch.cat([task.predictions(batch) for batch in outputs(model, x, task.batch)])
+
+
+def divergence(task: Task, ours: Iterable[Tensor], reference: Iterable[Tensor]) -> float:
+    """Average the task's divergence over rows, given two models' outputs in the same batches."""
+    parts = [(len(batch), task.divergence(batch, other)) for batch, other in zip(ours, reference, strict=True)]
+    total = sum(rows for rows, _ in parts)
+    return sum(rows / total * mean for rows, mean in parts)
 
 
 def accuracy(model: nn.Module, rows: Rows) -> float:
-    return CLASSIFICATION.metrics(len(rows), score(CLASSIFICATION, model, rows))["accuracy"]
+    """Measure the share of rows whose class a classifier gets right."""
+    return int((logits(model, rows.x).argmax(1) == rows.y).sum()) / len(rows)

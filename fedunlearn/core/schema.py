@@ -6,7 +6,8 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from fedunlearn.errors import NotFound, suggest
+from fedunlearn.core.task_names import DEFAULT_TASK, TaskName
+from fedunlearn.errors import NotFound, Refused, suggest
 
 Label = int | str
 Kind = Literal["float", "pixels", "integer"]
@@ -42,7 +43,10 @@ class Tokens(BaseModel, frozen=True):
 
 
 class Schema(BaseModel, frozen=True):
+    task: TaskName = DEFAULT_TASK
     classes: tuple[Label, ...]
+    targets: tuple[Column, ...] = ()
+    """The numbers that a regression predicts. Its model learns them as they are scaled."""
     shape: tuple[int, ...]
     """The shape of one row, as the model receives it."""
     kind: Kind
@@ -66,7 +70,23 @@ class Schema(BaseModel, frozen=True):
     roles_version: int = 1
     """The rules by which a table's columns got their roles. Those of earlier rules are never decided again."""
 
+    @property
+    def outputs(self) -> int:
+        """The width of the model's last layer."""
+        return len(self.targets or self.classes)
+
+    @property
+    def not_a_classifier(self) -> str | None:
+        """Why whatever needs one class for each row cannot serve this run, if it cannot."""
+        reason = f'it serves only task = "{DEFAULT_TASK}", and this run has task = "{self.task}".'
+        return None if self.task == DEFAULT_TASK else reason
+
+    def require_classifier(self, what: str) -> None:
+        if reason := self.not_a_classifier:
+            raise Refused(f"{what} needs one class for each row: {reason}")
+
     def class_index(self, label: Label) -> int:
+        self.require_classifier("naming a class")
         names = [str(known) for known in self.classes]
         if str(label) not in names:
             raise NotFound(f'no class "{label}".{suggest(str(label), names)} The classes are {listing(names)}.')

@@ -34,13 +34,13 @@ def _as_list(value: object) -> object:
     return comma_list(str(value))
 
 
-_EMPTY, _ZERO = BeforeValidator(lambda value: None if value == "" else value), AfterValidator(lambda n: n or None)
+EMPTY, _ZERO = BeforeValidator(lambda value: None if value == "" else value), AfterValidator(lambda n: n or None)
 AS_LIST = BeforeValidator(_as_list)
 Names = Annotated[tuple[str, ...], AS_LIST]
-Text = Annotated[str | None, _EMPTY]
+Text = Annotated[str | None, EMPTY]
 Location = Annotated[Text, IS_PATH]
-Count = Annotated[int | None, Field(ge=0), _EMPTY, _ZERO]
-Rate = Annotated[float | None, Field(ge=0), _EMPTY, _ZERO]
+Count = Annotated[int | None, Field(ge=0), EMPTY, _ZERO]
+Rate = Annotated[float | None, Field(ge=0), EMPTY, _ZERO]
 
 
 class Section(BaseModel):

@@ -1,53 +1,86 @@
-"""What a model is trained to do: its loss, its metrics, and how far two models' outputs lie apart."""
+"""What a model is trained to do: its outputs, its loss, its metrics, and how far two models' outputs lie apart."""
 
+import math
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Protocol
+from dataclasses import dataclass
+from typing import ClassVar, cast
 
-import torch.nn.functional as F
 from torch import Tensor
 
+from fedunlearn.core.schema import Schema
+from fedunlearn.core.task_names import task_class
+from fedunlearn.errors import Refused
 
-class Task(Protocol):
+BATCH, BATCH_VALUES = 256, 1 << 24
+"""The most rows, and the most outputs, in a batch that is only measured."""
+Sums = Mapping[str, Tensor]
+"""Figures that add up over rows, and so over batches and sites. None is negative."""
+
+
+@dataclass(frozen=True)
+class Sum:
+    """The form of one of a task's sums."""
+
+    shape: tuple[int, ...] = ()
+    most: float = 1.0
+    """What a row can add to its entries together. A site that claims more is held to this."""
+
+
+@dataclass(frozen=True)
+class Task(ABC):
+    """Its methods take one batch, since all rows' outputs may be too large to hold.
+
+    A task also has `targets`, a `data.targets.Targets`, which makes them from users' files.
+    """
+
+    schema: Schema
+    main_metric: ClassVar[str]
+    """The metric that an audit compares with retraining's."""
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        """The shape of the model's output for one row."""
+        return (self.schema.outputs,)
+
+    @property
+    def batch(self) -> int:
+        return max(1, min(BATCH, BATCH_VALUES // max(1, math.prod(self.output_shape))))
+
+    @property
+    @abstractmethod
+    def summed(self) -> Mapping[str, Sum]:
+        """The form of each of `sums`."""
+
+    @abstractmethod
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """Compute a batch's mean loss."""
 
-    def sums(self, outputs: Tensor, targets: Tensor) -> dict[str, float]:
+    @abstractmethod
+    def sums(self, outputs: Tensor, targets: Tensor) -> Sums:
         """Sum the figures that the metrics need, so that sites can pool them without moving rows."""
 
-    def metrics(self, rows: int, sums: Mapping[str, float]) -> dict[str, float]:
-        """Turn the pooled sums over some rows into metrics."""
+    @abstractmethod
+    def metrics(self, rows: int, sums: Sums) -> dict[str, float]:
+        """Turn the sums over some rows into metrics. One that these rows do not define is left out."""
 
+    @abstractmethod
     def divergence(self, outputs: Tensor, reference: Tensor) -> float:
-        """Measure how far a model's outputs lie from a reference model's, on average over rows."""
+        """Compute KL(reference ‖ outputs), on average over rows."""
 
+    @abstractmethod
     def predictions(self, outputs: Tensor) -> Tensor:
         """Turn a model's outputs into what `predict` returns."""
 
+    def fit(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Score how well each row is fitted, for membership attacks. Higher is better."""
+        pairs = zip(outputs.split(1), targets.split(1), strict=True)
+        return outputs.new_tensor([-float(self.loss(*pair)) for pair in pairs])
 
-class Classification:
-    """One class for each row. Outputs are logits, and targets are positions in the class list."""
-
-    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return F.cross_entropy(outputs, targets)
-
-    def sums(self, outputs: Tensor, targets: Tensor) -> dict[str, float]:
-        return {"correct": int((outputs.argmax(1) == targets).sum())}
-
-    def metrics(self, rows: int, sums: Mapping[str, float]) -> dict[str, float]:
-        return {"accuracy": sums.get("correct", 0) / rows}
-
-    def divergence(self, outputs: Tensor, reference: Tensor) -> float:
-        """Compute KL(reference ‖ outputs). Probabilities are floored, so that a masked class has a finite cost.
-
-        >>> import torch
-        >>> round(Classification().divergence(torch.tensor([[0.0, 0.0]]), torch.tensor([[9.0, -9.0]])), 3)
-        0.693
-        """
-        ours, theirs = (s.double().softmax(1).clamp(min=1e-12).log() for s in (outputs, reference))
-        return max(0.0, float(F.kl_div(ours, theirs, log_target=True, reduction="batchmean")))
-
-    def predictions(self, outputs: Tensor) -> Tensor:
-        return outputs.softmax(1)
+    def biased(self, targets: Tensor) -> Tensor:
+        """Give the targets as a client with a bias would have recorded them."""
+        raise Refused(f'the scenario "biased" does not serve task = "{self.schema.task}".')
 
 
-CLASSIFICATION: Task = Classification()
+def task_of(schema: Schema) -> Task:
+    return cast(Task, task_class(schema.task)(schema))

@@ -1,6 +1,7 @@
 """Hashes of each row of a file, which depend on neither the schema nor the way the file was saved."""
 
 import contextlib
+import functools
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -41,8 +42,8 @@ class Digests:
         parts, count = np.zeros((PARTS, len(table)), np.uint64), 0
         for count, cells in enumerate(_cells(table, x, columns) if len(table) else (), 1):
             parts[(count - 1) % PARTS] = seeding.mix(parts[(count - 1) % PARTS] ^ cells)
-        names, which = labels.distinct(table) if len(table) else ([], np.empty(0, np.intp))
-        whole, sketches = seeding.keys_for(map(str, names))[which], label_tags(names)[which] << LABEL_SHIFT
+        whole = _targets(table)
+        sketches = whole >> LABEL_SHIFT << LABEL_SHIFT
         for number, part in enumerate(parts[:count]):
             whole = seeding.mix(whole ^ part)
             bits = INPUT_BITS // min(count, PARTS)
@@ -64,6 +65,19 @@ def alike(ours: Keys, theirs: Keys, parts: int) -> NDArray[np.bool_]:
 def label_tags(names: Iterable[Label]) -> Keys:
     """Compute the bits that stand for each label in a sketch."""
     return seeding.keys_for(map(str, names)) >> LABEL_SHIFT
+
+
+def _targets(table: Table) -> Keys:
+    """Hash each row's label, number or array. A fraction is the same however many zeros it is written with."""
+    if table.y is None or not len(table):
+        return np.zeros(len(table), np.uint64)
+    if table.y.ndim > 1 and table.y.dtype.kind not in "US":
+        return _hashes(np.ascontiguousarray(row, np.float32).data for row in table.y)
+    names, which = labels.spellings(table.y.ravel())
+    if labels.are_numbers(names):
+        names = [name if isinstance(name, int) else f"{float(name.replace(',', '.')):.6g}" for name in names]
+    first, *others = seeding.keys_for(map(str, names))[which].reshape(len(table), -1).T
+    return np.asarray(functools.reduce(lambda key, other: seeding.mix(key) ^ other, others, first))
 
 
 def _cells(table: Table, x: Tensor | Lazy | None, columns: Sequence[str]) -> Iterator[Keys]:

@@ -18,8 +18,8 @@ from fedunlearn.core.rows import Rows
 from fedunlearn.core.schema import VERSION, Column, Kind, Label, Schema, Tokens, listing
 from fedunlearn.data import agreement, arrays, images, items, labels, processing, tabular
 from fedunlearn.data.table import Columns, ImageFiles, Table
+from fedunlearn.data.targets import targets_of
 from fedunlearn.errors import Refused
-from fedunlearn.settings.data import Data
 from fedunlearn.settings.definition import Settings
 from fedunlearn.system import resources
 
@@ -27,15 +27,20 @@ MAX_ROW_SIZE = 1 << 24
 
 
 def describe(table: Table, settings: Settings, labelled: Sequence[Table | None]) -> Schema:
-    """Describe what one party tells the server: the inputs of `table`, and the labels of `labelled`."""
-    x, classes = table.x, classes_of(labelled, settings)
+    """Describe what one party tells the server: the inputs and targets of `table`, and the labels of `labelled`."""
+    known = {"task": settings.task_name, "classes": classes_of(labelled, settings)}
     if not len(table):
-        return Schema(classes=classes, shape=(), kind="float", empty=True)
-    if isinstance(x, Columns):
-        return agreement.describe(table, x, settings).model_copy(update={"classes": classes})
+        return Schema(shape=(), kind="float", empty=True, **known)
+    inputs = _describe_inputs(table, settings).model_copy(update=known)
+    return targets_of(settings.task_name).describe(inputs, table, settings)
+
+
+def _describe_inputs(table: Table, settings: Settings) -> Schema:
+    if isinstance(x := table.x, Columns):
+        return agreement.describe(table, x, settings)
     if isinstance(x, ImageFiles):
-        return Schema(classes=classes, shape=images.shape_for(table, x), kind="pixels", resized=True)
-    return Schema(classes=classes, shape=x.shape[1:], kind=arrays.kind_of(table.origin, x))
+        return Schema(classes=(), shape=images.shape_for(table, x), kind="pixels", resized=True)
+    return Schema(classes=(), shape=x.shape[1:], kind=arrays.kind_of(table.origin, x))
 
 
 def refuse_doubts(tables: Sequence[Table | None], settings: Settings) -> None:
@@ -46,12 +51,16 @@ def refuse_doubts(tables: Sequence[Table | None], settings: Settings) -> None:
     if len(places := {table.label: table.origin for table in filled if table.label.isdigit()}) > 1:
         found = " but ".join(f"column {label} of {origin}" for label, origin in list(places.items())[:2])
         raise Refused(f"the labels seem to be in {found}. Set data.label to the column's number.")
+    targets = targets_of(settings.task_name)
+    if filled:
+        targets.refuse_doubts(filled, settings)
     if len(filled) > 1 and not settings.data.classes and isinstance(filled[0].x, Columns):
-        labels.refuse_typos([(table.origin, labels.present(table)) for table in filled])
+        labels.refuse_typos([(table.origin, targets.classes(table, settings)) for table in filled])
 
 
 def classes_of(tables: Sequence[Table | None], settings: Settings) -> tuple[Label, ...]:
-    return _stated_classes(settings.data) or labels.class_list(v for t in tables if t for v in labels.present(t))
+    found = (label for table in tables if table for label in targets_of(settings.task_name).classes(table, settings))
+    return _stated_classes(settings) or labels.class_list(found)
 
 
 def agree(
@@ -70,14 +79,20 @@ def agree(
     if not (parts := [(origin, schema) for origin, schema in everyone if not schema.empty]):
         raise Refused(f"there are no rows in {listing([origin for origin, _ in everyone]) or 'the data'}.")
     lists = [*((origin, schema.classes) for origin, schema in everyone), (data.test or "the test data", test_classes)]
-    classes = _stated_classes(data) or labels.class_list(label for _, own in lists for label in own)
-    classes = _at_least_two(labels.unnamed(all_classes, classes) if len(classes) < 2 <= len(all_classes) else classes)
+    classes = _stated_classes(settings) or labels.class_list(label for _, own in lists for label in own)
+    classes = labels.unnamed(all_classes, classes) if len(classes) < 2 <= len(all_classes) else classes
+    _require_two(classes, settings)
     tables = [origin for origin, schema in parts if schema.tokens]
     if tables and (other := next((origin for origin, s in parts if not s.tokens), None)):
         raise Refused(f"{tables[0]} is a table, but {other} holds arrays or images. Give every client the same kind.")
     if tables and not data.classes:
         labels.refuse_typos(lists)
-    if not tables and version > 2 and (processed := _processed(parts[0][1].shape, classes, settings)):
+    return _completed(_agree_inputs(parts, settings, starting, version), classes, parts, settings)
+
+
+def _agree_inputs(parts: list[tuple[str, Schema]], settings: Settings, starting: bool, version: int) -> Schema:
+    data, tables = settings.data, [origin for origin, schema in parts if schema.tokens]
+    if not tables and version > 2 and (processed := _processed(parts[0][1].shape, settings)):
         return processed
     schema = agreement.agree(parts, settings, starting) if tables else _agree_arrays(parts, settings)
     shape = data.shape or schema.shape
@@ -86,7 +101,14 @@ def agree(
             "text takes one length" if schema.tokens else f"the columns of {tables[0]} give {schema.shape[0]} inputs"
         )
         raise Refused(f"data.shape is {shape}, but {takes}.")
-    return schema.model_copy(update={"classes": classes, "shape": _bounded(shape)})
+    return schema.model_copy(update={"shape": _bounded(shape)})
+
+
+def _completed(
+    inputs: Schema, classes: tuple[Label, ...], parts: Sequence[tuple[str, Schema]], settings: Settings
+) -> Schema:
+    agreed = inputs.model_copy(update={"task": settings.task_name, "classes": classes})
+    return targets_of(settings.task_name).agree(agreed, parts, settings)
 
 
 def stated(settings: Settings) -> Schema | None:
@@ -94,24 +116,32 @@ def stated(settings: Settings) -> Schema | None:
     data = settings.data
     if not data.classes or not data.shape:
         return None
-    classes, shape = _at_least_two(_stated_classes(data)), _bounded(data.shape)
+    _require_two(classes := _stated_classes(settings), settings)
+    return _completed(_stated_inputs(settings), classes, [], settings)
+
+
+def _stated_inputs(settings: Settings) -> Schema:
+    data, shape = settings.data, _bounded(settings.data.shape)
     if data.text:
         columns = [Column(name=name, role="text") for name in data.text]
         tokens = Tokens(tokenizer=settings.model.pretrained)
-        return Schema(classes=classes, shape=(math.prod(shape),), kind="integer", columns=columns, tokens=tokens)
+        return Schema(classes=(), shape=(math.prod(shape),), kind="integer", columns=columns, tokens=tokens)
     usual: Kind = "pixels" if len(shape) > 1 else "float"
     kind = usual if data.kind == "auto" else data.kind
-    return _processed(shape, classes, settings) or Schema(
-        classes=classes, shape=shape, kind=kind, pixel_range=data.pixel_range
-    )
+    return _processed(shape, settings) or Schema(classes=(), shape=shape, kind=kind, pixel_range=data.pixel_range)
 
 
 def encode(table: Table, schema: Schema, any_label: bool = False) -> Rows:
     """Encode a table as rows. With `any_label`, a label that is not in the class list is -1, and is not refused."""
-    y = labels.positions(table, schema)
+    y = torch.from_numpy(targets_of(schema.task).encode(table, schema))
     if not any_label:
-        labels.refuse_unlisted(table, y < 0, schema)
-    return Rows(features(table, schema), torch.from_numpy(y), table.ids, seeding.keys_for(table.ids.tolist()))
+        labels.refuse_unlisted(table, unlisted(y, schema), schema)
+    return Rows(features(table, schema), y, table.ids, seeding.keys_for(table.ids.tolist()))
+
+
+def unlisted(y: Tensor, schema: Schema) -> NDArray[np.bool_]:
+    """Mark the encoded rows that have a label which is not in the class list."""
+    return targets_of(schema.task).unlisted(y.numpy())
 
 
 def features(table: Table, schema: Schema) -> Tensor | Lazy:
@@ -187,23 +217,24 @@ def _agree_arrays(parts: list[tuple[str, Schema]], settings: Settings) -> Schema
     )
 
 
-def _processed(shape: tuple[int, ...], classes: tuple[Label, ...], settings: Settings) -> Schema | None:
+def _processed(shape: tuple[int, ...], settings: Settings) -> Schema | None:
     """Build the schema for images that a Hugging Face model's own processor prepares, where these are such."""
     name, data = settings.model.pretrained, settings.data
     if not name or len(shape) < 2 or data.kind in ("float", "integer"):
         return None
     shape = _bounded(processing.shape_for(name))
-    return Schema(classes=classes, shape=shape, kind="float", processor=name, pixel_range=data.pixel_range)
+    return Schema(classes=(), shape=shape, kind="float", processor=name, pixel_range=data.pixel_range)
 
 
-def _stated_classes(data: Data) -> tuple[Label, ...]:
-    return labels.class_list(map(labels.parse, data.classes))
+def _stated_classes(settings: Settings) -> tuple[Label, ...]:
+    if settings.data.classes and not targets_of(settings.task_name).lists_classes:
+        raise Refused(f'data.classes is set, but task = "{settings.task}" has no classes. Leave it out.')
+    return labels.class_list(map(labels.parse, settings.data.classes))
 
 
-def _at_least_two(classes: tuple[Label, ...]) -> tuple[Label, ...]:
-    if len(classes) < 2:
+def _require_two(classes: tuple[Label, ...], settings: Settings) -> None:
+    if len(classes) < 2 and targets_of(settings.task_name).lists_classes:
         raise Refused(f'the only label is "{"".join(map(str, classes))}"; a classifier needs two classes or more.')
-    return classes
 
 
 def _bounded(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -24,14 +24,8 @@ def distinct(table: Table) -> tuple[list[Label], NDArray[Any]]:
     """List the labels that occur, as whole numbers or text, and which of them each row has."""
     if table.y is None:
         raise Refused(table.lacks or f"{table.origin} has no labels.")
-    y = table.y.astype(np.uint8) if table.y.dtype.kind == "b" else table.y
-    if y.dtype.kind in "US":
-        names, positions = distinct_texts(pa.chunked_array(pa.array(y.astype(str), pa.string())))
-    else:
-        values, positions = np.unique(y, return_inverse=True)
-        names = [f"{value:.0f}" if value % 1 == 0 and y.dtype.kind == "f" else str(value) for value in values.tolist()]
-    labels = [parse(name) for name in names]
-    numeric = all(isinstance(label, int) or FRACTION.fullmatch(label) for label in labels)
+    labels, positions = spellings(table.y)
+    numeric = are_numbers(labels)
     for position, label in enumerate(labels):
         if label in ("", "nan", "NaN", "inf", "-inf"):
             raise Refused(f"{table.place(np.argmax(positions == position))} has no label. Add one, or remove the row.")
@@ -39,6 +33,21 @@ def distinct(table: Table) -> tuple[list[Label], NDArray[Any]]:
             place = table.place(np.argmax(positions == position))
             raise Refused(f"{place} has a fraction for its label; labels are whole numbers or text.")
     return labels, positions
+
+
+def spellings(y: NDArray[Any]) -> tuple[list[Label], NDArray[Any]]:
+    """List the distinct values of a column, as whole numbers or text, and which of them each row has."""
+    y = y.astype(np.uint8) if y.dtype.kind == "b" else y
+    if y.dtype.kind in "US":
+        names, positions = distinct_texts(pa.chunked_array(pa.array(y.astype(str), pa.string())))
+    else:
+        values, positions = np.unique(y, return_inverse=True)
+        names = [f"{value:.0f}" if value % 1 == 0 and y.dtype.kind == "f" else str(value) for value in values.tolist()]
+    return [parse(name) for name in names], positions
+
+
+def are_numbers(labels: Iterable[Label]) -> bool:
+    return all(isinstance(label, int) or FRACTION.fullmatch(label) for label in labels)
 
 
 def present(table: Table) -> list[Label]:

@@ -9,9 +9,9 @@ from scipy.stats import t as student
 from torch import Tensor, nn
 
 from fedunlearn.core.schema import Label
-from fedunlearn.core.task import CLASSIFICATION
 from fedunlearn.evaluation.evaluator import METRICS, Evaluator, Measurements
 from fedunlearn.evaluation.results import Finding, Trial, Verdict
+from fedunlearn.tasks.classification import categorical_kl
 
 FALSE_ALARM = 0.005
 """For each metric. There are about ten."""
@@ -19,7 +19,7 @@ KL_MARGIN = 3.0
 """KL between retrains is far from Gaussian, so its limit is this many times the largest seen."""
 
 
-kl = CLASSIFICATION.divergence
+kl = categorical_kl
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from fedunlearn.core import state_dicts
 from fedunlearn.core.rows import Rows
 from fedunlearn.core.schema import Schema
+from fedunlearn.core.task import task_of
 from fedunlearn.core.tensors import seeded
 from fedunlearn.data.encoding import example
 from fedunlearn.errors import Refused, suggest
@@ -45,7 +46,7 @@ def build(name: str | Model, schema: Schema, home: Path, seed: int) -> nn.Module
         if not settings.built_in and not settings.pretrained and schema.encoder_version > 2:
             model = adapting.unwrapped(settings.name, model)
             with _fitting(settings.name, example(schema)), torch.enable_grad():
-                adapting.adapt(model, example(schema), len(schema.classes))
+                adapting.adapt(model, example(schema), schema.outputs)
         check_fit(settings.name, model.eval(), example(schema), schema)  # also makes lazy layers
     return model
 
@@ -82,9 +83,9 @@ def rebuild_as_started(config: RunConfig) -> nn.Module:
 @torch.no_grad()
 def check_fit(name: str, model: nn.Module, x: Tensor, schema: Schema) -> None:
     with _fitting(name, x):
-        logits, wanted = model(x), (len(x), len(schema.classes))
+        logits, wanted = model(x), (len(x), *task_of(schema).output_shape)
         if not isinstance(logits, Tensor) or logits.shape != wanted:
-            raise adapting.Misfit(adapting.needs_logits(logits, *wanted))
+            raise adapting.Misfit(adapting.needs_logits(logits, len(x), schema.outputs))
 
 
 def check_training(config: RunConfig, rows: Rows) -> None:
@@ -139,7 +140,7 @@ def _maker(settings: Model, schema: Schema, home: Path) -> Callable[[], nn.Modul
 
 def _call(name: str, make: Callable[..., object], schema: Schema) -> nn.Module:
     """Call a user's function for its model, with `shape` or `classes` if it requires them."""
-    known = {"shape": schema.shape, "classes": len(schema.classes)}
+    known = {"shape": schema.shape, "classes": schema.outputs}
     try:
         required = [p.name for p in inspect.signature(make).parameters.values() if p.default is p.empty]
         model = make(**{key: value for key, value in known.items() if key in required})

@@ -42,7 +42,7 @@ def cnn(schema: Schema, batch_norm: bool = True) -> nn.Module:
         layers += [nn.ReLU(), nn.MaxPool2d(2, ceil_mode=True)]
         sides = [(side + 2 * padding - 3) // 2 for side in sides]
     dense = nn.Linear(16 * sides[0] * sides[1], 120)
-    return nn.Sequential(*layers, nn.Flatten(), dense, nn.ReLU(), nn.Linear(120, len(schema.classes)))
+    return nn.Sequential(*layers, nn.Flatten(), dense, nn.ReLU(), nn.Linear(120, schema.outputs))
 
 
 def wide_cnn(schema: Schema) -> nn.Module:
@@ -53,7 +53,7 @@ def wide_cnn(schema: Schema) -> nn.Module:
         layers += [nn.Conv2d(inputs, outputs, 3, padding=1), nn.MaxPool2d(2, ceil_mode=True), nn.ReLU()]
         sides = [math.ceil(side / 2) for side in sides]
     dense = nn.Linear(64 * sides[0] * sides[1], 128)
-    return nn.Sequential(*layers, nn.Flatten(), dense, nn.ReLU(), nn.Linear(128, len(schema.classes)))
+    return nn.Sequential(*layers, nn.Flatten(), dense, nn.ReLU(), nn.Linear(128, schema.outputs))
 
 
 class Block(nn.Module):
@@ -84,7 +84,7 @@ def resnet(schema: Schema) -> nn.Module:
         Block(32, 64, 2),
         nn.AdaptiveAvgPool2d(1),
         nn.Flatten(),
-        nn.Linear(64, len(schema.classes)),
+        nn.Linear(64, schema.outputs),
     )
 
 

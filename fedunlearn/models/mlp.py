@@ -22,5 +22,5 @@ def mlp(schema: Schema) -> nn.Module:
         nn.ReLU(),
         nn.Linear(128, 64),
         nn.ReLU(),
-        nn.Linear(64, len(schema.classes)),
+        nn.Linear(64, schema.outputs),
     )

@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from fedunlearn.core.optimizer_settings import Local, Server
-from fedunlearn.core.section import MAY_CHANGE, Count, Location, Names, Section, Text
+from fedunlearn.core.section import EMPTY, MAY_CHANGE, Count, Location, Names, Section, Text
 from fedunlearn.core.seeding import seed_for
+from fedunlearn.core.task_names import DEFAULT_TASK, TaskName
 from fedunlearn.errors import Refused
 from fedunlearn.methods.table import MethodSettings
 from fedunlearn.settings.data import Data
@@ -27,6 +28,8 @@ class ScenarioSettings(Section):
 
 
 class Settings(MethodSettings):
+    task: Annotated[TaskName | None, EMPTY] = None
+    """Unset, it is classification, and labels that look like another task's are refused."""
     seed: int = Field(0, ge=0)
     order_seed: int = Field(0, ge=0)
     init_seed: int = Field(0, ge=0)
@@ -50,6 +53,10 @@ class Settings(MethodSettings):
     server: Server = Server()
     log: Log = Log()
     scenario: ScenarioSettings = ScenarioSettings()
+
+    @property
+    def task_name(self) -> TaskName:
+        return self.task or DEFAULT_TASK
 
     @property
     def batch_seed(self) -> int:

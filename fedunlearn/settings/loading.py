@@ -93,6 +93,8 @@ def refuse_changes(stored: Settings, wanted: Settings, strictly: bool = False) -
         keys.remove("device")
     if new["data.quotes"] == "auto" and "data.quotes" in keys:  # a run goes on reading its files as it began to
         keys.remove("data.quotes")
+    if stored.task_name == wanted.task_name and "task" in keys:
+        keys.remove("task")
     if keys:
         changed = ", ".join(f"{key} ({old[key]!r} to {new[key]!r})" for key in keys)
         allowed = "" if strictly else f" Only {', '.join(CHANGEABLE)} may change, and where its files are."

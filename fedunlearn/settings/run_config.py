@@ -35,9 +35,9 @@ class RunConfig(BaseModel, frozen=True):
 
     @property
     def task(self) -> "Task":
-        from fedunlearn.core.task import CLASSIFICATION  # reading a run folder does not import torch
+        from fedunlearn.core.task import task_of  # reading a run folder does not import torch
 
-        return CLASSIFICATION
+        return task_of(self.data)
 
     def loss(self) -> "Callable[[Tensor, Tensor], Tensor]":
         """Find the loss that the run trains with: the user's own, or else the task's."""

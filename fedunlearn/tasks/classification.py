@@ -1,0 +1,71 @@
+"""One class for each row. Outputs are logits, and targets are positions in the class list."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fedunlearn.core.schema import Label, Schema
+from fedunlearn.core.task import Sum, Sums, Task
+from fedunlearn.data import labels
+from fedunlearn.data.table import Table
+from fedunlearn.data.targets import Targets
+from fedunlearn.settings.definition import Settings
+
+
+class ClassTargets(Targets):
+    lists_classes = True
+
+    def classes(self, table: Table, settings: Settings) -> Sequence[Label]:
+        return labels.present(table)
+
+    def encode(self, table: Table, schema: Schema) -> NDArray[Any]:
+        return labels.positions(table, schema)
+
+    def strata(self, table: Table) -> NDArray[Any]:
+        present, which = labels.distinct(table)
+        rank = {str(label): place for place, label in enumerate(labels.class_list(present))}
+        return np.asarray(np.array([rank[str(label)] for label in present], np.intp)[which])
+
+
+class Classification(Task):
+    targets = ClassTargets()
+    main_metric = "accuracy"
+
+    @property
+    def summed(self) -> Mapping[str, Sum]:
+        return {"correct": Sum()}
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return F.cross_entropy(outputs, targets)
+
+    def sums(self, outputs: Tensor, targets: Tensor) -> Sums:
+        return {"correct": (outputs.argmax(1) == targets).sum()}
+
+    def metrics(self, rows: int, sums: Sums) -> dict[str, float]:
+        return {"accuracy": float(sums["correct"]) / rows}
+
+    def divergence(self, outputs: Tensor, reference: Tensor) -> float:
+        return categorical_kl(outputs, reference)
+
+    def predictions(self, outputs: Tensor) -> Tensor:
+        return outputs.softmax(1)
+
+    def fit(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Compute the log-odds of the true class, which is the loss on a scale where it is about Gaussian."""
+        true = targets[:, None]
+        return outputs.gather(1, true)[:, 0] - outputs.scatter(1, true, -torch.inf).logsumexp(1)
+
+
+def categorical_kl(outputs: Tensor, reference: Tensor) -> float:
+    """Average KL(reference ‖ outputs), with classes along the second axis. A floor keeps a masked class finite.
+
+    >>> round(categorical_kl(torch.tensor([[0.0, 0.0]]), torch.tensor([[9.0, -9.0]])), 3)
+    0.693
+    """
+    ours, theirs = (s.double().softmax(1).clamp(min=1e-12).log() for s in (outputs, reference))
+    return max(0.0, float(F.kl_div(ours, theirs, log_target=True, reduction="sum")) / ours[:, 0].numel())
