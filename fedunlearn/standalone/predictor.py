@@ -16,7 +16,6 @@ from .errors import Refused
 from .schema import Encoding, Reading
 from .table import ImageFiles, Table
 
-BATCH = 256
 CHOICES = {
     "header": ("auto", "yes", "no"),
     "separator": ("auto", ",", ";", "|", "tab", "space"),
@@ -44,6 +43,7 @@ class Predictor:
             schema.tokens.tokenizer = str(folder)
         schema.processor = schema.processor and str(folder)
         self.schema = cast(Encoding, schema)
+        self._batch: int = about["batch"]
         self.classes = self.schema.classes
         with (folder / contents.MODEL).open("rb") as file:
             self._model = torch.export.load(file).module()
@@ -73,16 +73,16 @@ class Predictor:
         return cast(Reading, _with_attributes(self._settings | changes))
 
     def _predict(self, table: Table) -> Predictions:
-        starts, schema = range(0, len(table), BATCH), self.schema
+        batches = [slice(start, start + self._batch) for start in range(0, len(table), self._batch)]
+        schema = self.schema
         if not len(table):
             made_up = np.zeros((1, *schema.shape), np.int64 if schema.kind == "integer" else np.float32)
             found = [self._outputs(made_up)[:0]]
         elif isinstance(table.x, ImageFiles) or schema.processor:  # decoded, they may not fit in memory together
-            parts = (table.take(slice(start, start + BATCH)) for start in starts)
-            found = [self._outputs(inputs.encode(part, part.x, schema)) for part in parts]
+            found = [self._outputs(inputs.encode(part, part.x, schema)) for part in map(table.take, batches)]
         else:
             x = inputs.encode(table, table.x, schema)
-            found = [self._outputs(x[start : start + BATCH]) for start in starts]
+            found = [self._outputs(x[rows]) for rows in batches]
         return Predictions(np.concatenate(found), schema, None if table.numbered else table.ids)
 
     @torch.no_grad()

@@ -15,7 +15,6 @@ from fedunlearn.serving.exporting import huggingface, placing, program, readme
 from fedunlearn.serving.served import Served, current
 from fedunlearn.settings.run_config import RunConfig
 from fedunlearn.standalone import contents
-from fedunlearn.standalone.predictor import BATCH
 from fedunlearn.standalone.schema import Reading
 from fedunlearn.storage.folder import RunFolder
 
@@ -56,7 +55,7 @@ def _erasures(folder: RunFolder) -> list[tuple[str, str]]:
 def _write(path: Path, target: Path, model: Served, config: RunConfig) -> None:
     module, schema = Predicting(model.module(), config.task).eval(), _without_paths(config.data)
     (path / contents.MODEL).write_bytes(program.as_bytes(program.trace(target, module, schema), schema))
-    program.check(target, path / contents.MODEL, module, schema, BATCH)
+    program.check(target, path / contents.MODEL, module, schema, config.task.batch)
     pretrained = config.settings.model.pretrained
     encoders = huggingface.save(path, module, pretrained, schema) if pretrained else 0
     (package := path / "standalone").mkdir()
@@ -74,6 +73,7 @@ def _write(path: Path, target: Path, model: Served, config: RunConfig) -> None:
     about = {
         contents.MARK: contents.FORMAT,
         **origin,
+        "batch": config.task.batch,
         "schema": schema.model_dump(mode="json", exclude={"source_sha256", "empty"}),
         "data": {name: getattr(config.settings.data, name) for name in vars(Reading) if not name.startswith("_")},
         "files": {file.relative_to(path).as_posix(): contents.sha256(file) for file in files},
