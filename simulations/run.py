@@ -2,7 +2,7 @@
 
 import getpass
 import time
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,6 +14,9 @@ from fedunlearn.core.inference import logits
 from fedunlearn.data import encoding
 from fedunlearn.data.files import read_inputs
 from fedunlearn.errors import Refused
+from fedunlearn.hooks import couriers
+from fedunlearn.hooks.caller import OnEvent, telling
+from fedunlearn.hooks.events import Cursor
 from fedunlearn.service.federation import POLL_SECONDS, Federation, RelatedAction
 from fedunlearn.service.listener import listening
 from fedunlearn.serving import output
@@ -45,15 +48,24 @@ class Run(Federation):
     """A run, finished or being trained by a live process. `engine` runs any simulated clients' work.
 
     `app` is the folder of the Flower app that a wrapped run came from. It is simulated again to answer a request.
+    `on_event` is told of the rounds and requests that end while a call of this object works or waits.
     """
 
-    def __init__(self, path: str | Path, engine: str | Engine = "local", app: str | Path | None = None) -> None:
-        self.folder, self._app = RunFolder(path), Path(app) if app else None
+    def __init__(
+        self,
+        path: str | Path,
+        engine: str | Engine = "local",
+        app: str | Path | None = None,
+        on_event: OnEvent | None = None,
+    ) -> None:
+        self.folder, self._app, self._on_event = RunFolder(path), Path(app) if app else None, on_event
         if self._app:
             check_app(self.folder, self._app)
         self._engine = find(engine)
         self.admission = Admission(self.folder, self._preflight)
         self._simulated = Preflight(self.folder)
+        self._submitted: dict[str, Cursor] = {}
+        """Where the run stood before each request. Another process may answer one before `wait` is called."""
 
     @property
     def path(self) -> Path:
@@ -64,25 +76,30 @@ class Run(Federation):
 
     @library_call()
     def submit(self, wanted: ForgetRequest) -> Request:
-        return self.admission.submit(wanted, _user())
+        return self._noted(Cursor.latest(self.folder), self.admission.submit(wanted, _user()))
 
     def submit_related(self, action: RelatedAction, request_id: str) -> Request:
         self._require_key()
-        return self.admission.submit_related(action, request_id, _user())
+        return self._noted(Cursor.latest(self.folder), self.admission.submit_related(action, request_id, _user()))
 
     @library_call()
     def wait(self, request_id: str) -> Request:
         """Wait for a request's answer. With no live process on the run, the work is done here."""
-        if self._app and not self.folder.is_locked():
-            run_app(self.folder, self._app)
-        while not (request := self.folder.requests.get(request_id)).finished:
-            try:
-                with self.folder.locked(), self._connect() as backend:
-                    Loop(self.folder, backend).serve()
-            except Busy:
-                time.sleep(POLL_SECONDS)
-            if (request := self.folder.requests.get(request_id)).answered:
-                break
+        with telling(self.folder, self._on_event, self._submitted.pop(request_id, None)):
+            if self._app and not self.folder.is_locked():
+                run_app(self.folder, self._app)
+            worked = False
+            while not (request := self.folder.requests.get(request_id)).finished:
+                try:
+                    with self.folder.locked(), self._connect() as backend:
+                        Loop(self.folder, backend).serve()
+                    worked = True
+                except Busy:
+                    time.sleep(POLL_SECONDS)
+                if (request := self.folder.requests.get(request_id)).answered:
+                    break
+            if worked:  # only now, so that the hooks take nothing from the work
+                couriers.catch_up(self.folder)
         return request
 
     @library_call()
@@ -93,8 +110,10 @@ class Run(Federation):
         settings = self.folder.settings.model_copy(update={"serve": address, **tls})
         if not self.folder.manifest.deployed:
             self._simulated.check_code()
-        with listening(settings) as listener, self.folder.locked(), self._connect() as backend:
-            Loop(self.folder, backend).run(None, listener, self.admission, train=False)
+        with listening(settings) as listener, ExitStack() as hooks, self.folder.locked(), self._connect() as backend:
+            hooks.enter_context(couriers.running(self.folder))  # they finish once the lock is free again
+            tell = hooks.enter_context(telling(self.folder, self._on_event))
+            Loop(self.folder, backend, idle=tell).run(None, listener, self.admission, train=False)
 
     @library_call()
     def verify(
@@ -151,6 +170,11 @@ class Run(Federation):
     def _check_output(self, path: Path, *suffixes: str, otherwise: str = "") -> None:
         output.check_target(path, *suffixes, otherwise=otherwise)
         outputs.announce(self.folder, path)
+
+    def _noted(self, before: Cursor, request: Request) -> Request:
+        if self._on_event:
+            self._submitted[request.id] = before
+        return request
 
     def _connect(self) -> AbstractContextManager[Backend]:
         return nullcontext(NobodyOnline()) if self.folder.manifest.deployed else self._engine(self.folder)

@@ -1,6 +1,7 @@
 """Starting, resuming or extending a simulated run."""
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ from fedunlearn.data.row_index import RowIndex
 from fedunlearn.data.source import Source, Survey
 from fedunlearn.data.sources import open_source, warn_of_unread_files
 from fedunlearn.errors import Refused
+from fedunlearn.hooks import couriers
+from fedunlearn.hooks.caller import OnEvent, telling
 from fedunlearn.models.building import check_training
 from fedunlearn.service.listener import listening
 from fedunlearn.settings import loading
@@ -36,11 +39,13 @@ def train(
     settings: Mapping[str, Any] | None = None,
     engine: str | Engine = "local",
     home: str | Path | None = None,
+    on_event: OnEvent | None = None,
 ) -> Run:
     """Train a federation into the folder `out`, or go on with the run that is there.
 
     `settings` holds dotted keys, such as `{"local.lr": 0.1}`, and overrides the experiment file. Without a file,
     relative paths and `module:function` names start from `home`, or else from the run's or the working folder.
+    `on_event` is told of each round and request, now and in later calls of the `Run`.
     """
     out, connect = Path(out), find(engine)
     folder = RunFolder(out) if is_run(out) else None
@@ -56,13 +61,15 @@ def train(
     with listening(wanted.settings) as listener:
         warn_of_unread_files(wanted.settings)
         test, new_clients = _check_to_go_on(folder, wanted) if folder else (_create(out, wanted), {})
-        run = Run(out, engine)
+        run = Run(out, engine, on_event=on_event)
         receipts.signing_key(run.path)
-        with run.folder.locked():
+        with ExitStack() as hooks, run.folder.locked():  # the hooks finish once the lock is free again
             starting.resume(run.folder, wanted)
             joining.join(run.folder, new_clients)
+            hooks.enter_context(couriers.running(run.folder))
+            tell = hooks.enter_context(telling(run.folder, on_event))
             with connect(run.folder) as backend:
-                Loop(run.folder, backend).run(test, listener, run.admission)
+                Loop(run.folder, backend, idle=tell).run(test, listener, run.admission)
     return run
 
 

@@ -42,8 +42,10 @@ class Loop:
         backend: Backend,
         strategy: RunStrategy | None = None,
         after_step: Callable[[], None] | None = None,
+        idle: Callable[[], None] = lambda: None,
     ) -> None:
-        self.folder, self.backend, self._after_step = folder, backend, after_step
+        """`after_step` sees each step once it is stored. `idle` is called between steps, when no request is due."""
+        self.folder, self.backend, self._after_step, self._idle = folder, backend, after_step, idle
         self.strategy = strategy or strategy_for(folder)
         with compute.reproducible(folder.settings):
             self.strategy.prepare()
@@ -61,6 +63,7 @@ class Loop:
                     logger.info("Waiting for requests.", extra=event("waiting"))
                     while True:
                         self.serve()
+                        self._idle()
                         time.sleep(POLL_SECONDS)
 
     def serve(self) -> None:
@@ -121,6 +124,7 @@ class Loop:
                 show(done, planned)
                 if done >= planned:
                     return
+                self._idle()
                 self._step()
         finally:
             self.strategy.flush()

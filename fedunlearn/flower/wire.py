@@ -3,7 +3,7 @@
 import io
 import json
 from collections.abc import Sequence
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -16,10 +16,13 @@ from fedunlearn.core.messages import Assignment, Body, R
 from fedunlearn.errors import first_problem
 from fedunlearn.settings.run_config import RunConfig
 
+NOT_SENT: dict[str, Any] = {"settings": {"hooks"}}
+"""Where the server reports to is no site's business, and a URL may hold a secret."""
+
 
 def instructions(config: RunConfig, assignments: Sequence[Assignment]) -> list[RecordDict]:
     """Make each assignment's records. Those with the same task share one copy of it."""
-    shared = text_record(config.model_dump_json())
+    shared = text_record(config.model_dump_json(exclude=NOT_SENT))
     tasks = {key: encode(task) for key, task in {id(a.task): a.task for a in assignments}.items()}
     return [
         RecordDict({**tasks[id(a.task)], "config": shared, "omitted": text_record(a.omitted.model_dump_json())})
@@ -54,7 +57,8 @@ def encode(body: Body) -> RecordDict:
     """Put a body's tensors into arrays, and its other fields into JSON."""
     tensors = body.tensors()
     arrays = ArrayRecord({name: Array(tensor.contiguous().numpy()) for name, tensor in tensors.items()})
-    return RecordDict({"arrays": arrays, "fields": text_record(body.model_dump_json(exclude=set(tensors)))})
+    fields = body.model_dump_json(exclude=dict.fromkeys(tensors, True) | NOT_SENT)
+    return RecordDict({"arrays": arrays, "fields": text_record(fields)})
 
 
 def decode(content: RecordDict, kind: type[R]) -> R:

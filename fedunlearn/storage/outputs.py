@@ -12,7 +12,10 @@ from fedunlearn.standalone import contents
 from fedunlearn.storage import disk, tokens
 from fedunlearn.storage.folder import FIRST_FILES, REPORT, SITES, RunFolder
 
-OWN = {*FIRST_FILES, SITES, tokens.OPERATOR_FILE}
+HOOKS, BOARD = "hooks", "tensorboard"
+"""The folders of the hooks' locks, and of TensorBoard's files."""
+BOARD_FILES = "events.out.tfevents.*"
+OWN = {*FIRST_FILES, SITES, HOOKS, tokens.OPERATOR_FILE}
 DRAFT = ".draft"
 """Ends the name of a folder that an export is being written into."""
 
@@ -31,9 +34,10 @@ def announce(folder: RunFolder, path: Path) -> None:
 def delete(folder: RunFolder) -> None:
     """Delete what was made from an earlier model. Other files are the user's, and stay."""
     outputs = {REPORT, *(folder.database.fact("outputs") or ())}
-    files, drafts = list(other_files(folder)), [folder.path / name for name in outputs if name.endswith(DRAFT)]
+    files, drafts = list(_files(folder)), [folder.path / name for name in outputs if name.endswith(DRAFT)]
     exports = [path.parent for path in files if path.name == contents.FILE and contents.read(path.parent)]
     exported = {path for export in exports for path in contents.own_files(export)}
+    exported.update((folder.path / BOARD).glob(BOARD_FILES))  # a round's mean loss has the target's in it
     for path in sorted(files, key=lambda path: path.name == contents.FILE):  # it names the rest, also after a crash
         named = str(path.relative_to(folder.path)) in outputs or any(map(path.is_relative_to, drafts))
         if named or path in exported or _is_export(path):
@@ -47,6 +51,11 @@ def delete(folder: RunFolder) -> None:
 
 
 def other_files(folder: RunFolder) -> Iterator[Path]:
+    """List the files that are not the run's own. TensorBoard's are, as they are written again from the ledger."""
+    return (path for path in _files(folder) if not (path.parent == folder.path / BOARD and path.match(BOARD_FILES)))
+
+
+def _files(folder: RunFolder) -> Iterator[Path]:
     for entry in folder.path.iterdir():
         if entry.name.removesuffix("-journal").removesuffix(".partial") not in OWN:
             inside = entry.rglob("*") if entry.is_dir() and not entry.is_symlink() else [entry]

@@ -1,0 +1,1 @@
+"""Telling others of each round and request: a callback, a signed webhook, and TensorBoard."""
