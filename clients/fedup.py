@@ -21,9 +21,10 @@ def release(site: Site, task: Centroids) -> Released:
     split = find_split(site.model(task.weights), example(schema), asked.split, "fedup.split")
     classes = len(schema.classes)
     if task.aside:  # whatever the server asks, a row is summed once: the noise is made for no more
-        own = site.data.train.without((), site.omitted.classes)
-        aside = own.take(np.isin(own.ids, task.aside))
-        rows, classes = joined([rows.without(task.aside), replace(aside, y=aside.y + classes)]), 2 * classes
+        erased = site.data.named(site.names(set(site.omitted.rows).difference(task.aside)))
+        own, named = site.data.train.without(erased, site.omitted.classes), site.data.named(site.names(task.aside))
+        aside = own.take(np.isin(own.keys, named))
+        rows, classes = joined([rows.without(named), replace(aside, y=aside.y + classes)]), 2 * classes
     exact = summarise(split.features(rows.x), rows.y, classes, asked.centroids)
     # A real site has limits of its own. The server knows the run's seed, and could subtract noise drawn from it.
     real = "privacy-budget" in site.node

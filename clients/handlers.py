@@ -5,13 +5,13 @@ from typing import Any
 
 from fedunlearn.clients import training
 from fedunlearn.clients.site import Site
-from fedunlearn.core.messages import Body, CheckRows, ClientTask, Evaluate, Redescribe, Train
+from fedunlearn.core.messages import Body, ClientTask, Evaluate, Locate, Redescribe, Train
 from fedunlearn.methods import table
 
 Handlers = Mapping[type[ClientTask[Any]], Callable[[Site, Any], Body]]
 HANDLERS: Handlers = {
     Train: training.train,
-    CheckRows: training.check_rows,
+    Locate: training.locate,
     Redescribe: training.describe,
     Evaluate: training.evaluate,
     **{task: handler for name in table.HANDLERS for task, handler in table.part(name).items()},

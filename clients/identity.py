@@ -12,8 +12,10 @@ from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
 from fedunlearn.clients import app_state
+from fedunlearn.core import seeding
 from fedunlearn.core.failures import Cause, Failure
 from fedunlearn.core.messages import Identify, Identity
+from fedunlearn.core.omitted import NOTHING, RowNames
 from fedunlearn.errors import Refused
 from fedunlearn.flower import notes, wire
 from fedunlearn.flower.notes import Directions, Remarks
@@ -22,9 +24,15 @@ from fedunlearn.system.generators import privately_seeded
 
 @dataclass
 class _RowsSeen:
-    omitted: frozenset[str]
-    ids: set[str] = field(default_factory=set)
+    omitted: RowNames = NOTHING
+    found: set[str] = field(default_factory=set)
+    """The omitted names that the client's rows have."""
+    kept: int = 0
     calls: int = 0
+
+    @property
+    def all_omitted(self) -> bool:
+        return bool(self.found) and not self.kept
 
 
 _rows: ContextVar[_RowsSeen] = ContextVar("rows")
@@ -58,10 +66,11 @@ def kept_rows(ids: Iterable[object]) -> list[int]:
     >>> kept_rows(["a", "b"])
     [0, 1]
     """
-    seen, names = _rows.get(_RowsSeen(frozenset())), [str(getattr(n, "item", lambda n=n: n)()) for n in ids]
-    seen.ids.update(names)
-    seen.calls += 1
-    return [position for position, name in enumerate(names) if name not in seen.omitted]
+    seen, names = _rows.get(_RowsSeen()), [str(getattr(n, "item", lambda n=n: n)()) for n in ids]
+    places = seen.omitted.positions(seeding.keys_for(names), "record")
+    seen.found.update(seen.omitted.rows[place] for place in places[places >= 0])
+    seen.kept, seen.calls = seen.kept + int((places < 0).sum()), seen.calls + 1
+    return [position for position, place in enumerate(places.tolist()) if place < 0]
 
 
 class _Identified(ClientApp):
@@ -88,13 +97,14 @@ class _Identified(ClientApp):
 
     def _directed(self, message: Message, context: Context, directions: Directions, seed: bytes | None) -> Message:
         fresh = secrets.token_bytes(32) if directions.fresh_noise and "LocalDpMod" in self._mod_names else None
-        seed, seen = fresh if seed is None else seed, _RowsSeen(frozenset(directions.omitted))
+        seed = fresh if seed is None else seed
+        seen = _RowsSeen(RowNames(rows=directions.omitted, key=directions.id_key))
         training, token = message.metadata.message_type.startswith("train"), _rows.set(seen)
         try:
             with nullcontext() if seed is None else privately_seeded(seed):
                 reply = super().__call__(message, context)
         except Exception:
-            if not (training and seen.ids and seen.ids <= seen.omitted):  # with no rows, most training code fails
+            if not (training and seen.all_omitted):  # with no rows, most training code fails
                 raise
         finally:
             _rows.reset(token)
@@ -111,11 +121,11 @@ class _Identified(ClientApp):
 
 
 def _misuse(seen: _RowsSeen, directions: Directions) -> Failure | None:
-    if seen.omitted and not seen.calls:
+    if seen.omitted.rows and not seen.calls:
         return Failure("it has rows to leave out, but trained without calling `fedunlearn.kept_rows`")
-    if unknown := set(directions.named) - seen.ids:
+    if unknown := set(directions.named) - seen.found:
         return Failure(f'the request is void: it has no row "{min(unknown)}"', Cause.UNKNOWN_ROWS)
-    return Failure("it has no rows to train on", Cause.NO_ROWS) if seen.ids and seen.ids <= seen.omitted else None
+    return Failure("it has no rows to train on", Cause.NO_ROWS) if seen.all_omitted else None
 
 
 def _callables(value: object, seen: set[int]) -> Iterator[str]:

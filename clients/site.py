@@ -1,7 +1,7 @@
 """A client as its handlers see it: its rows, its own disk, and a model to work with."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fedunlearn.core import inference
 from fedunlearn.core.failures import Cause, Failure
 from fedunlearn.core.messages import Evaluated
-from fedunlearn.core.omitted import Omitted
+from fedunlearn.core.omitted import Omitted, RowNames
 from fedunlearn.core.rows import Rows
 from fedunlearn.core.state_dicts import FlatModel
 from fedunlearn.data.client_data import ClientData
@@ -52,7 +52,7 @@ class Site:
         return self.config.settings
 
     def kept(self, rows: Rows) -> Rows:
-        return rows.without(self.omitted.rows, self.omitted.classes)
+        return self.data.kept(rows, self.omitted)
 
     def rows(self, number: int, again: bool = False) -> Rows:
         """Select the rows that the client trains on in round `number`."""
@@ -68,9 +68,13 @@ class Site:
         changed = self.data.changed(rows, number) if again else 0
         return {"machine": compute.machine(self.settings), "changed": changed}
 
-    def check_rows(self, ids: Sequence[str]) -> None:
+    def names(self, rows: Iterable[str]) -> RowNames:
+        """Take names that a task gives for some of the omitted rows."""
+        return RowNames(rows=tuple(rows), key=self.omitted.key)
+
+    def check_rows(self, ids: RowNames) -> None:
         """Refuse a request whose ids might mean other rows, or none."""
-        if ids and (problem := self.data.problem(ids)):
+        if ids.has("record") and (problem := self.data.problem(ids)):
             raise Failure(f"the request is void: {problem}", Cause.UNKNOWN_ROWS)
 
     def model(self, weights: Tensor) -> nn.Module:

@@ -55,7 +55,7 @@ def _answer(task: type[ClientTask[Any]], message: Message, context: Context) -> 
 def _describe(message: Message, context: Context) -> Described:
     task = wire.decode(message.content, Describe)
     with _hiding_data_errors():
-        return Described(data=describe_file(Path(str(context.node_config["data"])), task.settings, task.excluded_rows))
+        return Described(data=describe_file(Path(str(context.node_config["data"])), task.settings, task.excluded))
 
 
 def _work(task: type[ClientTask[Any]], message: Message, context: Context) -> Body:

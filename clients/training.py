@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fedunlearn.clients.site import Site
 from fedunlearn.core import lazy, seeding, state_dicts
 from fedunlearn.core.failures import Cause, Failure
-from fedunlearn.core.messages import Body, CheckRows, Described, Evaluate, Evaluated, Redescribe, Train, Trained
+from fedunlearn.core.messages import Described, Evaluate, Evaluated, Locate, Located, Redescribe, Train, Trained
 from fedunlearn.core.optimizers import optimizer
 from fedunlearn.core.rows import Rows
 from fedunlearn.core.tensors import seeded
@@ -82,9 +82,9 @@ def descend(
     return float(total) / seen
 
 
-def check_rows(site: Site, task: CheckRows) -> Body:
-    site.check_rows(task.ids)
-    return Body()
+def locate(site: Site, task: Locate) -> Located:
+    site.check_rows(task.names)
+    return site.data.locate(task.names)
 
 
 def describe(site: Site, task: Redescribe) -> Described:

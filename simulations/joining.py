@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from fedunlearn.core import seeding
 from fedunlearn.core.omitted import Omitted
 from fedunlearn.core.schema import listing
 from fedunlearn.data.client_data import ACCEPT, FileData
@@ -18,7 +17,7 @@ from fedunlearn.system.console import event, logger
 def new_clients(folder: RunFolder, source: Source) -> dict[str, RowIndex]:
     """Read the clients that are not on the roster, and refuse any whose rows do not fit the run. Nothing is written."""
     schema, exclusions, found = folder.config.data, folder.exclusions(), {}
-    omitted = Omitted(classes=sorted(exclusions.omitted_classes))
+    omitted = Omitted(**dict(exclusions.names(exclusions.omitted_subjects)), classes=sorted(exclusions.omitted_classes))
     for client in sorted(set(source.owners(schema)).difference(folder.manifest.clients)):
         try:
             own = source.client_data(client, schema, None, omitted)
@@ -48,15 +47,16 @@ def join(folder: RunFolder, clients: dict[str, RowIndex]) -> None:
 
 def _refuse_copies(folder: RunFolder, new: dict[str, RowIndex]) -> None:
     """Refuse a client's file under a new name, in which that client's forgotten rows would be trained on again."""
-    for client, ids in folder.exclusions().omitted_rows.items():
+    exclusions = folder.exclusions()
+    for client, ids in exclusions.omitted_rows.items():
         if not (file := RecordFile(site_folder(folder.path, client))).version():
             continue
         record = file.decrypt(file.arrays())
-        rows = record.find(seeding.keys_for(ids))
+        rows = record.marked(exclusions.names(ids))[0]  # a person stays out of a copy too
         known = np.stack([record.fingerprints, record.first_fingerprints])
         for name, row_index in new.items():
             theirs = row_index.fingerprints
-            if np.isin(known[:, rows[rows >= 0]], theirs).any() and np.isin(theirs, known).mean() > 0.5:
+            if np.isin(known[:, rows], theirs).any() and np.isin(theirs, known).mean() > 0.5:
                 raise Refused(
                     f'the new client "{name}" seems to be a copy of "{client}", with rows that were forgotten. Move '
                     f"its data away; or, if they are other people's rows, {ACCEPT}."

@@ -4,6 +4,7 @@ A simulated client is never offline. If it cannot work, something is amiss on th
 """
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 
 from fedunlearn.core.omitted import Omitted
 from fedunlearn.data.client_data import ClientData, Unmatched
@@ -15,7 +16,8 @@ from fedunlearn.settings.data import is_function
 from fedunlearn.settings.run_config import RunConfig
 from fedunlearn.storage.exclusions import Exclusions
 from fedunlearn.storage.folder import RunFolder, site_folder
-from fedunlearn.storage.request import Request
+from fedunlearn.storage.request import Found, Request
+from fedunlearn.strategies import locating
 from fedunlearn.strategies.table import strategy_of
 from fedunlearn.strategies.unlearners.choice import unlearner
 from fedunlearn.system import compute
@@ -29,18 +31,40 @@ class Preflight:
         self._code_problem: Refused | None = None
         self._opened: tuple[RunConfig, Source] | None = None
 
+    def find_rows(self, request: Request) -> Found | None:
+        """Find a request's rows, or refuse it. None where a loop in this process may be building a Dataset."""
+        folder, target = self._folder, request.target
+        exclusions = folder.exclusions().with_request(request)
+        names, replies = exclusions.names(target.client_rows), {}
+        with (
+            folder.alone()
+            if target.subjects and is_function(folder.settings.data.source)
+            else nullcontext(True) as alone
+        ):
+            if not alone:
+                return None
+            for client, omitted in exclusions.omissions(locating.to_ask(folder, target)).items():
+                cannot = (
+                    f'cannot forget rows of client "{client}"' if target.samples else f'cannot ask client "{client}"'
+                )
+                try:
+                    client_data = self._client_data(client, omitted)
+                except Refused as error:
+                    raise type(error)(f"{cannot}: {error}") from None
+                if target.samples and (problem := client_data.problem(names)):
+                    raise NotFound(f"{cannot}: {problem}")
+                if doubt := self._problem(client, omitted, range(0), client_data):
+                    raise Refused(f"{cannot}: {doubt}")
+                replies[client] = client_data.locate(names)
+        with folder.database.transaction(write=False):
+            return locating.combined(folder, target, replies)
+
     def __call__(self, request: Request) -> None:
         """Refuse a request that the method could not answer as it should."""
         folder, target = self._folder, request.target
         method = unlearner(folder, request.method)
-        exclusions = Exclusions(folder.manifest, [*folder.requests.all(), request])
+        exclusions = folder.exclusions().with_request(request)
         compute.device(folder.settings)
-        for client, omitted in exclusions.omissions(target.clients or ()).items() if target.samples else ():
-            client_data = self._client_data(client, omitted)
-            if problem := client_data.problem(target.samples or ()):
-                raise NotFound(f'cannot forget rows of client "{client}": {problem}')
-            if error := self._problem(client, omitted, range(0), client_data):
-                raise Refused(f'cannot forget rows of client "{client}": {error}')
         # A model or a Dataset is built under torch's global seed, which a loop in this process may be using.
         with folder.alone() as alone:
             if method.needs_model(folder, request) and (error := self.check_code() if alone else self._code_problem):

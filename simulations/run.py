@@ -26,7 +26,7 @@ from fedunlearn.storage import outputs, receipts, status
 from fedunlearn.storage.app import App
 from fedunlearn.storage.folder import Busy, RunFolder
 from fedunlearn.storage.forget_request import ForgetRequest
-from fedunlearn.storage.request import Request
+from fedunlearn.storage.request import Found, Request
 from fedunlearn.storage.status import Status
 from fedunlearn.strategies.admission import Admission
 from fedunlearn.strategies.backend import Backend, NobodyOnline
@@ -50,7 +50,7 @@ class Run(Federation):
         if self._app:
             check_app(self.folder, self._app)
         self._engine = find(engine)
-        self.admission = Admission(self.folder, self._preflight)
+        self.admission = Admission(self.folder, self._preflight, self._find_rows)
         self._simulated = Preflight(self.folder)
 
     @property
@@ -146,6 +146,9 @@ class Run(Federation):
 
     def _connect(self) -> AbstractContextManager[Backend]:
         return nullcontext(NobodyOnline()) if self.folder.manifest.deployed else self._engine(self.folder)
+
+    def _find_rows(self, request: Request) -> Found | None:
+        return None if self.folder.manifest.deployed else self._simulated.find_rows(request)
 
     def _preflight(self, request: Request) -> None:
         self._require_key()

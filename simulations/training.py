@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from fedunlearn.core.omitted import RowNames
 from fedunlearn.core.schema import Schema, listing
 from fedunlearn.data import overview
 from fedunlearn.data.row_index import RowIndex
@@ -97,7 +98,7 @@ def _test_rows(experiment: loading.Experiment, source: Source, first: Schema) ->
 def plan(experiment: loading.Experiment, source: Source) -> tuple[Manifest, Survey]:
     """Plan a run, and check all that a simulation can check before it starts. Nothing is written."""
     settings = experiment.settings
-    survey = source.survey(starting.excluded_rows(settings))
+    survey = source.survey(starting.excluded_at_start(settings))
     manifest = starting.plan(experiment, survey)
     exclusions, schema = Exclusions(manifest, ()), manifest.config.data
     omitted = exclusions.omissions(survey.clients)
@@ -110,7 +111,7 @@ def plan(experiment: loading.Experiment, source: Source) -> tuple[Manifest, Surv
             client_data(source, manifest.config, client, None, omitted[client])
     for client, ids in manifest.excluded_rows.items():
         if client in exclusions.retained and (
-            problem := source.client_data(client, schema, None, omitted[client]).problem(ids)
+            problem := source.client_data(client, schema, None, omitted[client]).problem(RowNames(rows=ids))
         ):
             raise Refused(f'exclude-samples names rows of client "{client}", but {problem}')
     if survey.empty:

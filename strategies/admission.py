@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from fedunlearn.errors import Refused
 from fedunlearn.methods.table import STRATEGIES
 from fedunlearn.service.federation import RelatedAction
+from fedunlearn.storage import naming
 from fedunlearn.storage.app import App
 from fedunlearn.storage.exclusions import Exclusions
 from fedunlearn.storage.folder import RunFolder
 from fedunlearn.storage.forget_request import ForgetRequest
-from fedunlearn.storage.request import Request, Target
+from fedunlearn.storage.request import Found, Request, Target
 from fedunlearn.strategies import repeats
 from fedunlearn.strategies.unlearners.choice import choose, unlearner
 from fedunlearn.system.console import event, logger
@@ -20,23 +21,45 @@ from fedunlearn.system.console import event, logger
 class Admission:
     folder: RunFolder
     preflight: Callable[[Request], None] = lambda request: None
-    """Refuses what only the host can foresee, such as rows that a simulated client does not have."""
+    """Refuses what only the host can foresee, such as a simulated client that cannot work."""
+    find_rows: Callable[[Request], Found | None] = lambda request: None
+    """Finds a request's rows at once, where the host has them, and refuses those that a client does not have."""
 
     def submit(self, wanted: ForgetRequest, asked_by: str) -> Request:
         """Put a request on disk, which bars its target; or return the one in force that already answers it."""
-        asked = wanted.request(asked_by).but(run=self.folder.config.run, by_default=wanted.method is None)
-        with self.folder.database.transaction(write=False):
+        self._check_kind(wanted)
+        names = naming.stored_names(self.folder, wanted)
+        try:
+            request = self._submit(wanted, naming.renamed(wanted.target, names), asked_by)
+        except Refused as error:
+            raise type(error)(naming.in_callers_words(str(error), names)) from None
+        return request or self.submit(wanted, asked_by)
+
+    def _submit(self, wanted: ForgetRequest, target: Target, asked_by: str) -> Request | None:
+        """Give None where another process has meanwhile given an older run its id key."""
+        folder, hashes = self.folder, bool(target.client_rows or target.transfer_rows)
+        asked = wanted.request(target, asked_by).but(run=folder.config.run, by_default=wanted.method is None)
+        key = hashes and folder.id_key()
+        with folder.database.transaction(write=False):
+            answered = self._answered(asked)
+        if target.client_rows and not answered:
+            asked = asked.but(found=self.find_rows(asked))  # outside any transaction, as it may read data
+        with folder.database.transaction(write=False):
             request = self._consider(asked)
         if request.id != asked.id:
             return request
-        self.preflight(request)  # outside the transaction, as it may read data
+        self.preflight(request)
         if wanted.dry_run:
-            with self.folder.database.transaction(write=False):
-                method = unlearner(self.folder, request.method)
-                plan = {} if request.outcome == "covered" else {"details": method.plan(self.folder, request)}
+            with folder.database.transaction(write=False):
+                method = unlearner(folder, request.method)
+                plan = {} if request.outcome == "covered" else {"details": method.plan(folder, request)}
             return request.but(state="dry-run", **plan)
-        with self.folder.database.transaction():
+        with folder.database.transaction():
             request = self._consider(asked)
+            if request.id == asked.id and hashes:
+                folder.id_key.save()
+                if folder.id_key() != key:
+                    return None
             return self._queue(request) if request.id == asked.id else request
 
     def submit_related(self, action: RelatedAction, request_id: str, asked_by: str) -> Request:
@@ -56,7 +79,8 @@ class Admission:
                 raise Refused(f"request {request_id} is an erasure, and was not put on hold. It cannot be undone.")
             return self._queue(earlier.related(action, asked_by))
 
-    def _consider(self, asked: Request) -> Request:
+    def _answered(self, asked: Request) -> Request | None:
+        """Check a request's target, and give the earlier request, or the covered one, where nothing is left to do."""
         exclusions, target = self.folder.exclusions(), asked.target
         self._check_target(exclusions, target)
         # With no method named, any erasure will do, even one that the default could no longer make.
@@ -68,14 +92,19 @@ class Admission:
         if covering := repeats.covering(exclusions, asked.but(guarantee=promise)):
             found = {"method": covering[0].method, "guarantee": covering[0].guarantee, "outcome": "covered"}
             return asked.but(**found, details={"covered_by": [earlier.id for earlier in covering]})
-        request = choose(self.folder, asked)
-        if earlier := repeats.repeated(exclusions, request):
-            return earlier
         leaving = {c for r in exclusions.erasures if not (r.finished or r.hold) for c in r.target.whole_clients}
         for client in target.clients or () if target.samples else ():
             if client not in exclusions.eligible | leaving:
                 state = exclusions.states[client]
                 raise Refused(f'client "{client}" is {state}, so it cannot be asked about its rows.')
+        return None
+
+    def _consider(self, asked: Request) -> Request:
+        if answered := self._answered(asked):
+            return answered
+        exclusions, request = self.folder.exclusions(), choose(self.folder, asked)
+        if earlier := repeats.repeated(exclusions, request):
+            return earlier
         return _admit_during_hold(exclusions.held, request) if exclusions.held else request
 
     def _queue(self, request: Request) -> Request:
@@ -86,7 +115,7 @@ class Admission:
         logger.debug("Accepted request %s.", request.id, extra=extra)
         return self.folder.requests.save(request)
 
-    def _check_target(self, exclusions: Exclusions, target: Target) -> None:
+    def _check_kind(self, target: Target) -> None:
         if self.folder.manifest.wrapped and not target.whole_clients:
             app = App.of(self.folder)
             if not (app and target.samples and set(target.clients or ()) <= set(app.leave_out_rows)):
@@ -96,6 +125,8 @@ class Admission:
                 )
         if target.transfer_rows and self.folder.settings.averages:
             raise Refused(f"cannot forget {target}: only a {' or '.join(STRATEGIES)} run has transfer rows.")
+
+    def _check_target(self, exclusions: Exclusions, target: Target) -> None:
         for client in target.clients or ():
             exclusions.require(client)
         if exclusions.eligible <= set(target.whole_clients):

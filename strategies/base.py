@@ -4,12 +4,13 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from fedunlearn.core.messages import ClientTask, Evaluated
+from fedunlearn.core.messages import ClientTask, Evaluated, Located
 from fedunlearn.errors import Refused
 from fedunlearn.methods import table
 from fedunlearn.models.building import rebuild
 from fedunlearn.settings.run_config import RunConfig
 from fedunlearn.storage.conditions import Conditions
+from fedunlearn.storage.folder import RunFolder
 from fedunlearn.storage.manifest import Manifest
 from fedunlearn.storage.store import Staged
 from fedunlearn.strategies import calls
@@ -41,6 +42,11 @@ class RunStrategy(FlowerStrategy):
     def check_code(cls, config: RunConfig) -> None:
         """Refuse where the user's model or functions cannot be had here as the run knows them."""
         rebuild(config)
+
+    @classmethod
+    def own_rows(cls, folder: RunFolder, subjects: Sequence[str]) -> Located:
+        """Find the rows about these people that the server itself trains on."""
+        return Located(rows=0, trained_rows=0)
 
     @abstractmethod
     def conditions(self) -> Conditions:

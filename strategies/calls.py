@@ -4,15 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, Self, TypeVar, cast
 
-from fedunlearn.core.failures import UNQUOTED, Cause, Failure, first_reason
-from fedunlearn.core.messages import Assignment, Body, CheckRows, ClientTask, R, Results, Work
+from fedunlearn.core.failures import UNQUOTED, Failure, first_reason
+from fedunlearn.core.messages import Assignment, Body, ClientTask, R, Results, Work
 from fedunlearn.core.omitted import Omitted
 from fedunlearn.core.tensors import finite
 from fedunlearn.errors import FedUnlearnError, Refused
 from fedunlearn.settings.run_config import RunConfig
 from fedunlearn.storage.conditions import Conditions
 from fedunlearn.storage.folder import RunFolder
-from fedunlearn.storage.request import Target
 from fedunlearn.strategies.backend import Backend
 from fedunlearn.system.console import logger
 
@@ -95,15 +94,6 @@ def conditions(replies: Mapping[str, Work]) -> Conditions:
         machines=frozenset(reply.machine for reply in replies.values() if reply.machine),
         changed={client: reply.changed for client, reply in replies.items() if reply.changed},
     )
-
-
-def require_rows(folder: RunFolder, backend: Backend, target: Target) -> None:
-    """Have a client confirm that a request's record ids name its rows beyond doubt."""
-    if failed := ask(folder, backend, dict.fromkeys(target.clients or (), CheckRows(ids=target.samples))).failed:
-        if any(failure.cause is Cause.UNKNOWN_ROWS for failure in failed.values()):
-            raise UnknownRows(f"{first_reason(failed)}.")
-        kind = ClientsOffline if failed.keys().isdisjoint(backend.online()) else NoClientAnswered
-        raise kind(f"this needs {first_reason(failed)}.")
 
 
 def _checked(result: Body | Failure | None, check: Callable[[R], None]) -> R:

@@ -14,7 +14,7 @@ from fedunlearn.strategies.unlearners.base import Candidate, Unlearner
 
 def erase(method: Unlearner[Any], strategy: RunStrategy, backend: Backend, request: Request) -> Candidate:
     folder = strategy.folder
-    old, agreement = folder.config.data, schemas.agree_again(folder, backend, request.target, method.afresh)
+    old, agreement = folder.config.data, schemas.agree_again(folder, backend, request, method.afresh)
     new, view, candidate = agreement.schema, folder, None
     if new and new != old and method.starts_over(folder, request):
         view = schemas.rebuilt(folder, new)

@@ -18,10 +18,10 @@ from fedunlearn.storage.conditions import UNRECORDED, Conditions
 from fedunlearn.storage.folder import RunFolder
 from fedunlearn.storage.request import ERASING, Request, Target, now
 from fedunlearn.storage.store import rows_source
-from fedunlearn.strategies import qualifications, repeats
+from fedunlearn.strategies import locating, qualifications, repeats
 from fedunlearn.strategies.backend import Backend
 from fedunlearn.strategies.base import RunStrategy
-from fedunlearn.strategies.calls import ClientsOffline, NoClientAnswered, UnknownRows, require_rows
+from fedunlearn.strategies.calls import ClientsOffline, NoClientAnswered, UnknownRows
 from fedunlearn.strategies.erasing import erase
 from fedunlearn.strategies.publishing import publish, withdraw
 from fedunlearn.strategies.unlearners.base import Candidate, Report
@@ -123,6 +123,8 @@ def _apply(strategy: RunStrategy, backend: Backend, batch: Sequence[Request]) ->
             joint, candidate = joint.but(method=covering[0].method), _covered(covering)
         else:
             if joint.action == "forget":
+                if joint.target.client_rows:
+                    batch = [joint := _located(strategy, backend, joint)]
                 joint = choose(folder, joint)  # again, as the window may have moved since it was accepted
             candidate = _candidate(strategy, backend, joint)
         return _publish(strategy, [request.but(method=joint.method) for request in batch], candidate, started)
@@ -142,6 +144,14 @@ def _apply(strategy: RunStrategy, backend: Backend, batch: Sequence[Request]) ->
         if void:
             _put_back(strategy, backend, joint.but(error=reason, outcome="void"))
         return batch
+
+
+def _located(strategy: RunStrategy, backend: Backend, request: Request) -> Request:
+    """Find a request's rows now, as files and rounds may have changed since it was accepted."""
+    folder = strategy.folder
+    if request.target.samples and unlearner(folder, request.method).checks_rows:
+        return folder.requests.save(request.but(found=None))
+    return folder.requests.save(request.but(found=locating.require(folder, backend, request.target)))
 
 
 def _put_back(strategy: RunStrategy, backend: Backend, void: Request) -> None:
@@ -174,8 +184,6 @@ def _candidate(strategy: RunStrategy, backend: Backend, request: Request) -> Can
     method = unlearner(folder, request.method)
     if request.action != "forget":
         return method.unlearn(strategy, backend, request)
-    if request.target.samples and not method.checks_rows and not folder.config.data.source_sha256:
-        require_rows(folder, backend, request.target)  # its file may have changed since the request was accepted
     if withdrawn := method.withdraw(strategy, request):
         withdraw(folder, withdrawn)
     if method.promise in ERASING:
@@ -202,7 +210,13 @@ def _publish(strategy: RunStrategy, batch: Sequence[Request], candidate: Candida
     erased, limits = list(candidate.retired), [*candidate.qualifications, *found.qualifications]
     if first.action == "forget" and candidate.guarantee in ERASING and candidate.outcome != "covered":
         erased += [source for request in batch for source in request.target.sources]
-        erased += [rows_source(client) for client in first.target.clients or ()]
+        erased += [rows_source(client) for client in first.holders]
+    forgets = first.action == "forget" and candidate.outcome != "covered"
+    starts = [locating.first_round(folder, r.target, r.found) if forgets else None for r in batch]
+    if forgets and first.found:
+        limits += qualifications.of_search(folder, first)
+        if not first.found.trained_on:
+            candidate = replace(candidate, outcome="never-trained-on")
     with folder.changing():
         before, earlier = folder.database.fact("served"), strategy.conditions().machines - {UNRECORDED}
         if first.hold and first.action == "forget":
@@ -225,7 +239,9 @@ def _publish(strategy: RunStrategy, batch: Sequence[Request], candidate: Candida
         if candidate.guarantee and candidate.guarantee in ERASING:
             limits += qualifications.of_erasure(folder, batch, candidate.guarantee, conditions | Conditions(earlier))
         result |= {"computed_on": tuple(sorted(conditions.machines)), "seconds": time.perf_counter() - started}
-        saved = [folder.requests.save(_qualified(request.but(**result), limits)) for request in batch]
+        result |= {"version": folder.versions.latest()}
+        batch = [request.but(**result, first_round=start) for request, start in zip(batch, starts, strict=True)]
+        saved = [folder.requests.save(_qualified(request, limits)) for request in batch]
     strategy.reread()
     return saved
 

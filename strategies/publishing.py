@@ -23,6 +23,7 @@ def publish(folder: RunFolder, staged: Sequence[Staged], erased: Iterable[str] =
         if broken := [name for name, t in model.tensors.items() if not finite(t) and (not masks or t.isnan().any())]:
             raise FedUnlearnError(f"the new model is not finite in {broken[0]}, so it was not published.")
         digest, before = state_dicts.sha256(model.tensors), folder.database.fact("served") or {}
+        folder.versions.add(digest if model.tensors else None, model.rounds)
         still_true = before if before.get("sha256") == digest else {}
         now = {"sha256": digest, "rounds": model.rounds, "details": model.details}
         folder.database.set_fact("served", still_true | now)

@@ -25,6 +25,14 @@ UNRECORDED = (
     "Nothing of the target went in, but the processor and the version of torch were not recorded for part of the "
     "model. Training on others may give other bytes."
 )
+ONLY_THESE_ROWS = (
+    "This names rows, not people. Other rows about the same people, at this client or another, stay in the model. "
+    "`--subject` forgets a person everywhere."
+)
+EARLIER_ERASURE = (
+    "Nothing of the target went in, but an earlier erasure was approximate, so the model does not have the bytes of a "
+    "fresh run."
+)
 OTHER_FILES = "The run folder holds {} file(s) that FedUnlearn did not put there. They were left alone."
 
 
@@ -45,10 +53,27 @@ def of_erasure(folder: RunFolder, batch: Sequence[Request], guarantee: Guarantee
     ours = {request.id for request in batch}
     if owed := [r.id for r in exclusions.so_far.erasures if r.state != "done" and r.id not in ours]:
         yield f"What request {', '.join(owed)} names was barred from this work too, but is not yet erased."
-    if target.samples and not (folder.config.data.source_sha256 or folder.manifest.wrapped):
+    if target.client_rows and batch[0].holders and not (folder.config.data.source_sha256 or folder.manifest.wrapped):
         yield ROW_HASHES
     if target.label and folder.config.data.positions([target.label]):
         yield f'The class "{target.label}" keeps its name and its output in the model, which nothing has trained.'
+
+
+def of_search(folder: RunFolder, request: Request) -> Iterator[str]:
+    """List the limits that come from where a request's rows were looked for, and found."""
+    assert request.found
+    exclusions, subjects, nowhere = folder.exclusions(), request.target.subjects or (), len(request.found.nowhere)
+    if not subjects and folder.settings.data.subject_column:
+        yield ONLY_THESE_ROWS
+    if nowhere:
+        who = "this person" if len(subjects) == 1 else f"{nowhere:,} of these {len(subjects):,} people"
+        yield f"No client that was asked has any row about {who}. If one should have, check how the id is spelt."
+    out = (client for client, state in exclusions.states.items() if state in ("forgotten", "barred"))
+    if subjects and (unasked := set(out).difference(exclusions.retained)):
+        yield (
+            f"Nothing was asked of {names(unasked)}, which another request has taken out. Any rows there go with "
+            "that request, and its receipt says how."
+        )
 
 
 def names(clients: Collection[str]) -> str:

@@ -21,6 +21,8 @@ def repeated(exclusions: Exclusions, request: Request) -> Request | None:
             continue  # about to be lifted
         if (earlier is exclusions.held) != bool(request.hold):
             continue  # one of the two erases the disk, and the other does not
+        if request.reference not in (None, earlier.reference) and not earlier.reversible:
+            continue  # each ticket gets a receipt of its own
         if request.options.items() <= earlier.options.items():
             return earlier
     return None

@@ -12,7 +12,7 @@ from fedunlearn.data.source import test_file
 from fedunlearn.data.sources import is_separate, open_source
 from fedunlearn.storage import seal
 from fedunlearn.storage.folder import RunFolder, site_folder
-from fedunlearn.storage.request import Target
+from fedunlearn.storage.request import Request
 from fedunlearn.storage.store import Staged
 from fedunlearn.strategies import calls, starting
 from fedunlearn.strategies.backend import Backend
@@ -31,7 +31,7 @@ class Agreement:
     """The descriptions that clients gave anew."""
 
 
-def agree_again(folder: RunFolder, backend: Backend, target: Target, afresh: bool) -> Agreement:
+def agree_again(folder: RunFolder, backend: Backend, request: Request, afresh: bool) -> Agreement:
     """Agree on the schema without the target. Other clients' stored descriptions serve, unless `afresh`."""
     manifest, settings, schema = folder.manifest, folder.settings, folder.config.data
     if manifest.wrapped or settings.data.reference or (manifest.deployed and encoding.stated(settings)):
@@ -39,7 +39,7 @@ def agree_again(folder: RunFolder, backend: Backend, target: Target, afresh: boo
     stored = {record.key: Schema(**record.notes) for record in folder.store.all(seal.DESCRIPTION)}
     try:
         if stored or manifest.deployed or is_separate(settings):
-            return _among_clients(folder, backend, target, stored, afresh)
+            return _among_clients(folder, backend, request, stored, afresh)
         return Agreement(_of_the_whole(folder))
     except (OSError, MemoryError):
         raise
@@ -75,11 +75,11 @@ def check_description(described: Described) -> None:
 
 
 def _among_clients(
-    folder: RunFolder, backend: Backend, target: Target, stored: dict[str, Schema], afresh: bool
+    folder: RunFolder, backend: Backend, request: Request, stored: dict[str, Schema], afresh: bool
 ) -> Agreement:
     manifest, schema = folder.manifest, folder.config.data
     clients = _staying(folder)
-    outdated = set(clients if target.label else target.clients or ()).intersection(clients)
+    outdated = set(clients if request.target.label else request.holders).intersection(clients)
     undescribed = set(clients).difference(stored)
     # A client that was away at the start had no say, but format 1 did not store who had.
     needed = (outdated - undescribed) | (undescribed - set(manifest.empty) if manifest.test_classes is None else set())

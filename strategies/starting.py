@@ -3,14 +3,16 @@
 import secrets
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
-from fedunlearn.core import state_dicts
+from fedunlearn.core import keyed_ids, state_dicts
+from fedunlearn.core.omitted import RowNames
 from fedunlearn.core.schema import Label, Schema
 from fedunlearn.data import labels
 from fedunlearn.data.encoding import example
-from fedunlearn.data.source import Survey
+from fedunlearn.data.source import Excluded, Survey
 from fedunlearn.errors import NotFound, Refused, suggest
 from fedunlearn.models.building import build
 from fedunlearn.settings.definition import Settings
@@ -35,7 +37,6 @@ def plan(experiment: Experiment, survey: Survey, deployed: bool = False) -> Mani
     all_classes = survey.all_classes or survey.schema.classes
     for label in settings.exclude_classes:
         survey.schema.model_copy(update={"classes": all_classes}).class_index(label)
-    transfer_rows = read_ids(Path(settings.exclude_transfer_rows)) if settings.exclude_transfer_rows else []
     if not set(survey.clients).difference(excluded, survey.empty):
         raise Refused("no client with data is left to train.")
     with compute.reproducible(settings):
@@ -50,8 +51,7 @@ def plan(experiment: Experiment, survey: Survey, deployed: bool = False) -> Mani
         config=config,
         clients=survey.clients,
         empty=survey.empty,
-        excluded_rows=rows,
-        excluded_transfer_rows=transfer_rows,
+        **_named_in_files(settings),
         test_classes=survey.test_classes,
         deployed=deployed,
         **found,
@@ -80,6 +80,30 @@ def excluded_rows(settings: Settings) -> dict[str, tuple[str, ...]]:
     return rows
 
 
+def excluded_at_start(settings: Settings) -> Excluded:
+    """Name the rows and people that each client leaves out from the start. There is no run yet, so any key will do."""
+    key, rows = keyed_ids.new_key(), excluded_rows(settings)
+    people = keyed_ids.hashed(_excluded_subjects(settings), "subject", key)
+    return lambda client: RowNames(rows=(*keyed_ids.hashed(rows.get(client, ()), "record", key), *people), key=key)
+
+
+def _excluded_subjects(settings: Settings) -> tuple[str, ...]:
+    if not settings.exclude_subjects:
+        return ()
+    if not settings.data.subject_column:
+        raise Refused("exclude-subjects needs data.subject-column, which says who each row is about.")
+    return tuple(map(settings.data.spelling, read_ids(Path(settings.exclude_subjects))))
+
+
+def _named_in_files(settings: Settings) -> dict[str, Any]:
+    transfer_rows = read_ids(Path(settings.exclude_transfer_rows)) if settings.exclude_transfer_rows else []
+    return {
+        "excluded_rows": excluded_rows(settings),
+        "excluded_subjects": _excluded_subjects(settings),
+        "excluded_transfer_rows": tuple(transfer_rows),
+    }
+
+
 def require_client(client: str, roster: list[str], key: str) -> None:
     if client not in roster:
         hint = suggest(client, roster)
@@ -102,11 +126,13 @@ def resolved(folder: RunFolder, experiment: Experiment) -> Settings:
     done = (folder.database.fact("served") or {}).get("rounds", 0)
     if settings.rounds < min(done, stored.rounds):
         raise Refused(f"rounds cannot be {settings.rounds}: {folder.path.name} has already trained {done}.")
-    if settings.exclude_samples != stored.exclude_samples and excluded_rows(settings) != manifest.excluded_rows:
-        raise Refused("exclude-samples names other rows than this run was started with. Use a new folder.")
-    file = settings.exclude_transfer_rows
-    if file != stored.exclude_transfer_rows and tuple(read_ids(Path(file or ""))) != manifest.excluded_transfer_rows:
-        raise Refused("exclude-transfer-rows names other rows than this run was started with. Use a new folder.")
+    old, new = stored.dotted(), settings.dotted()
+    if moved := [
+        key for key in ("exclude-samples", "exclude-subjects", "exclude-transfer-rows") if old[key] != new[key]
+    ]:
+        key, now = folder.id_key(), manifest.model_copy(update=_named_in_files(settings))
+        if now.with_ids_hashed(key) != manifest.with_ids_hashed(key):
+            raise Refused(f"{moved[0]} names other rows than this run was started with. Use a new folder.")
     return settings
 
 

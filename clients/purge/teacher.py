@@ -20,7 +20,7 @@ from fedunlearn.system import compute
 
 
 def teach(site: Site, task: Teach) -> Taught:
-    site.check_rows(task.named_rows)
+    site.check_rows(site.names(task.named_rows))
     settings, classes = site.settings.purge, len(site.config.data.classes)
     rows = site.rows(1, task.again)
     numbers = assign_parts(rows.keys, settings.teacher_slices, site.settings.seed, "teacher slice", site.id)

@@ -7,6 +7,8 @@ import unicodedata
 from collections.abc import Iterable
 from typing import Literal
 
+import numpy as np
+
 from fedunlearn.core import seeding
 from fedunlearn.core.schema import plain
 
@@ -45,12 +47,19 @@ def hashed(ids: Iterable[str], kind: IdKind, key: str) -> list[str]:
     return [name if is_hash(name, kind) else digest for name, digest in zip(ids, hashes, strict=True)]
 
 
+def prefixes(hashes: Iterable[str]) -> seeding.Keys:
+    """Take the first 64 bits of each hash, for keeping many in an array."""
+    return np.array([int(name[-32:-16], 16) for name in hashes], np.uint64)
+
+
 def spelling(subject: str, exact: bool) -> str:
     """Spell a subject's id in one way. Unless it is `exact`, that undoes what spreadsheets and typists change.
 
     >>> spelling(" P-17", False), spelling("0042", False), spelling("42.0", False), spelling("0042 ", True)
     ('p-17', '42', '42', '0042')
     """
+    if is_hash(subject, "subject"):
+        return subject
     if exact:
         return unicodedata.normalize("NFC", subject.strip())
     number = WHOLE_NUMBER.fullmatch(folded := plain(subject))

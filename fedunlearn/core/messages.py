@@ -10,8 +10,8 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, field_valid
 from torch import Tensor
 
 from fedunlearn.core.failures import Failure
-from fedunlearn.core.limits import MAX_MACHINE_LENGTH, MAX_ROWS
-from fedunlearn.core.omitted import Omitted
+from fedunlearn.core.limits import MAX_IDS, MAX_MACHINE_LENGTH, MAX_ROWS
+from fedunlearn.core.omitted import Omitted, RowNames
 from fedunlearn.core.schema import Schema
 
 
@@ -110,11 +110,30 @@ class Evaluate(ClientTask[Evaluated]):
     weights: Tensor
 
 
-class CheckRows(ClientTask[Body]):
-    """Confirm that these record ids name the client's rows beyond doubt."""
+class Located(Body):
+    """What a client has, or once had, of the rows that were named."""
 
-    message_type, reply = "query.rows", Body
-    ids: tuple[str, ...]
+    rows: int = Field(ge=0, le=MAX_ROWS)
+    trained_rows: int = Field(ge=0, le=MAX_ROWS)
+    """Those of them that some round may have trained on."""
+    since: int = Field(0, ge=0, le=MAX_ROWS)
+    """No earlier round had any of those."""
+    until: int | None = Field(None, ge=0, le=MAX_ROWS)
+    """The first round that went without them all, if they have left the client's file."""
+    found: tuple[int, ...] = Field((), max_length=MAX_IDS)
+    """The positions of the subjects that it has rows about."""
+
+
+class Locate(ClientTask[Located]):
+    """Look for these rows. Record ids must all name rows of the client's beyond doubt, and subjects need not."""
+
+    message_type, reply = "query.rows", Located
+
+    names: RowNames
+
+    @property
+    def repeats(self) -> int:
+        return 1
 
 
 class Described(Body):

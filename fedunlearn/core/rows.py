@@ -29,10 +29,10 @@ class Rows:
         index = np.flatnonzero(rows) if rows.dtype == bool else rows
         return Rows(lazy.select(self.x, index), self.y[torch.from_numpy(index)], self.ids[rows], self.keys[rows])
 
-    def without(self, ids: Collection[str], classes: Collection[int] = ()) -> "Rows":
-        if not ids and not classes:
+    def without(self, keys: seeding.Keys | tuple[()], classes: Collection[int] = ()) -> "Rows":
+        if not len(keys) and not classes:
             return self
-        return self.take(~np.isin(self.ids, list(ids)) & ~np.isin(self.y.numpy(), list(classes)))
+        return self.take(~np.isin(self.keys, keys) & ~np.isin(self.y.numpy(), list(classes)))
 
 
 def joined(parts: Iterable[Rows]) -> Rows:

@@ -9,13 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedunlearn.core import seeding
-from fedunlearn.core.omitted import Omitted
+from fedunlearn.core.messages import Located
+from fedunlearn.core.omitted import Omitted, RowNames
 from fedunlearn.core.rows import Rows
 from fedunlearn.core.schema import Schema, listing
-from fedunlearn.data import agreement, encoding, labels
-from fedunlearn.data.row_index import RowIndex, not_among, unknown_rows
+from fedunlearn.data import agreement, encoding, labels, subjects
+from fedunlearn.data.row_index import RowIndex, unknown_rows
 from fedunlearn.data.row_numbers import mistaken_for_ids
-from fedunlearn.data.table import Contents
+from fedunlearn.data.row_record import NEVER
+from fedunlearn.data.table import Contents, Table
 from fedunlearn.errors import Refused
 from fedunlearn.settings.definition import Settings
 
@@ -34,14 +36,37 @@ class ClientData:
     held_out: Rows
     set_aside: seeding.Keys = field(default_factory=lambda: np.empty(0, np.uint64))
     """The keys of the ids of other rows that a request may name, and that nobody trains on."""
-    mistaken: Callable[[Sequence[str]], str | None] = lambda ids: None
+    mistaken: Callable[[RowNames], str | None] = lambda ids: None
     """Says why these row numbers may have been meant as the values of a column, if they may."""
+    subjects_of: Callable[[seeding.Keys], seeding.Keys] | None = None
+    """Gives the subject of each row, by its key."""
+    _named: dict[RowNames, seeding.Keys] = field(default_factory=dict, init=False)
 
-    def problem(self, ids: Sequence[str]) -> str | None:
-        """Say why a request for these rows cannot be trusted to mean them, if it cannot."""
-        return self.mistaken(ids) or unknown_rows(
-            ids, not_among(ids, np.concatenate([self.train.keys, self.set_aside]))
-        )
+    def kept(self, rows: Rows, omitted: Omitted) -> Rows:
+        """Select those of the client's `rows` that are not omitted."""
+        if omitted.rows and omitted not in self._named:
+            self._named.clear()
+            self._named[omitted] = self.named(omitted)
+        return rows.without(self._named[omitted] if omitted.rows else (), omitted.classes)
+
+    def named(self, names: RowNames) -> seeding.Keys:
+        """List the keys of the rows that have these record ids or subjects."""
+        keys = self.train.keys
+        return keys[names.mark(len(keys), keys, self.subjects_of and self.subjects_of(keys))]
+
+    def has_lost(self, keys: seeding.Keys) -> bool:
+        """Say whether any of these rows is no longer there."""
+        return not np.isin(keys, np.append(self.train.keys, self.held_out.keys)).all()
+
+    def locate(self, names: RowNames) -> Located:
+        rows = self.named(names)
+        found = _found(names, self.subjects_of(rows)) if self.subjects_of else ()
+        return Located(rows=len(rows), trained_rows=len(rows), found=found)
+
+    def problem(self, ids: RowNames) -> str | None:
+        """Say why a request for these record ids cannot be trusted to mean its rows, if it cannot."""
+        known = np.concatenate([self.train.keys, self.set_aside])
+        return self.mistaken(ids) or unknown_rows(ids.rows, ids.unknown(known))
 
     def check(self, rounds: range = range(0)) -> None:
         """Refuse to go on where forgotten rows might be trained on, or where `rounds` cannot be run again."""
@@ -68,6 +93,8 @@ class FileData(ClientData):
     settings: Settings
     schema: Schema
     held_out_share: float
+    unused: Sequence[Table] = ()
+    """The rows past `data.limit`, and those of its own test split."""
 
     @classmethod
     def of(
@@ -83,17 +110,22 @@ class FileData(ClientData):
         """Encode, index and split a file's rows. Whether a row is held out depends on its lasting identity alone."""
         table, test = contents.rows.first(settings.data.limit), contents.test
         rows = encoding.encode(table, schema, any_label=True) if encoded is None else encoded
-        row_index, listed = RowIndex(state, table, rows, schema, omitted, stamp), rows.y.numpy() >= 0
+        row_index = RowIndex(state, table, rows, schema, omitted, stamp, subjects.keys(table, settings.data))
+        listed = rows.y.numpy() >= 0
         if not row_index.doubt:  # or else that is the thing to say
             labels.refuse_unlisted(table, ~listed & ~row_index.forgotten, schema)
         rows = replace(rows, ids=row_index.ids, keys=row_index.keys)
         share = 0 if test is not None or settings.data.test else settings.data.test_share
-        held = _held_out(rows.keys, settings, share)
+        held = held_out(row_index.split_keys, settings, share)
         set_aside = [*contents.rows.ids[len(table) :], *(test.ids if test and not test.numbered else ())]
-        test = test if test is None or test.numbered else test.take(~np.isin(test.ids, omitted.rows))
+        unused = [
+            contents.rows.without_values().take(slice(len(table), None)),
+            *([test.without_values()] if test else []),
+        ]
+        test = test and subjects.without(test, omitted, settings.data)
         return cls(
             rows.take(listed & ~held),
-            rows.take(listed & held) if test is None else encoding.encode(test, schema),
+            rows.take(listed & held) if test is None else _own_test_rows(test, schema),
             seeding.keys_for(set_aside),
             partial(mistaken_for_ids, table.without_values(), rows.ids, settings.data),
             row_index=row_index,
@@ -101,20 +133,38 @@ class FileData(ClientData):
             settings=settings,
             schema=schema,
             held_out_share=share,
+            unused=unused,
         )
 
-    def problem(self, ids: Sequence[str]) -> str | None:
+    def named(self, names: RowNames) -> seeding.Keys:
+        return self.row_index.named(names)
+
+    def locate(self, names: RowNames) -> Located:
+        keys, since, until = self.row_index.history(names)
+        trained = ~held_out(keys, self.settings, self.held_out_share) & (since < until)
+        unused = [own for table in self.unused if (own := subjects.keys(table, self.settings.data)) is not None]
+        rows = len(keys) + sum(int((names.positions(own, "subject") >= 0).sum()) for own in unused)
+        found = _found(names, np.concatenate([self.row_index.known("subject"), *unused]))
+        if not trained.any():
+            return Located(rows=rows, trained_rows=0, found=found)
+        first, last = int(since[trained].min()), int(until[trained].max())
+        span = {"since": first, "until": None if last == NEVER else last}
+        return Located(rows=rows, trained_rows=int(trained.sum()), found=found, **span)
+
+    def problem(self, ids: RowNames) -> str | None:
         if problem := self.mistaken(ids):
             return problem
-        if (ambiguous := self.row_index.ambiguous(ids)).any():
-            name = ids[int(ambiguous.argmax())]
+        known = np.concatenate([self.row_index.known("record"), self.set_aside])
+        places = ids.positions(known, "record")
+        if (ambiguous := self.row_index.ambiguous(known[places >= 0])).any():
+            name = ids.rows[places[places >= 0][ambiguous].min()]
             if self.row_index.numbered:
                 return (
                     f"its file has no record ids, and has changed since training, so that row number {name} is "
                     "ambiguous. Put the rows back in the order that they had."
                 )
             return f'the id "{name}" is now another row\'s than at training. Give the rows their first ids back.'
-        return unknown_rows(ids, self.row_index.unknown(ids) & not_among(ids, self.set_aside))
+        return unknown_rows(ids.rows, ~np.isin(np.arange(len(ids.rows)), places))
 
     def check(self, rounds: range = range(0)) -> None:
         if self.settings.data.unmatched_rows == "accept":
@@ -154,8 +204,18 @@ class FileData(ClientData):
 
     def _missing(self, rounds: range) -> NDArray[np.int64]:
         keys, numbers = self.row_index.missing(rounds.start, rounds[-1])
-        return numbers[~_held_out(keys, self.settings, self.held_out_share)]
+        return numbers[~held_out(keys, self.settings, self.held_out_share)]
 
 
-def _held_out(keys: seeding.Keys, settings: Settings, share: float) -> NDArray[np.bool_]:
+def _own_test_rows(test: Table, schema: Schema) -> Rows:
+    """Encode a file's test split, under keys that no training row has, though both may be numbered from 0."""
+    rows = encoding.encode(test, schema)
+    return replace(rows, keys=seeding.mix(rows.keys)) if test.numbered else rows
+
+
+def _found(names: RowNames, subjects: seeding.Keys) -> list[int]:
+    return list(map(int, np.flatnonzero(~names.unknown(subjects, "subject"))))
+
+
+def held_out(keys: seeding.Keys, settings: Settings, share: float) -> NDArray[np.bool_]:
     return seeding.uniform(keys, settings.seed, "held out") < share

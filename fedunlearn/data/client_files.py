@@ -1,6 +1,6 @@
 """A source in which each client has a file or folder of its own, or a Dataset from the user's function."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 
@@ -11,7 +11,16 @@ from fedunlearn.core.schema import Schema
 from fedunlearn.data import agreement, encoding, files, folders, labels, overview
 from fedunlearn.data.client_data import FileData
 from fedunlearn.data.functions import Function
-from fedunlearn.data.source import State, Survey, describe_at_start, reference_schema, test_file, with_row_indexes
+from fedunlearn.data.source import (
+    Excluded,
+    State,
+    Survey,
+    describe_at_start,
+    nothing_excluded,
+    reference_schema,
+    test_file,
+    with_row_indexes,
+)
 from fedunlearn.data.table import Contents, Table
 from fedunlearn.errors import Refused
 from fedunlearn.settings.data import is_function
@@ -30,21 +39,21 @@ class ClientFiles:
         self._settings, self._home = settings, home
         self._paths: dict[str, Path] = {}
 
-    def survey(self, excluded_rows: Mapping[str, Sequence[str]] | None = None) -> Survey:
-        settings, data, excluded_rows = self._settings, self._settings.data, excluded_rows or {}
+    def survey(self, excluded: Excluded = nothing_excluded) -> Survey:
+        settings, data = self._settings, self._settings.data
         clients = list(map(str, range(data.clients)) if is_function(data.source) else self.listing())
         if not clients:
             raise Refused(f"{data.source} holds no data: {files.FORMATS}.")
         stamps = {client: self.stamp(client) for client in clients}
-        parties, excluded = {client: self._read(client) for client in clients}, settings.exclude
-        kept = {client: own for client, own in parties.items() if client not in excluded} or parties
+        parties = {client: self._read(client) for client in clients}
+        kept = {client: own for client, own in parties.items() if client not in settings.exclude} or parties
         filled = [own.rows for own in kept.values() if own.rows]
         test = labels.without_final_dots(self._test, (v for rows in filled for v in labels.distinct(rows)[0]))
         encoding.refuse_doubts([*filled, *(own.test for own in kept.values()), test], settings)
         schema, test_classes = reference_schema(settings), encoding.classes_of([test], settings)
         descriptions, all_classes = {}, schema.classes if schema else ()
         if schema is None:
-            descriptions = {c: describe_at_start(own, settings, excluded_rows.get(c, ())) for c, own in kept.items()}
+            descriptions = {c: describe_at_start(own, settings, excluded(c)) for c, own in kept.items()}
             tables = [table for own in parties.values() for table in (own.rows, own.test)]
             all_classes = labels.class_list([*encoding.classes_of(tables, settings), *test_classes])
             origins = ((kept[client].rows.origin, described) for client, described in descriptions.items())
@@ -58,7 +67,7 @@ class ClientFiles:
         columns = agreement.vote([own for own in descriptions.values() if not own.empty]) or schema.columns
         uses = overview.uses(filled[0], columns, settings) if filled else []
         survey = Survey(schema, clients, [], all_classes, test_classes, descriptions, uses=uses)
-        return with_row_indexes(survey, settings, kept, excluded_rows, read)
+        return with_row_indexes(survey, settings, kept, excluded, read)
 
     def client_data(
         self, client: str, schema: Schema, state: Path | None = None, omitted: Omitted = NOTHING

@@ -22,7 +22,25 @@ class Match:
     """Whether a row that seems new could be a forgotten one that was edited."""
 
 
-def match(known: Record, found: Digests, by_id: Index | None, forgotten: Mask, omitted: Mask) -> Match:
+@dataclass(frozen=True)
+class Subjects:
+    """Who the rows are about, where the file says so."""
+
+    found: Keys
+    known: Keys
+    forgotten: Mask
+    """The known rows that a request named by their subject."""
+
+    def are_unchanged(self, rows: Index, there: Mask) -> bool:
+        """Say whether most people still have the ids that they had, given the rows that are matched so far."""
+        same = self.known[rows[rows >= 0]] == self.found[rows >= 0]
+        staying = np.isin(self.known[there & ~self.forgotten], self.found)
+        return bool(2 * same.sum() >= len(same) and 2 * staying.sum() > len(staying))
+
+
+def match(
+    known: Record, found: Digests, by_id: Index | None, forgotten: Mask, omitted: Mask, subjects: Subjects | None = None
+) -> Match:
     """Match rows by contents before ids and places, as a file can be sorted, renumbered or have its ids respelt.
 
     `by_id` is the known row that each record id names, or -1; it is None where the file has no ids. `forgotten` marks
@@ -34,12 +52,18 @@ def match(known: Record, found: Digests, by_id: Index | None, forgotten: Mask, o
     if by_id is not None:
         same = (by_id >= 0) & (known.fingerprints[by_id] == found.whole)
         _take(rows, np.flatnonzero(same), by_id[same])
-    for contents in (known.fingerprints, known.first_fingerprints):
-        _by_contents(rows, known, contents, found, omitted)
+    people = [(seeding.mix(subjects.known), seeding.mix(subjects.found))] if subjects else []
+    for theirs, ours in (*people, (np.zeros(1, np.uint64),) * 2):  # two people's rows may say the same
+        for contents in (known.fingerprints, known.first_fingerprints):
+            _by_contents(rows, known, contents ^ theirs, found.whole ^ ours, omitted)
     if (rows >= 0).all():
         return Match(rows)
+    if subjects and subjects.are_unchanged(rows, known.places >= 0):
+        forgotten = forgotten & ~subjects.forgotten  # such a row, however it was edited, is known by its subject
+    else:
+        subjects = None
     if by_id is None:
-        return _by_place(rows, known, found, forgotten, omitted)
+        return _by_place(rows, known, found, forgotten, omitted, subjects)
     return _by_id(rows, known, by_id, forgotten, omitted)
 
 
@@ -50,14 +74,14 @@ def unmatched(rows: Index, count: int) -> Mask:
     return left
 
 
-def _by_contents(rows: Index, known: Record, contents: Keys, found: Digests, omitted: Mask) -> None:
+def _by_contents(rows: Index, known: Record, contents: Keys, found: Keys, omitted: Mask) -> None:
     """Pair equal rows in their order. Where fewer are left, those that should have gone are taken to have."""
     new, old = np.flatnonzero(rows < 0), np.flatnonzero(unmatched(rows, len(contents)))
     spare = omitted | (known.places < 0)
     old = old[np.lexsort((known.places[old], spare[old]))]
-    old = old[_pair(found.whole[new], contents[old])[1]]
+    old = old[_pair(found[new], contents[old])[1]]
     old = old[np.lexsort((old, known.places[old]))]
-    ours, theirs = _pair(found.whole[new], contents[old])
+    ours, theirs = _pair(found[new], contents[old])
     rows[new[ours]] = old[theirs]
 
 
@@ -73,7 +97,9 @@ def _by_id(rows: Index, known: Record, by_id: Index, forgotten: Mask, omitted: M
     return Match(rows, bool((rows < 0).any() and at_stake.any()))
 
 
-def _by_place(rows: Index, known: Record, found: Digests, forgotten: Mask, omitted: Mask) -> Match:
+def _by_place(
+    rows: Index, known: Record, found: Digests, forgotten: Mask, omitted: Mask, subjects: Subjects | None
+) -> Match:
     """Pair edited rows by their places between unchanged rows, counted with the forgotten ones or without."""
     there, anchored = known.places >= 0, (rows >= 0) & (known.places[rows] >= 0)
     anchors = known.places[rows[anchored]]
@@ -90,6 +116,8 @@ def _by_place(rows: Index, known: Record, found: Digests, forgotten: Mask, omitt
         new, old = new[ours], old[theirs]
         checked = ~omitted[old]
         fits[gaps[new[checked & ~alike(found.sketches[new], known.sketches[old], found.parts)]]] = False
+        if subjects:
+            fits[gaps[new[subjects.found[new] != subjects.known[old]]]] = False
         paired = fits[gaps[new]]
         edits |= bool((paired & checked).any())
         ending = new[paired & checked & (gaps[new] == last)]

@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedunlearn.core import seeding
-from fedunlearn.core.omitted import Omitted
+from fedunlearn.core.keyed_ids import IdKind
+from fedunlearn.core.omitted import Omitted, RowNames
 from fedunlearn.core.rows import Rows
 from fedunlearn.core.schema import Schema
 from fedunlearn.data import digests, matching, row_record_format_1
@@ -22,7 +23,14 @@ class RowIndex:
     """Matches a client's file with its record, which it writes only when told to. Masks are over the file's rows."""
 
     def __init__(
-        self, folder: Path | None, table: Table, rows: Rows, schema: Schema, omitted: Omitted, stamp: str
+        self,
+        folder: Path | None,
+        table: Table,
+        rows: Rows,
+        schema: Schema,
+        omitted: Omitted,
+        stamp: str,
+        subjects: seeding.Keys | None,
     ) -> None:
         """Match a table's rows.
 
@@ -30,7 +38,8 @@ class RowIndex:
         """
         self._file, self._stamp = RecordFile(folder) if folder else None, stamp
         self.numbered, self._ids, self._id_keys = table.numbered, table.ids, rows.keys
-        self._omitted_ids, self._omitted_keys = omitted.rows, seeding.keys_for(omitted.rows)
+        self._omitted_names, self._subjects = omitted, subjects
+        self._named: tuple[object, Mask, Mask] | None = None
         self._of_erased_class = np.isin(rows.y.numpy(), omitted.classes)
         self._erased_tags = digests.label_tags(schema.classes[position] for position in omitted.classes)
         self._version = self._file.version() if self._file else None
@@ -49,15 +58,26 @@ class RowIndex:
 
     @property
     def ids(self) -> NDArray[np.str_]:
-        """Each row's record id. A numbered row keeps its first number, and an omitted row the id that omits it."""
-        if self.numbered:
-            return self._record.numbers[self._rows].astype(str)
-        if not self._omitted_ids:
-            return self._ids
-        named = dict(zip(self._record.find(self._omitted_keys).tolist(), self._omitted_ids, strict=True))
-        reused = set(self._omitted_ids)  # by another row, after the file was renumbered
-        pairs = zip(self._rows.tolist(), self._ids.tolist(), strict=True)
-        return np.array([named.get(row) or (f"{name} (new)" if name in reused else name) for row, name in pairs], str)
+        """Each row's record id. A numbered row keeps its first number."""
+        return self._record.numbers[self._rows].astype(str) if self.numbered else self._ids
+
+    @property
+    def split_keys(self) -> seeding.Keys:
+        """What decides whether each row is held out."""
+        return self._split_keys()[self._rows]
+
+    def named(self, names: RowNames) -> seeding.Keys:
+        """List the keys of the rows that have ever had one of these record ids or subjects."""
+        return self._record.keys[np.logical_or(*self._marked(self._record, names))]
+
+    def history(self, names: RowNames) -> tuple[seeding.Keys, Index, Index]:
+        """Give each named row's split key, the round from which it was there, and the first that went without it."""
+        record, named = self._record, np.logical_or(*self._marked(self._record, names))
+        return self._split_keys()[named], record.since[named], record.until[named]
+
+    def known(self, kind: IdKind) -> seeding.Keys:
+        """List the record ids, or the subjects, that any row has ever had."""
+        return self._record.ids if kind == "record" else self._record.subjects
 
     def there_in(self, number: int) -> Mask:
         """Mark the rows that were there in round `number`; for 0, those that the client began with."""
@@ -69,21 +89,16 @@ class RowIndex:
         return np.asarray(record.keys[(record.fingerprints != record.first_fingerprints) & ~self._omitted])
 
     def missing(self, first: int, last: int) -> tuple[seeding.Keys, Index]:
-        """List the keys and numbers of the rows that any of these rounds had, and that the file has lost."""
+        """List the split keys and numbers of the rows that any of these rounds had, and that the file has lost."""
         record = self._record
         lost = (record.places < 0) & ~self._omitted & (record.since <= last) & (first < record.until)
-        return record.keys[lost], record.numbers[lost]
+        return self._split_keys()[lost], record.numbers[lost]
 
-    def unknown(self, ids: Sequence[str]) -> Mask:
-        """Mark which of these ids no row has ever had."""
-        return self._record.find(seeding.keys_for(ids)) < 0
-
-    def ambiguous(self, ids: Sequence[str]) -> Mask:
+    def ambiguous(self, keys: seeding.Keys) -> Mask:
         """Mark which of these ids could mean another row now than at first.
 
         Rows that are left out may have been deleted: a row's number is still the one that it had with them.
         """
-        keys = seeding.keys_for(ids)
         rows, places = self._record.find(keys), self._record.places
         if not self.numbered:
             now = Record().with_ids(self._id_keys, self._rows).find(keys)
@@ -130,11 +145,17 @@ class RowIndex:
 
     def _match(self, record: Record) -> None:
         by_id = None if self.numbered else record.find(self._id_keys)
-        found = matching.match(record, self._digests, by_id, *self._left_out(record))
+        subjects = None
+        if self._subjects is not None:
+            by_subject = self._marked(record, self._omitted_names)[1]
+            subjects = matching.Subjects(self._subjects, record.subject_of_each(), by_subject)
+        found = matching.match(record, self._digests, by_id, *self._left_out(record), subjects)
         self.doubt, self._rows = found.doubt, found.rows.copy()
         new = np.flatnonzero(found.rows < 0)
         self._rows[new] = len(record) + np.arange(len(new))
         record = self._as_found(self._with_rows(record, new))
+        if self._subjects is not None:
+            record = record.with_subjects(self._subjects, self._rows)
         forgotten, self._omitted = self._left_out(record)
         self.keys, self.forgotten = record.keys[self._rows], forgotten[self._rows]
         self._omitted[self._rows] = self.omitted = self.forgotten | self._of_erased_class
@@ -144,9 +165,20 @@ class RowIndex:
 
     def _left_out(self, record: Record) -> tuple[Mask, Mask]:
         """Mark the recorded rows that requests name; and those with the rows of erased classes."""
-        forgotten = np.isin(np.arange(len(record)), record.find(self._omitted_keys))
+        forgotten = np.logical_or(*self._marked(record, self._omitted_names))
         of_class = np.isin(record.sketches >> digests.LABEL_SHIFT, self._erased_tags) | (record.sketches == 0)
         return forgotten, forgotten | (of_class & bool(len(self._erased_tags)))
+
+    def _marked(self, record: Record, names: RowNames) -> tuple[Mask, Mask]:
+        """Mark the rows that are named by id, and by subject. A record only grows, so its sizes tell a change."""
+        state = names, len(record), len(record.ids), len(record.subjects)
+        if self._named is None or self._named[0] != state:
+            self._named = state, *record.marked(names)
+        return self._named[1:]
+
+    def _split_keys(self) -> seeding.Keys:
+        """Give each recorded row's first subject, so that a person is held out whole and at every client alike."""
+        return self._record.keys if self._subjects is None else self._record.subject_of_each(first=True)
 
     def _with_rows(self, record: Record, new: NDArray[np.intp]) -> Record:
         """Add new rows. A numbered row's key is from its place among the client's own, which no other can change."""
@@ -177,7 +209,3 @@ class RowIndex:
 def unknown_rows(ids: Sequence[str], unknown: Mask) -> str | None:
     more = f", nor {unknown.sum() - 1} more of those named" if unknown.sum() > 1 else ""
     return f'it has no row "{ids[int(unknown.argmax())]}"{more}.' if unknown.any() else None
-
-
-def not_among(ids: Sequence[str], known: seeding.Keys) -> Mask:
-    return ~np.isin(seeding.keys_for(ids), known)

@@ -13,9 +13,11 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from numpy.typing import NDArray
 
+from fedunlearn.core.omitted import RowNames
 from fedunlearn.core.seeding import Keys
 from fedunlearn.errors import Refused
-from fedunlearn.storage import disk, row_key
+from fedunlearn.storage import disk
+from fedunlearn.storage.key_files import ROW_KEY
 
 FILE = "rows.npz"
 NEVER = np.iinfo(np.int64).max
@@ -52,6 +54,9 @@ class Record:
     ids: Keys = field(default_factory=_no_keys)
     """A hash of every record id that a row has had, sorted."""
     id_rows: Index = field(default_factory=_no_rows)
+    subjects: Keys = field(default_factory=_no_keys)
+    """A hash of every subject that a row has had, in the order in which they were seen."""
+    subject_rows: Index = field(default_factory=_no_rows)
     columns: tuple[str, ...] = ()
     """Those that the fingerprints cover."""
     stamp: str = ""
@@ -70,6 +75,26 @@ class Record:
     def with_ids(self, ids: Keys, rows: Index) -> "Record":
         known, first = np.unique(np.concatenate([self.ids, ids]), return_index=True)
         return replace(self, ids=known, id_rows=np.concatenate([self.id_rows, rows])[first])
+
+    def marked(self, names: RowNames) -> tuple[Mask, Mask]:
+        """Mark the rows that one of these record ids was first given to, and those that ever had such a subject."""
+        by_id, by_subject = np.zeros((2, len(self)), bool)
+        by_id[self.id_rows[names.positions(self.ids, "record") >= 0]] = True
+        by_subject[self.subject_rows[names.positions(self.subjects, "subject") >= 0]] = True
+        return by_id, by_subject
+
+    def subject_of_each(self, first: bool = False) -> Keys:
+        """Give each row's latest subject, or its `first`, or 0 where it has had none."""
+        order = slice(None, None, 1 if first else -1)
+        rows, places = np.unique(self.subject_rows[order], return_index=True)
+        subjects = np.zeros(len(self), np.uint64)
+        subjects[rows] = self.subjects[order][places]
+        return subjects
+
+    def with_subjects(self, subjects: Keys, rows: Index) -> "Record":
+        new = self.subject_of_each()[rows] != subjects
+        added = np.append(self.subjects, subjects[new]), np.append(self.subject_rows, rows[new])
+        return replace(self, subjects=added[0], subject_rows=added[1])
 
     def same_as(self, other: "Record") -> bool:
         return all(np.array_equal(ours, getattr(other, name)) for name, ours in vars(self).items())
@@ -104,7 +129,7 @@ class RecordFile:
         try:
             data = self._cipher().decrypt(arrays["nonce"].tobytes(), arrays["fingerprints"].tobytes(), None)
         except InvalidTag:
-            key = row_key.location(self._key_folder)
+            key = ROW_KEY.location(self._key_folder)
             raise Refused(f"{key} is not the row key that {self.path} was written with.") from None
         with np.load(io.BytesIO(data)) as file:
             values: dict[str, Any] = dict(file)
@@ -112,14 +137,14 @@ class RecordFile:
 
     def write(self, record: Record) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-        row_key.create(self._key_folder)
+        ROW_KEY.create(self._key_folder)
         nonce = secrets.token_bytes(12)
         ciphertext = self._cipher().encrypt(nonce, _npz(**vars(record)), None)
         parts = {"nonce": np.frombuffer(nonce, np.uint8), "fingerprints": np.frombuffer(ciphertext, np.uint8)}
         disk.write(self.path, _npz(stamp=record.stamp, **parts))
 
     def _cipher(self) -> AESGCM:
-        return AESGCM(hashlib.sha256(row_key.read(self._key_folder)).digest())
+        return AESGCM(hashlib.sha256(ROW_KEY.read(self._key_folder)).digest())
 
 
 def _npz(**arrays: Any) -> bytes:

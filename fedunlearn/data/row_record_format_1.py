@@ -33,7 +33,7 @@ def upgrade(old: dict[str, NDArray[Any]], table: Table, rows: Rows, digests: Dig
     since, until = np.where(old["since"] == old["since"][0], 0, old["since"]), np.full(count, NEVER)
     return Record(
         keys, np.arange(count), fingerprints, fingerprints, sketches, places, since, until,
-        record.ids, record.id_rows, tuple(columns),
+        record.ids, record.id_rows, columns=tuple(columns),
     )  # fmt: skip
 
 

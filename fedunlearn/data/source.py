@@ -5,13 +5,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol
 
-import numpy as np
-
 from fedunlearn.core.lazy import read_through
-from fedunlearn.core.omitted import NOTHING, Omitted
+from fedunlearn.core.omitted import NOTHING, Omitted, RowNames
 from fedunlearn.core.rows import Rows
 from fedunlearn.core.schema import Label, Schema
-from fedunlearn.data import encoding, files, images, labels
+from fedunlearn.data import encoding, files, images, labels, subjects
 from fedunlearn.data.client_data import ClientData, FileData
 from fedunlearn.data.functions import Function
 from fedunlearn.data.overview import Use
@@ -22,6 +20,14 @@ from fedunlearn.settings.definition import Settings
 
 State = Callable[[str], Path]
 """Each client's own folder."""
+
+
+Excluded = Callable[[str], RowNames]
+"""The rows that each client leaves out from the start."""
+
+
+def nothing_excluded(client: str) -> RowNames:
+    return NOTHING
 
 
 @dataclass(frozen=True)
@@ -43,7 +49,7 @@ class Survey:
 
 
 class Source(Protocol):
-    def survey(self, excluded_rows: Mapping[str, Sequence[str]] | None = None) -> Survey:
+    def survey(self, excluded: Excluded = nothing_excluded) -> Survey:
         """Read everything once, so that bad data is refused before a run is made."""
 
     def client_data(
@@ -63,22 +69,22 @@ class Source(Protocol):
     def test(self, schema: Schema) -> Rows | None:
         """Give the server's test rows, or None where each client holds out its own."""
 
-    def transfer(self, schema: Schema) -> Rows | None:
+    def transfer(self, schema: Schema) -> Table | None:
         """Give the share of a split source that is set aside as transfer rows."""
 
 
-def describe_file(path: Path, settings: Settings, excluded_rows: Sequence[str] = ()) -> Schema:
+def describe_file(path: Path, settings: Settings, excluded: RowNames = NOTHING) -> Schema:
     """Describe a site's data for `encoding.agree`. This is all that the site tells the server about it."""
     contents = files.read(path, settings.data)
     encoding.refuse_doubts([contents.rows, contents.test], settings)
-    return describe_at_start(contents, settings, excluded_rows)
+    return describe_at_start(contents, settings, excluded)
 
 
-def describe_at_start(contents: Contents, settings: Settings, ids: Sequence[str]) -> Schema:
+def describe_at_start(contents: Contents, settings: Settings, excluded: RowNames) -> Schema:
     """Describe a party's data, without the rows and classes that the `exclude` settings name."""
     table, test = contents.rows, contents.test
-    labelled = table.only(~np.isin(table.ids, ids)) if ids else table
-    test = test.only(~np.isin(test.ids, ids)) if ids and test and not test.numbered else test
+    labelled = table.only(~subjects.named(table, excluded, settings.data))
+    test = test and subjects.without(test, excluded, settings.data)
     inputs = labelled.only(~labels.among(labelled, settings.exclude_classes))
     images.refuse_dim(inputs, settings.data)
     return encoding.describe(inputs, settings, [labelled, test])
@@ -105,16 +111,16 @@ def with_row_indexes(
     survey: Survey,
     settings: Settings,
     clients: Iterable[str],
-    excluded_rows: Mapping[str, Sequence[str]] | None,
+    excluded: Excluded,
     read: Callable[[str, Omitted], FileData],
 ) -> Survey:
     """Add each client's row index to a survey, and note which clients have nothing to train on."""
     row_indexes, empty = {}, []
     for client in clients:
-        rows = tuple((excluded_rows or {}).get(client, ()))
-        data = read(client, Omitted(rows=rows, classes=survey.schema.positions(settings.exclude_classes)))
+        names, classes = excluded(client), survey.schema.positions(settings.exclude_classes)
+        data = read(client, Omitted(rows=names.rows, key=names.key, classes=classes))
         read_through(data.train.x, data.held_out.x)
         row_indexes[client] = data.row_index
-        if not data.train and not rows:
+        if not data.train and not data.row_index.forgotten.any():
             empty.append(client)
     return replace(survey, empty=empty, row_indexes=row_indexes)

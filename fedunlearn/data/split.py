@@ -1,7 +1,7 @@
 """Sources in which one data set holds every client's rows, split at random or by a column that names owners."""
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -11,14 +11,22 @@ from numpy.typing import NDArray
 
 from fedunlearn.core import seeding
 from fedunlearn.core.lazy import read_through
-from fedunlearn.core.omitted import NOTHING, Omitted
+from fedunlearn.core.omitted import NOTHING, Omitted, RowNames
 from fedunlearn.core.rows import Rows
 from fedunlearn.core.schema import Schema
-from fedunlearn.data import agreement, encoding, files, images, labels, overview, partition
+from fedunlearn.data import agreement, encoding, files, images, labels, overview, partition, subjects
 from fedunlearn.data.client_data import ClientData, FileData
 from fedunlearn.data.partition import Positions
 from fedunlearn.data.row_numbers import mistaken_for_ids
-from fedunlearn.data.source import State, Survey, reference_schema, test_file, with_row_indexes
+from fedunlearn.data.source import (
+    Excluded,
+    State,
+    Survey,
+    nothing_excluded,
+    reference_schema,
+    test_file,
+    with_row_indexes,
+)
 from fedunlearn.data.table import Columns, Contents, Table
 from fedunlearn.errors import Refused
 from fedunlearn.settings.definition import Settings
@@ -43,10 +51,10 @@ class RandomSplit:
         self._given_test = files.matching_test(contents.rows, test_file(settings, home)) or contents.test
         self._encoded: tuple[Schema, Rows] | None = None
 
-    def survey(self, excluded_rows: Mapping[str, Sequence[str]] | None = None) -> Survey:
+    def survey(self, excluded: Excluded = nothing_excluded) -> Survey:
         parts = self._partition
         servers = self._whole.take(np.append(parts.test, parts.transfer))
-        survey, kept = self._surveyed(parts.clients, servers, excluded_rows)
+        survey, kept = self._surveyed(parts.clients, servers, excluded)
         schema = survey.schema.model_copy(update={"source_sha256": self._sha256})
         if (test := self.test(schema)) and self._given_test:
             read_through(test.x)
@@ -61,10 +69,11 @@ class RandomSplit:
         own = self._partition.clients[client]
         rows, set_aside = self._rows(own, schema), self._set_aside
         if (unlisted := rows.y.numpy() < 0).any():
-            labels.refuse_unlisted(self._whole.take(own), unlisted & ~np.isin(rows.ids, omitted.rows), schema)
+            table = self._whole.take(own)
+            labels.refuse_unlisted(table, unlisted & ~subjects.named(table, omitted, self._settings.data), schema)
             rows, set_aside = rows.take(~unlisted), np.append(set_aside, rows.keys[unlisted])
         mistaken = partial(mistaken_for_ids, self._whole.without_values(), self._whole.ids, self._settings.data)
-        return ClientData(rows, rows.take(np.arange(0)), set_aside, mistaken)
+        return ClientData(rows, rows.take(np.arange(0)), set_aside, mistaken, self._subjects_of)
 
     def owners(self, schema: Schema) -> Iterable[str]:
         return ()
@@ -74,7 +83,7 @@ class RandomSplit:
 
     def describe_whole(self, schema: Schema, omitted: Mapping[str, Omitted], state: State) -> Schema:
         self._require_unchanged(schema)
-        labelled = self._kept(self._partition.clients, {client: own.rows for client, own in omitted.items()})
+        labelled = self._kept(self._partition.clients, omitted)
         erased = {position for own in omitted.values() for position in own.classes}
         inputs = labelled & ~labels.among(self._whole, [str(schema.classes[position]) for position in erased])
         return self._describe(inputs, labelled, agreement.keeping_roles(self._settings, schema))
@@ -85,18 +94,39 @@ class RandomSplit:
         self._require_unchanged(schema)
         return self._listed(self._partition.test, schema) or None
 
-    def transfer(self, schema: Schema) -> Rows | None:
+    def transfer(self, schema: Schema) -> Table | None:
         self._require_unchanged(schema)
-        return self._rows(self._partition.transfer, schema) or None
+        return self._whole.take(self._partition.transfer) or None
 
     @cached_property
     def _partition(self) -> Partition:
         settings, data, pool = self._settings, self._settings.data, np.arange(len(self._whole))
         rng, transfer = seeding.generator(settings.seed, "split"), pool[:0]
-        test, pool = _set_aside(pool, data.test_share, rng) if not self._given_test else (pool[:0], pool)
+        test, pool = self._divide(pool, data.test_share, rng) if not self._given_test else (pool[:0], pool)
         if settings.transfer_share and not data.owner_column:
-            transfer, pool = _set_aside(pool, settings.transfer_share, rng)
+            transfer, pool = self._divide(pool, settings.transfer_share, rng)
         return Partition(test, transfer, partition.assign_rows(self._whole, pool, data, rng))
+
+    def _divide(self, rows: Positions, share: float, rng: np.random.Generator) -> tuple[Positions, Positions]:
+        """Set a share of the rows aside; or, where they have subjects, a share of the people."""
+        people = (
+            np.arange(len(rows)) if self._subjects is None else np.unique(self._subjects[rows], return_inverse=True)[1]
+        )
+        count = int(people.max(initial=-1)) + 1
+        aside = (rng.permutation(count) < round(share * count))[people]
+        return rows[aside], rows[~aside]
+
+    @cached_property
+    def _subjects(self) -> seeding.Keys | None:
+        return subjects.keys(self._whole, self._settings.data)
+
+    @cached_property
+    def _subjects_of(self) -> Callable[[seeding.Keys], seeding.Keys] | None:
+        if self._subjects is None:
+            return None
+        order = (keys := seeding.keys_for(self._whole.ids.tolist())).argsort()
+        keys, people = keys[order], self._subjects[order]
+        return lambda rows: people[np.searchsorted(keys, rows)]
 
     @cached_property
     def _set_aside(self) -> seeding.Keys:
@@ -117,12 +147,12 @@ class RandomSplit:
             )
 
     def _surveyed(
-        self, parts: Mapping[str, Positions], servers: Table | None, excluded_rows: Mapping[str, Sequence[str]] | None
+        self, parts: Mapping[str, Positions], servers: Table | None, excluded: Excluded
     ) -> tuple[Survey, Positions]:
         """Survey the source, and list the rows that are not excluded. `servers` are the rows of no client."""
-        settings, excluded = self._settings, self._settings.exclude
-        staying = [client for client in parts if client not in excluded] or list(parts)
-        kept = self._kept(parts, {client: (excluded_rows or {}).get(client, ()) for client in staying})
+        settings = self._settings
+        staying = [client for client in parts if client not in settings.exclude] or list(parts)
+        kept = self._kept(parts, {client: excluded(client) for client in staying})
         encoding.refuse_doubts([self._whole.without_values().only(kept), self._given_test], settings)
         schema, empty = reference_schema(settings), [client for client, rows in parts.items() if not len(rows)]
         if schema:
@@ -136,13 +166,16 @@ class RandomSplit:
         uses = overview.uses(self._whole, described.columns, settings)
         return Survey(schema, list(parts), empty, all_classes, test_classes, uses=uses), np.flatnonzero(kept)
 
-    def _kept(self, parts: Mapping[str, Positions], omitted: Mapping[str, Sequence[str]]) -> NDArray[np.bool_]:
-        """Mark the server's rows, and those of the clients in `omitted` but for the ids that it lists."""
-        kept = np.ones(len(self._whole), bool)
+    def _kept(self, parts: Mapping[str, Positions], omitted: Mapping[str, RowNames]) -> NDArray[np.bool_]:
+        """Mark the server's rows, and those of the clients in `omitted` but for the rows that it names."""
+        kept, whole, data = np.ones(len(self._whole), bool), self._whole.without_values(), self._settings.data
         for client, rows in parts.items():
-            if client not in omitted or omitted[client]:
-                kept[rows] = client in omitted and ~np.isin(self._whole.ids[rows], omitted[client])
-        return kept
+            if client not in omitted:
+                kept[rows] = False
+            elif omitted[client].has("record"):
+                kept[rows] = ~subjects.named(whole.take(rows), omitted[client], data)
+        anyones = next(iter(omitted.values()), NOTHING)  # people are left out everywhere, the server's rows included
+        return kept & ~subjects.named(whole, anyones, data, by_record=False)
 
     def _describe(self, inputs: NDArray[np.bool_], labelled: NDArray[np.bool_], settings: Settings) -> Schema:
         whole = self._whole.without_values()
@@ -175,11 +208,11 @@ class Pooled(RandomSplit):
         self._newer: Pooled | None = None
         self._owned = partition.by_owner(self._whole, np.arange(len(self._whole)), settings.data)
 
-    def survey(self, excluded_rows: Mapping[str, Sequence[str]] | None = None) -> Survey:
-        survey, excluded = self._surveyed(self._owned, None, excluded_rows)[0], self._settings.exclude
+    def survey(self, excluded: Excluded = nothing_excluded) -> Survey:
+        survey = self._surveyed(self._owned, None, excluded)[0]
         self.test(survey.schema)
-        kept = [client for client in survey.clients if client not in excluded]
-        return with_row_indexes(survey, self._settings, kept, excluded_rows, partial(self._own, survey.schema, None))
+        kept = [client for client in survey.clients if client not in self._settings.exclude]
+        return with_row_indexes(survey, self._settings, kept, excluded, partial(self._own, survey.schema, None))
 
     def client_data(
         self, client: str, schema: Schema, state: Path | None = None, omitted: Omitted = NOTHING
@@ -222,8 +255,3 @@ class Pooled(RandomSplit):
         rows = self._owned[client]
         contents = Contents(self._whole.take(rows), self._whole.take(rows[:0]) if self._given_test else None)
         return FileData.of(contents, self._settings, schema, state, omitted, self._stamp, self._rows(rows, schema))
-
-
-def _set_aside(rows: Positions, share: float, rng: np.random.Generator) -> tuple[Positions, ...]:
-    aside = rng.permutation(len(rows)) < round(share * len(rows))
-    return rows[aside], rows[~aside]

@@ -19,7 +19,8 @@ class Directions(BaseModel, frozen=True):
     keep: tuple[str, ...] = ()
     """The other lineages whose state may still be needed."""
     omitted: tuple[str, ...] = ()
-    """The record ids that it must leave out."""
+    """The record ids that it must leave out, as hashes under `id_key`."""
+    id_key: str = ""
     named: tuple[str, ...] = ()
     """Those of them that it must confirm that it has."""
     fresh_noise: bool = False

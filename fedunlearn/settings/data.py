@@ -5,6 +5,7 @@ from typing import Annotated, Literal, TypeGuard
 
 from pydantic import AfterValidator, Field
 
+from fedunlearn.core import keyed_ids
 from fedunlearn.core.limits import MAX_CLIENTS
 from fedunlearn.core.section import AS_LIST, IS_PATH, MAY_CHANGE, Count, Location, Names, Section, Text
 
@@ -45,6 +46,10 @@ class Data(Section):
     reference: Location = None
     unmatched_rows: Annotated[Literal["stop", "accept"], MAY_CHANGE] = "stop"
     row_numbers: Annotated[bool, MAY_CHANGE] = False
+
+    def spelling(self, subject: str) -> str:
+        """Spell a subject's id as this run compares it."""
+        return keyed_ids.spelling(subject, self.subject_ids == "exact")
 
     @property
     def owner_column(self) -> str | None:

@@ -1,11 +1,12 @@
 """Who and what is out of the federation, as the requests so far decide it."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
-from fedunlearn.core.omitted import Omitted
+from fedunlearn.core import keyed_ids
+from fedunlearn.core.omitted import Omitted, RowNames
 from fedunlearn.errors import NotFound, suggest
 from fedunlearn.storage.manifest import Manifest
 from fedunlearn.storage.request import ERASING, Guarantee, Request
@@ -18,6 +19,16 @@ WHEN_DONE: dict[Guarantee | None, ClientState] = {"none": "barred", "suppressed"
 class Exclusions:
     manifest: Manifest
     requests: Sequence[Request]
+    id_key: Callable[[], str] = str
+    """A run that is not yet made has none."""
+
+    def with_request(self, request: Request) -> "Exclusions":
+        """Give the exclusions that apply once a request has been accepted."""
+        return replace(self, requests=[*self.requests, request])
+
+    def names(self, rows: Iterable[str]) -> RowNames:
+        rows = tuple(rows)
+        return RowNames(rows=rows, key=self.id_key() if any(map(keyed_ids.HASH.fullmatch, rows)) else "")
 
     @cached_property
     def in_force(self) -> list[Request]:
@@ -41,8 +52,8 @@ class Exclusions:
 
         The work for a request before them goes by this, or it would make them final before their turn.
         """
-        waiting = [r.id for r in self.in_force if r.state == "queued" and (r.hold or r.target.samples)]
-        return Exclusions(self.manifest, [r for r in self.requests if r.id not in waiting]) if waiting else self
+        waiting = [r.id for r in self.in_force if r.state == "queued" and (r.hold or r.target.client_rows)]
+        return replace(self, requests=[r for r in self.requests if r.id not in waiting]) if waiting else self
 
     def covering(self, request: Request) -> list[Request]:
         """Find the finished and final erasures that between them have erased all of its target, if they have."""
@@ -71,34 +82,52 @@ class Exclusions:
 
     @cached_property
     def omitted_rows(self) -> dict[str, frozenset[str]]:
-        """The record ids that each client must not use, for those that have any."""
+        """The names of the rows that each client is known to have and must not use, for those that have any."""
         return self._omitted(self.in_force)
 
     @cached_property
     def suppressed_rows(self) -> dict[str, frozenset[str]]:
         """The omitted rows that are only suppressed."""
-        erased = self._omitted([request for request in self.in_force if request.guarantee != "suppressed"])
-        rest = {client: rows.difference(erased.get(client, ())) for client, rows in self.omitted_rows.items()}
+        erasures = [request for request in self.in_force if request.guarantee != "suppressed"]
+        erased, people = self._omitted(erasures), self._subjects(erasures)
+        rest = {client: rows.difference(erased.get(client, ()), people) for client, rows in self.omitted_rows.items()}
         return {client: rows for client, rows in rest.items() if rows}
 
-    def omitted_again(self, number: int) -> dict[str, frozenset[str]]:
-        """Find the rows omitted when round `number` is run again. Those suppressed since keep their place in it."""
-        requests = self.so_far.in_force
-        since = [r for r in requests if r.guarantee == "suppressed" and (r.round is None or r.round >= number)]
-        return self._omitted([request for request in requests if request not in since])
+    @cached_property
+    def omitted_subjects(self) -> list[str]:
+        """The people that no client may use, whether or not it has rows about them yet."""
+        return self._subjects(self.in_force)
 
     def omissions(self, clients: Iterable[str], again: int | None = None) -> dict[str, Omitted]:
         """Say what each client must leave out of new work, or of running round `again` again. Equal ones are shared."""
-        rows = self.omitted_again(again) if again else self.omitted_rows
-        usual = Omitted(classes=sorted((self.so_far if again else self).omitted_classes))
-        return {c: Omitted(rows=sorted(rows[c]), classes=usual.classes) if c in rows else usual for c in clients}
+        rows, subjects = self.omitted_rows, self.omitted_subjects
+        if again:
+            rows, subjects = self._omitted(requests := self._in_force_again(again)), self._subjects(requests)
+        classes = sorted((self.so_far if again else self).omitted_classes)
+
+        def omitted(names: Iterable[str]) -> Omitted:
+            return Omitted(**dict(self.names(sorted(names))), classes=classes)
+
+        usual = omitted(subjects)
+        return {client: omitted(rows[client].union(subjects)) if client in rows else usual for client in clients}
+
+    def _in_force_again(self, number: int) -> list[Request]:
+        """List the requests that apply when round `number` is run again. Rows suppressed since keep their place."""
+        requests = self.so_far.in_force
+        return [r for r in requests if r.guarantee != "suppressed" or (r.round is not None and r.round < number)]
 
     def _omitted(self, requests: Sequence[Request]) -> dict[str, frozenset[str]]:
-        omitted = {client: frozenset(ids) for client, ids in self.manifest.excluded_rows.items()}
-        for target in (request.target for request in requests):
-            for client in target.clients if target.clients and target.samples else ():
-                omitted[client] = omitted.get(client, frozenset()).union(target.samples or ())
-        return omitted
+        omitted = {client: set(ids) for client, ids in self.manifest.excluded_rows.items()}
+        for request in (request for request in requests if request.target.client_rows):
+            erases_people = request.target.subjects and request.guarantee != "suppressed"
+            for client in request.target_rounds if erases_people else request.holders:
+                omitted.setdefault(client, set()).update(request.target.client_rows)
+        return {client: frozenset(names) for client, names in omitted.items()}
+
+    def _subjects(self, requests: Sequence[Request]) -> list[str]:
+        from_the_start = self.manifest.excluded_subjects
+        hashes = keyed_ids.hashed(from_the_start, "subject", self.id_key()) if from_the_start else ()
+        return sorted({*hashes, *(subject for request in requests for subject in request.target.subjects or ())})
 
     @cached_property
     def omitted_classes(self) -> frozenset[int]:

@@ -17,16 +17,18 @@ from fedunlearn.errors import Damaged, Refused
 from fedunlearn.settings.data import is_path
 from fedunlearn.settings.definition import Settings
 from fedunlearn.settings.run_config import RunConfig
-from fedunlearn.storage import disk, format_1, manifest, receipts, row_key, seal
+from fedunlearn.storage import disk, format_1, manifest, receipts, seal
 from fedunlearn.storage.database import Database
 from fedunlearn.storage.exclusions import Exclusions
+from fedunlearn.storage.key_files import ID_KEY, ROW_KEY, IdKey
 from fedunlearn.storage.manifest import FORMAT, Manifest
 from fedunlearn.storage.requests import Requests
 from fedunlearn.storage.store import Store
+from fedunlearn.storage.versions import Versions
 
 MANIFEST, LEDGER, LOCK, STORE, SITES = "run.json", "ledger.sqlite", "lock", "store", "sites"
 REPORT = "report.html"
-FIRST_FILES = {MANIFEST, LEDGER, LOCK, STORE, receipts.PRIVATE_KEY, receipts.PUBLIC_KEY, row_key.FILE}
+FIRST_FILES = {MANIFEST, LEDGER, LOCK, STORE, receipts.PRIVATE_KEY, receipts.PUBLIC_KEY, ROW_KEY.name, ID_KEY.name}
 """What a run folder has from its start."""
 
 
@@ -50,14 +52,21 @@ class RunFolder:
         self.database = Database(self.path / LEDGER)
         self.store = Store(self.path / STORE, self.database)
         self.requests = Requests(self.database)
+        self.versions = Versions(self.database)
+        self.id_key = IdKey(self.path, self.database)
         self._exclusions: Exclusions | None = None
         self._supposed: Manifest | None = None
         self._read: tuple[tuple[int, int], str | None, Manifest] | None = None
         self.manifest  # noqa: B018  a folder that cannot be read is refused now
 
     @classmethod
-    def create(cls, path: Path, contents: Manifest, descriptions: Mapping[str, Schema] | None = None) -> "RunFolder":
-        """Make a run folder. The manifest is written last, so one without it is of no value and can be made again."""
+    def create(
+        cls, path: Path, contents: Manifest, descriptions: Mapping[str, Schema] | None = None, id_key: str | None = None
+    ) -> "RunFolder":
+        """Make a run folder. The manifest is written last, so one without it is of no value and can be made again.
+
+        `id_key` is for contents that come from another run, and so hold that run's hashes.
+        """
         refuse_other_files(path)
         path = path.resolve()
         try:
@@ -71,10 +80,14 @@ class RunFolder:
             (path / LEDGER).unlink(missing_ok=True)
             (database := Database(path / LEDGER)).create()
             receipts.create_keys(path)
-            row_key.create(path)
+            ROW_KEY.create(path)
+            if id_key:
+                disk.write(path / ID_KEY.name, id_key.encode())
             store = Store(path / STORE, database)
             described = (seal.stage_description(store, *pair) for pair in (descriptions or {}).items())
             with database.transaction():
+                (key := IdKey(path, database)).save()
+                contents = contents.with_ids_hashed(key())
                 store.adopt([*seal.stage_start(store, contents), *described])
                 seal.renew(database, store, contents.config.run, receipts.signing_key(path))
             _write_manifest(path, contents.model_copy(update={"format": FORMAT}))
@@ -116,7 +129,7 @@ class RunFolder:
         """Read the exclusions. The object is reused until something changes, as its work grows with the roster."""
         manifest, requests, known = self.manifest, self.requests.all(), self._exclusions
         if known is None or known.manifest is not manifest or known.requests != requests:
-            self._exclusions = known = Exclusions(manifest, requests)
+            self._exclusions = known = Exclusions(manifest, requests, self.id_key)
         return known
 
     @contextmanager
@@ -185,9 +198,12 @@ class RunFolder:
 
     def _upgrade(self) -> None:
         """Bring the folder to this format. The ledger goes first, so that after a crash it reads as either format."""
-        row_key.create(self.path)
+        ROW_KEY.create(self.path)
         with self.changing():
-            self.store.adopt(seal.stage_start(self.store, self.manifest))
+            self.id_key.save()
+            self.versions.keep()
+            if self.manifest.format == 1:
+                self.store.adopt(seal.stage_start(self.store, self.manifest))
         self.amend(format=FORMAT)
 
     def _finds_its_data(self) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
+from fedunlearn.core.keyed_ids import hashed
 from fedunlearn.core.schema import Label
 from fedunlearn.errors import Refused
 from fedunlearn.settings import moving
@@ -13,7 +14,7 @@ from fedunlearn.settings.loading import Experiment
 from fedunlearn.settings.run_config import RunConfig
 from fedunlearn.storage import format_1
 
-FORMAT = 2
+FORMAT = 3
 IN_THE_LEDGER = {"data", "layout"}
 """The parts of the config that an erasure can change, in the same transaction as the model."""
 
@@ -27,8 +28,9 @@ class Manifest(BaseModel, frozen=True, populate_by_name=True, serialize_by_alias
     """The roster, excluded clients too."""
     empty: tuple[str, ...] = ()
     excluded_rows: dict[str, tuple[str, ...]] = {}
+    excluded_subjects: tuple[str, ...] = ()
     excluded_transfer_rows: tuple[str, ...] = ()
-    """With `excluded_rows`, what the `exclude` settings' files named at the start."""
+    """With the two above, what the `exclude` settings' files named at the start. They are stored as keyed hashes."""
     test_classes: tuple[Label, ...] | None = None
     """The labels of the server's own rows. Format 1 did not record them."""
     unsplittable: str | None = None
@@ -40,6 +42,14 @@ class Manifest(BaseModel, frozen=True, populate_by_name=True, serialize_by_alias
 
     def with_config(self, **changes: object) -> "Manifest":
         return self.model_copy(update={"config": RunConfig.model_validate(dict(self.config) | changes)})
+
+    def with_ids_hashed(self, key: str) -> "Manifest":
+        hashes = {
+            "excluded_rows": {client: tuple(hashed(ids, "record", key)) for client, ids in self.excluded_rows.items()},
+            "excluded_subjects": tuple(hashed(self.excluded_subjects, "subject", key)),
+            "excluded_transfer_rows": tuple(hashed(self.excluded_transfer_rows, "record", key)),
+        }
+        return self.model_copy(update=hashes)
 
     def file_contents(self) -> bytes:
         return self.model_dump_json(indent=1, exclude={"config": IN_THE_LEDGER}).encode()

@@ -2,6 +2,7 @@
 
 import hashlib
 import secrets
+import sys
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal, Self
@@ -23,9 +24,10 @@ from fedunlearn.storage.store import client_source
 Guarantee = Literal["none", "suppressed", "approximate", "exact"]
 """The guarantees, from weakest to strongest. The methods that are there for comparison give `none`."""
 Action = Literal["forget", "restore", "follow-up", "commit"]
-Outcome = Literal["void", "covered", "unchecked"]
+Outcome = Literal["void", "covered", "unchecked", "never-trained-on"]
 """A `void` request changed nothing and is not in force. Earlier erasures had left a `covered` one nothing to do. An
-`unchecked` one was answered with no client online, and is owed a follow-up."""
+`unchecked` one was answered with no client online, and is owed a follow-up. The last is for rows or people that no
+round has used."""
 ERASING = ("approximate", "exact")
 FORMAT_1_OUTCOMES = (("void", "void"), ("follow_up", "unchecked"))
 Id = Annotated[str, Field(min_length=1, max_length=256)]
@@ -37,7 +39,7 @@ Ids = Annotated[
 
 
 class Target(BaseModel):
-    """Clients, rows of one client, a class, or transfer rows."""
+    """Clients, rows of one client, people, a class, or transfer rows. A request has keyed hashes for their ids."""
 
     model_config = ConfigDict(
         frozen=True,
@@ -49,13 +51,14 @@ class Target(BaseModel):
 
     clients: Ids | None = None
     samples: Ids | None = None
+    subjects: Ids | None = None
     label: Id | None = Field(None, alias="class")
     transfer_rows: Ids | None = None
 
     @model_validator(mode="after")
     def _one_thing(self) -> Self:
-        if sum(part is not None for part in (self.clients, self.label, self.transfer_rows)) != 1:
-            raise ValueError("name one thing to forget: clients, a class, or transfer rows")
+        if sum(part is not None for part in (self.clients, self.subjects, self.label, self.transfer_rows)) != 1:
+            raise ValueError("name one thing to forget: clients, subjects, a class, or transfer rows")
         if self.samples and len(self.clients or ()) != 1:
             raise ValueError("samples belong to exactly one client")
         return self
@@ -69,11 +72,17 @@ class Target(BaseModel):
         return () if self.samples else self.clients or ()
 
     @property
+    def client_rows(self) -> tuple[str, ...]:
+        """The record ids or the subjects, where it is only a part of what clients have."""
+        return self.samples or self.subjects or ()
+
+    @property
     def items(self) -> frozenset[tuple[str, ...]]:
         """The target's smallest parts, by which two targets are compared."""
         return frozenset(
             [("client", client) for client in self.whole_clients]
             + [("row", client, row) for client in self.clients or () for row in self.samples or ()]
+            + [("subject", subject) for subject in self.subjects or ()]
             + [("class", label) for label in [self.label] if label]
             + [("transfer", row) for row in self.transfer_rows or ()]
         )
@@ -95,9 +104,41 @@ class Target(BaseModel):
         names = ", ".join(f'"{client}"' for client in self.clients or ())
         if self.samples:
             return f"{len(self.samples)} rows of client {names}"
+        if self.subjects:
+            return "1 person" if len(self.subjects) == 1 else f"{len(self.subjects):,} people"
         if self.clients:
             return f"client{'s' * (len(self.clients) > 1)} {names}"
         return f'class "{self.label}"' if self.label else f"{len(self.transfer_rows or ())} transfer rows"
+
+
+class Holding(BaseModel, frozen=True):
+    """What one client has, or once had, of some rows or people."""
+
+    rows: int
+    trained_rows: int = 0
+    """Those that were neither held out for testing nor added after its last round."""
+    first_round: int | None = None
+    last_round: int | None = None
+
+
+class Found(BaseModel, frozen=True):
+    """Where some rows or people are."""
+
+    clients: dict[str, Holding] = {}
+    transfer_rows: int = 0
+    """Their rows in the server's own transfer set."""
+    nowhere: tuple[str, ...] = ()
+    """The subjects that nobody who was asked has any row about."""
+
+    @property
+    def rounds(self) -> dict[str, range]:
+        """The rounds in which each client may have trained on them, for the clients that ever did."""
+        spans = {client: (own.first_round, own.last_round) for client, own in self.clients.items()}
+        return {client: range(first, last + 1) for client, (first, last) in spans.items() if first and last}
+
+    @property
+    def trained_on(self) -> bool:
+        return bool(self.rounds or self.transfer_rows)
 
 
 def now() -> str:
@@ -114,6 +155,10 @@ class Request(RequestOptions, frozen=True):
     """The earlier request that a restore, follow-up or commit concerns."""
     run: str = ""
     target: Target
+    reference: str | None = None
+    """The operator's own ticket for it."""
+    found: Found | None = None
+    """Where the rows or people are, once clients have said so."""
     method: str | None = None
     by_default: bool = False
     """Whether the method was left to FedUnlearn."""
@@ -124,6 +169,10 @@ class Request(RequestOptions, frozen=True):
     """What the method promises until the request is done, and then what was achieved."""
     round: int | None = None
     """How many rounds the run had completed when the request was applied."""
+    first_round: int | None = None
+    """The first round that had learnt from the target, if any had."""
+    version: int | None = None
+    """The number of the resulting model in the run's history."""
     model_before: str | None = None
     model_after: str | None = None
     """Set in the transaction that publishes the result, so a request that has it is never applied again."""
@@ -169,7 +218,17 @@ class Request(RequestOptions, frozen=True):
     def related(self, action: Action, asked_by: str) -> "Request":
         """Make a new request that concerns this one."""
         shared = {"run": self.run, "target": self.target, "method": self.method, "hold": self.hold}
-        return Request(action=action, refers_to=self.id, asked_by=asked_by, **shared)
+        return Request(action=action, refers_to=self.id, asked_by=asked_by, reference=self.reference, **shared)
+
+    @property
+    def holders(self) -> tuple[str, ...]:
+        """The clients that the target is, or that are known to have rows of it."""
+        return self.target.clients or (tuple(self.found.clients) if self.found else ())
+
+    @property
+    def target_rounds(self) -> dict[str, range]:
+        """The rounds in which each client's work may hold the target. Until its rows are found, that is all of them."""
+        return self.found.rounds if self.found else dict.fromkeys(self.holders, range(1, sys.maxsize))
 
     @property
     def answered(self) -> bool:

@@ -1,7 +1,7 @@
 """The round log: `checkpoint/t` is the model after round `t`, and `updates/t` is what led to it."""
 
 import dataclasses
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,6 +31,10 @@ class Shifted:
     """Clients whose updates lack some of it, as they ran the round again themselves."""
     owed: bool = False
     """Whether it still holds data that has since been erased."""
+
+    def probed_by(self, rounds: Mapping[str, range], number: int) -> frozenset[str]:
+        """Find the probers of round `number` whose range had begun. A response may be used again in any later round."""
+        return frozenset(client for client in self.probers if client in rounds and rounds[client].start <= number)
 
     def notes(self) -> dict[str, Any]:
         notes = {"probers": sorted(self.probers), "apart": sorted(self.apart), "owed": self.owed}
@@ -90,11 +94,15 @@ class RoundLog:
         names = {name for client in clients for name in self._store.made_from(client_source(client))}
         return sorted(int(name.removeprefix("updates/")) for name in names if name.startswith("updates/"))
 
-    def rounds_containing(self, clients: Collection[str]) -> list[int]:
-        """List the rounds with these clients' updates or probes. One that leaves mid-erasure may have only probes."""
+    def rounds_within(self, rounds: Mapping[str, range]) -> list[int]:
+        """List the rounds that have the update of a client within that client's range."""
+        return sorted({t for client, own in rounds.items() for t in self.rounds_of([client]) if t in own})
+
+    def rounds_containing(self, rounds: Mapping[str, range]) -> list[int]:
+        """List those rounds, and any with these clients' probes. One that leaves mid-erasure may have only probes."""
         corrected = range(max(self.last_exact(self.rounds) + 1, self.oldest), self.rounds + 1)
-        probed = (number for number in corrected if not self.shifted(number).probers.isdisjoint(clients))
-        return sorted({*self.rounds_of(clients), *probed})
+        probed = (number for number in corrected if self.shifted(number).probed_by(rounds, number))
+        return sorted({*self.rounds_within(rounds), *probed})
 
     def spans(self, rounds: range) -> dict[str, range]:
         """Find, for each client in these rounds, the range from the first that it answered in to the last."""

@@ -15,8 +15,8 @@ from fedunlearn.data import row_record
 from fedunlearn.serving.served import served
 from fedunlearn.settings.loading import parse
 from fedunlearn.simulations.backends.table import Engine, find
-from fedunlearn.storage import row_key
 from fedunlearn.storage.folder import SITES, RunFolder
+from fedunlearn.storage.key_files import ROW_KEY
 from fedunlearn.storage.request import Target
 from fedunlearn.strategies.loop import Loop
 from fedunlearn.system import compute
@@ -63,10 +63,11 @@ class Retrainer:
         config = manifest.config.model_copy(update={"run": secrets.token_hex(8), "settings": parse(values | changes)})
         transfer = (*manifest.excluded_transfer_rows, *(row for t in without for row in t.transfer_rows or ()))
         changed = {"config": config, "excluded_rows": rows, "excluded_transfer_rows": transfer}
-        folder = RunFolder.create(path, manifest.model_copy(update=changed))
+        changed["excluded_subjects"] = (*manifest.excluded_subjects, *(s for t in without for s in t.subjects or ()))
+        folder = RunFolder.create(path, manifest.model_copy(update=changed), id_key=self.folder.id_key())
         for record in self.folder.path.glob(f"{SITES}/*/{row_record.FILE}"):  # so that row numbers mean the same rows
             (site := folder.path / SITES / record.parent.name).mkdir(parents=True)
             shutil.copy(record, site)
-        if (key := self.folder.path / row_key.FILE).exists():
+        if (key := self.folder.path / ROW_KEY.name).exists():
             shutil.copy(key, folder.path)
         return folder

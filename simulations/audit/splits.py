@@ -1,6 +1,7 @@
 """The rows that a simulated run's models are measured on."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from torch import nn
 
@@ -32,6 +33,8 @@ class EvalSplits:
         source = open_source(config.settings, config.home)
         classes = config.data.positions(t.label for t in self.targets if t.label)
         clients = [c for c, s in exclusions.states.items() if s != "excluded" and c not in self.folder.manifest.empty]
+        at_start = replace(exclusions, requests=()).omissions(clients)
+        people = [subject for target in self.targets for subject in target.subjects or ()]
         gone, held_out = [], []
         for client, omitted in exclusions.omissions(clients).items():
             leaves = any(client in t.whole_clients for t in self.targets)
@@ -42,11 +45,12 @@ class EvalSplits:
                     raise
                 self.complete = False
                 continue
-            rows = own.train.without(self.folder.manifest.excluded_rows.get(client, ()))
-            ids = {row for t in self.targets if t.clients == (client,) for row in t.samples or ()}
-            self.complete &= ids <= {*rows.ids, *own.held_out.ids}
-            kept = sample(rows, 0) if leaves else rows.without(ids, classes)
-            gone.append(sample(rows.without(kept.ids.tolist()), MEASURED_ROWS))
+            rows = own.train.without(own.named(at_start[client]))
+            ids = exclusions.names({row for t in self.targets if t.clients == (client,) for row in t.samples or ()})
+            named = own.named(exclusions.names([*ids.rows, *people]))
+            self.complete &= not own.has_lost(named)
+            kept = sample(rows, 0) if leaves else rows.without(named, classes)
+            gone.append(sample(rows.without(kept.keys), MEASURED_ROWS))
             if kept:
                 self.retained[client] = sample(kept, max(1, MEASURED_ROWS // len(clients)))
                 held_out.append(own.held_out)

@@ -17,7 +17,7 @@ from fedunlearn.settings.loading import Experiment
 from fedunlearn.strategies.deployed.backend import GRACE_SECONDS, say_awaited
 from fedunlearn.strategies.deployed.registry import SiteRegistry
 from fedunlearn.strategies.schemas import check_description
-from fedunlearn.strategies.starting import excluded_rows
+from fedunlearn.strategies.starting import excluded_at_start
 from fedunlearn.system.console import event, logger
 
 RETRY_SECONDS = 5.0
@@ -37,10 +37,10 @@ def _ask_until_agreed(
     settings: Settings, sites: SiteRegistry, test_classes: tuple[Label, ...]
 ) -> tuple[Schema, dict[str, Schema]]:
     """Ask for descriptions until they agree. A bad file is for its site to mend, so each problem is logged."""
-    excluded, said = excluded_rows(settings), None
+    excluded, said = excluded_at_start(settings), None
     while True:
         present, quorum = _await_sites(settings, sites)
-        tasks = {client: Describe(settings=settings, excluded_rows=excluded.get(client, ())) for client in present}
+        tasks = {client: Describe(settings=settings, excluded=excluded(client)) for client in present}
         messages = {client: (task, wire.encode(task)) for client, task in tasks.items()}
         descriptions, problems = {}, []
         for client, outcome in sorted(sites.exchange(messages, settings.timeout).items()):

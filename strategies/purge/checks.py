@@ -3,7 +3,8 @@
 import numpy as np
 
 from fedunlearn.core import seeding
-from fedunlearn.data.row_index import not_among, unknown_rows
+from fedunlearn.core.omitted import RowNames
+from fedunlearn.data.row_index import unknown_rows
 from fedunlearn.errors import NotFound, Refused, suggest
 from fedunlearn.methods.purge.plan import TeachingPlan
 from fedunlearn.models.building import build
@@ -26,9 +27,10 @@ def check_teachers(manifest: Manifest) -> None:
 
 
 def check_transfer(manifest: Manifest) -> None:
-    settings, (_, keys) = manifest.config.settings, read_transfer_rows(manifest.config)
+    settings, (_, keys, _) = manifest.config.settings, read_transfer_rows(manifest.config)
     plan = TeachingPlan(manifest.clients, settings.purge, settings.seed)
-    if problem := unknown_rows(manifest.excluded_transfer_rows, not_among(manifest.excluded_transfer_rows, keys)):
+    excluded = RowNames(rows=manifest.excluded_transfer_rows)
+    if problem := unknown_rows(excluded.rows, excluded.unknown(keys)):
         raise NotFound(f"exclude-transfer-rows names rows of the transfer set, but {problem}")
     sizes = np.bincount(plan.shard_of(keys), minlength=len(plan.students))
     slices = sum(map(plan.slices, plan.students))

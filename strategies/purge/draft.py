@@ -55,9 +55,9 @@ class Draft(Stored):
 
     def put_shard(self, student: int, whole: Shard) -> Shard:
         """Store it with the gaps that are in force, and return it as stored."""
-        shard = whole.without(self.gaps[student])
+        shard = whole.without(gaps := self.gaps_in(whole))
         ends = self.plan.ends(student, shard.keys[shard.kept])
-        self.put((SHARD, str(student)), shard.tensors(), ends=ends, gaps=len(self.gaps[student]))
+        self.put((SHARD, str(student)), shard.tensors(), ends=ends, gaps=len(gaps), subjects=whole.subjects is not None)
         return shard
 
     def put_labels(self, client: str, tensors: Mapping[str, Tensor] | None, notes: Mapping[str, Any]) -> None:

@@ -16,7 +16,7 @@ from fedunlearn.methods.purge.transfer import Shard
 from fedunlearn.serving.purge import STUDENT, teaching_plan
 from fedunlearn.storage.exclusions import Exclusions
 from fedunlearn.storage.folder import RunFolder
-from fedunlearn.storage.request import Target
+from fedunlearn.storage.request import Request
 from fedunlearn.storage.store import Artefact
 
 SHARD, LABELS, CHECKPOINT, DROPPED = "shard", "labels", "student-checkpoint", "dropped"
@@ -33,9 +33,22 @@ class Stored:
 
     def use_exclusions(self, exclusions: Exclusions) -> None:
         self.exclusions, self.eligible = exclusions, exclusions.eligible.intersection(self.plan.roster)
-        keys = seeding.keys_for(exclusions.omitted_transfer_rows)
-        owners = self.plan.shard_of(keys)
-        self.gaps = [keys[owners == student] for student in self.plan.students]
+        self._omitted_ids = exclusions.names(exclusions.omitted_transfer_rows)
+        self._gaps: dict[int, seeding.Keys] = {}
+
+    def gaps(self, student: int) -> seeding.Keys:
+        """List the keys of a student's transfer rows that must be left out."""
+        if student not in self._gaps:
+            some = self._omitted_ids.rows or (self.exclusions.omitted_subjects and self.knows_subjects())
+            self._gaps[student] = self.gaps_in(self.shard(student)) if some else np.empty(0, np.uint64)
+        return self._gaps[student]
+
+    def gaps_in(self, shard: Shard) -> seeding.Keys:
+        return shard.named(self._omitted_ids, self.exclusions.omitted_subjects)
+
+    def knows_subjects(self) -> bool:
+        """Say whether the transfer set says who its rows are about."""
+        return bool((shard := self.get(SHARD, 0)) and shard.notes.get("subjects"))
 
     def get(self, kind: str, key: str | int) -> Artefact | None:
         return self.artefacts.get((kind, str(key)))
@@ -86,7 +99,7 @@ class Stored:
         return client not in self.eligible or labels.notes["rows"] != omissions(self.exclusions, client)["rows"]
 
     def has_new_gaps(self, student: int) -> bool:
-        return bool(self.artefacts[SHARD, str(student)].notes["gaps"] != len(self.gaps[student]))
+        return bool(self.artefacts[SHARD, str(student)].notes["gaps"] != len(self.gaps(student)))
 
     def tainted(self, student: int) -> bool:
         return self.has_new_gaps(student) or any(map(self.barred, self.plan.teachers(student)))
@@ -96,14 +109,17 @@ class Stored:
         if not self.has_new_gaps(student):
             return self.plan.slices(student)
         shard = self.shard(student)
-        going = shard.keys[shard.kept & np.isin(shard.keys, self.gaps[student])]
+        going = shard.keys[shard.kept & np.isin(shard.keys, self.gaps(student))]
         return int(self.plan.slice_of(student, going).min(initial=self.plan.slices(student)))
 
-    def reached_by(self, target: Target) -> list[int]:
-        """List the students that a target can have touched."""
-        if target.transfer_rows:
-            return sorted(set(self.plan.shard_of(seeding.keys_for(target.transfer_rows)).tolist()))
-        return sorted({s for client in target.clients or self.plan.roster for s in self.plan.taught_by(client)})
+    def reached_by(self, request: Request) -> list[int]:
+        """List the students that a request's target can have touched."""
+        target, ids = request.target, self.exclusions.names(request.target.transfer_rows or ())
+        teachers = self.plan.roster if target.label else target.clients or request.target_rounds
+        reached = {student for client in teachers for student in self.plan.taught_by(client)}
+        if ids.rows or (target.subjects and self.knows_subjects()):
+            reached.update(s for s in self.plan.students if len(self.shard(s).named(ids, target.subjects or ())))
+        return sorted(reached)
 
     def teachers_of(self, students: Iterable[int]) -> list[str]:
         return list(dict.fromkeys(client for student in students for client in self.plan.teachers(student)))

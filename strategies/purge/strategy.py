@@ -1,8 +1,13 @@
 """The strategy in which each client teaches one student, so that forgetting it retrains that student alone."""
 
+from collections.abc import Sequence
+
+import numpy as np
 import torch
 
+from fedunlearn.core import keyed_ids
 from fedunlearn.core.failures import Failure, first_reason
+from fedunlearn.core.messages import Located
 from fedunlearn.errors import FedUnlearnError
 from fedunlearn.methods.purge import transfer
 from fedunlearn.methods.purge.messages import Score
@@ -39,6 +44,14 @@ class Distillation(RunStrategy):
         checks.check_teachers(manifest)
         checks.check_transfer(manifest)
 
+    @classmethod
+    def own_rows(cls, folder: RunFolder, subjects: Sequence[str]) -> Located:
+        if not subjects or not (stored := Stored(folder)).knows_subjects():
+            return super().own_rows(folder, subjects)
+        about = np.concatenate([stored.shard(student).subjects for student in stored.plan.students])
+        rows = int(np.isin(about, wanted := keyed_ids.prefixes(subjects)).sum())
+        return Located(rows=rows, trained_rows=rows, found=np.flatnonzero(np.isin(wanted, about)).tolist())
+
     def training(self, backend: Backend | None) -> Call[None]:
         draft = Draft(self.folder)
         draft.scrub(draft.plan.students)
@@ -73,7 +86,9 @@ class Distillation(RunStrategy):
         if self.folder.store.get(SHARD, 0) is None:
             self.folder.database.set_fact(SLOTS, len(self.folder.manifest.clients))
             draft = Draft(self.folder)
-            for student, shard in enumerate(transfer.shards(draft.plan, *read_transfer_rows(self.folder.config))):
+            for student, shard in enumerate(
+                transfer.shards(draft.plan, *read_transfer_rows(self.folder.config, self.folder.id_key()))
+            ):
                 draft.put_shard(student, shard)
             draft.publish()
 

@@ -71,7 +71,8 @@ class AppNodes:
         omitted, kept = self.folder.exclusions().omissions(messages, again), lineages(self.folder)
         fresh = bool(again) or self.restarted
         for client, message in messages.items():
-            usual = {"lineage": kept[0], "keep": kept, "omitted": omitted[client].rows, "fresh_noise": fresh}
+            usual = {"lineage": kept[0], "keep": kept, "fresh_noise": fresh}
+            usual |= {"omitted": omitted[client].rows, "id_key": omitted[client].key}
             message.content = notes.attach(message.content, Directions(**usual | more))
 
     def send(self, messages: Mapping[str, Message], again: int | None = None, **more: Any) -> dict[str, Message | None]:

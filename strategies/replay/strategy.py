@@ -11,7 +11,8 @@ from flwr.app import ArrayRecord, Message, RecordDict
 from fedunlearn.core import whole_state
 from fedunlearn.core.failures import Cause, Failure
 from fedunlearn.core.layout import Layout
-from fedunlearn.core.messages import Assignment, Body, CheckRows, Results, Train, Trained
+from fedunlearn.core.messages import Assignment, Body, Locate, Located, Results, Train, Trained
+from fedunlearn.core.omitted import RowNames
 from fedunlearn.core.trajectory import TrainState
 from fedunlearn.errors import FedUnlearnError
 from fedunlearn.flower.records import arrays_of
@@ -156,16 +157,17 @@ class AppStrategy(Averaging):
                 results[client] = failure
         return results
 
-    def check_rows(self, client: str, ids: Sequence[str]) -> Body | Failure:
+    def check_rows(self, client: str, ids: RowNames) -> Located | Failure:
         """Have a client confirm record ids. It shows its rows only when it trains, so it runs a round for this."""
         replay = self.new_replay()
         message = replay.configure(self.log.checkpoint(0), [client])
         self._noise.count(self.app.clients_add_noise)
         try:
-            read(self.nodes.send(message, 1, lineage=replay.lineage, named=ids)[client])
+            read(self.nodes.send(message, 1, lineage=replay.lineage, named=ids.rows)[client])
         except Failure as failure:
-            return Body() if failure.cause is Cause.NO_ROWS else failure
-        return Body()
+            if failure.cause is not Cause.NO_ROWS:
+                return failure
+        return Located(rows=len(ids.rows), trained_rows=len(ids.rows))
 
     def findings(self) -> RerunFindings:
         if not self.last_replay:
@@ -244,6 +246,6 @@ class AppBackend(Backend):
         return self._strategy.nodes.online()
 
     def run(self, config: RunConfig, assignments: Sequence[Assignment]) -> Results:
-        if isinstance(task := assignments[0].task, CheckRows):
-            return {given.client: self._strategy.check_rows(given.client, task.ids) for given in assignments}
+        if isinstance(task := assignments[0].task, Locate):
+            return {given.client: self._strategy.check_rows(given.client, task.names) for given in assignments}
         return self._strategy.train([given.client for given in assignments]) if isinstance(task, Train) else {}

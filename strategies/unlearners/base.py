@@ -83,7 +83,7 @@ class Unlearner(ABC, Generic[S]):
 
     def needs_clients(self, request: Request) -> bool:
         """Say whether it can do nothing for this request with every client offline."""
-        return request.target.samples is not None
+        return bool(request.target.client_rows)
 
     def needs_model(self, folder: RunFolder, request: Request) -> bool:
         """Say whether the user's model must be built for this request, here or at clients."""

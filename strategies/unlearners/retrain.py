@@ -1,12 +1,13 @@
 """`retrain`: the exact reference, run again from the last round that is known to be clean."""
 
 from collections.abc import Collection, Mapping, Set
+from dataclasses import replace
 from typing import Any
 
 from fedunlearn.core.failures import first_reason
 from fedunlearn.errors import FedUnlearnError
 from fedunlearn.storage.folder import RunFolder
-from fedunlearn.storage.request import Request, Target
+from fedunlearn.storage.request import Request
 from fedunlearn.storage.rounds import RoundLog
 from fedunlearn.storage.store import Staged
 from fedunlearn.strategies.averaging import Averaging
@@ -36,12 +37,15 @@ class Retrain(Unlearner[Averaging]):
 
     def plan(self, folder: RunFolder, request: Request) -> dict[str, Any]:
         log = RoundLog(folder)
-        clean = _last_clean(log, request.target, folder.exclusions().eligible)
+        clean = _last_clean(log, request, folder.exclusions().eligible)
         return {"from_round": clean + 1, "client_rounds": log.rounds - clean}
 
     def unlearn(self, strategy: Averaging, backend: Backend, request: Request) -> Candidate:
         there = strategy.folder.exclusions().eligible.intersection(backend.online())
-        return _rerun(strategy, backend, there, _last_clean(strategy.log, request.target, there))
+        candidate = _rerun(strategy, backend, there, _last_clean(strategy.log, request, there))
+        if request.target.client_rows:  # as for every method, this is counted against training the whole run again
+            return replace(candidate, client_work=candidate.client_rounds / max(1, strategy.log.rounds))
+        return candidate
 
     def starts_over(self, folder: RunFolder, request: Request) -> bool:
         return True
@@ -79,8 +83,8 @@ def _rerun(strategy: Averaging, backend: Backend, there: Set[str], clean: int | 
     return Candidate("exact", staged, retired, client_rounds=client_rounds, client_work=work, report=report)
 
 
-def _last_clean(log: RoundLog, target: Target, there: Collection[str]) -> int:
+def _last_clean(log: RoundLog, request: Request, there: Collection[str]) -> int:
     """Find the last round that needs no rerun. The server does not know who has a class, so any may have seen one."""
-    touched = log.rounds_of(target.clients)[:1] if target.clients else [1]
+    touched = [1] if request.target.label else log.rounds_within(request.target_rounds)[:1]
     lacking = (t for t, own in enumerate(log.conditions()) if own.changed or not own.absent.isdisjoint(there))
     return log.last_exact(at_most=min([*touched, next(lacking, log.rounds + 1)]) - 1)

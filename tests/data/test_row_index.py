@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from fedunlearn.core.omitted import NOTHING, Omitted
+from fedunlearn.core.omitted import NOTHING, Omitted, RowNames
 from fedunlearn.core.schema import Column, Schema
 from fedunlearn.data.client_data import Unmatched
 from fedunlearn.data.client_files import read_client_data
@@ -49,7 +49,7 @@ class Site:
         client_data = self.read(rows)
         client_data.check()
         client_data.save(2)
-        kept = ~np.isin(client_data.train.ids, self.omitted.rows)
+        kept = ~np.isin(client_data.train.keys, client_data.named(self.omitted))
         return sorted(row[0].lower() for row, keep in zip(rows, kept, strict=True) if keep)
 
 
@@ -172,13 +172,13 @@ def test_equal_rows_are_told_apart_by_which_was_forgotten(tmp_path):
 
 def test_a_row_number_means_the_file_as_it_was_while_only_forgotten_rows_have_left_it(numbered):
     numbered.forget(3)
-    assert numbered.read(without(ROWS, 3)).problem(["2", "10", "19"]) is None
-    assert numbered.read(without(ROWS, 3, 10)).problem(["10", "12"]) is None
-    assert numbered.read(ROWS + NEW).problem(["24"]) is None
-    assert 'no row "30"' in numbered.read(ROWS).problem(["1", "30"])
-    assert numbered.read(without(ROWS, 8)).problem(["7"]) is None
+    assert numbered.read(without(ROWS, 3)).problem(RowNames(rows=["2", "10", "19"])) is None
+    assert numbered.read(without(ROWS, 3, 10)).problem(RowNames(rows=["10", "12"])) is None
+    assert numbered.read(ROWS + NEW).problem(RowNames(rows=["24"])) is None
+    assert 'no row "30"' in numbered.read(ROWS).problem(RowNames(rows=["1", "30"]))
+    assert numbered.read(without(ROWS, 8)).problem(RowNames(rows=["7"])) is None
     for rows in (without(ROWS, 8), ROWS[::-1], NEW + ROWS):
-        assert "ambiguous" in numbered.read(rows).problem(["9"])
+        assert "ambiguous" in numbered.read(rows).problem(RowNames(rows=["9"]))
 
 
 def test_ids_that_were_dealt_again_keep_the_forgotten_row_out_and_are_refused_in_requests(tmp_path):
@@ -186,14 +186,14 @@ def test_ids_that_were_dealt_again_keep_the_forgotten_row_out_and_are_refused_in
     site.forget(3)
     renumbered = [[f"a-p{number}", *row[1:]] for number, row in enumerate(ROWS[1:])]
     client_data = site.read(renumbered)
-    assert np.flatnonzero(np.isin(client_data.train.ids, site.omitted.rows)).tolist() == [2]
-    assert "another row's" in client_data.problem(["a-p7"])
+    assert np.flatnonzero(np.isin(client_data.train.keys, client_data.named(site.omitted))).tolist() == [2]
+    assert "another row's" in client_data.problem(RowNames(rows=["a-p7"]))
 
 
 def test_a_respelt_id_names_its_row_in_a_request(tmp_path):
     site = Site(tmp_path, ids=True)
     site.omitted = Omitted(rows=("A-P3",))
-    assert site.read(respelt_ids(ROWS)).problem(["A-P3"]) is None
+    assert site.read(respelt_ids(ROWS)).problem(RowNames(rows=["A-P3"])) is None
     site.read(respelt_ids(ROWS)).save()
     assert "a-p3" not in site.trained_on(ROWS)
 

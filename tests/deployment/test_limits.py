@@ -12,7 +12,8 @@ import pytest
 from flwr.app import Message, RecordDict
 from starlette.exceptions import HTTPException
 
-from fedunlearn.core.messages import Body, CheckRows, Described
+from fedunlearn.core.messages import Body, Described, Locate
+from fedunlearn.core.omitted import RowNames
 from fedunlearn.deployment import supervisor
 from fedunlearn.flower import wire
 from fedunlearn.flower.unpublished import gate, sessions
@@ -50,7 +51,7 @@ def exchange_with_one_that_never_answers(timeout):
     slow.wake = lambda: setattr(slow.pending, "handed_over", True)
     sites.sessions, started = {"prompt": prompt, "slow": slow}, time.monotonic()
     slow.heard()
-    outcomes = sites.exchange(dict.fromkeys(sites.sessions, (CheckRows(ids=()), RecordDict())), timeout)
+    outcomes = sites.exchange(dict.fromkeys(sites.sessions, (Locate(names=RowNames()), RecordDict())), timeout)
     assert isinstance(outcomes["prompt"], Body) and not link.held
     with pytest.raises(HTTPException, match="403"):  # on which a SuperNode drops its late reply, and goes on
         gate.SiteCall(slow, None, None).pending()

@@ -12,6 +12,10 @@ Cohorts = Mapping[int, Mapping[str, int]]
 """For each round that has retained clients, in order, the rows of each."""
 
 
+Owners = Mapping[str, range]
+"""The clients that stay but lose rows, each with the rounds whose updates hold those rows."""
+
+
 @dataclass(frozen=True)
 class WorkBudget:
     most: float
@@ -32,21 +36,31 @@ def probe_cost(rows: Mapping[str, int]) -> float:
     return sum(count**2 for count in rows.values()) / max(1, sum(rows.values()))
 
 
-def default_budget(cohorts: Cohorts, owners: Set[str], retraining: int) -> WorkBudget:
+def owed(number: int, rows: Mapping[str, int], owners: Owners) -> int:
+    """Count the rows of the owners that must run a round again."""
+    return sum(rows.get(client, 0) for client, rounds in owners.items() if number in rounds)
+
+
+def default_effort(cohorts: Cohorts) -> float:
+    """Give the most that a request spends by default, as a share of retraining's work."""
+    return min(c.MAX_EFFORT, c.MAX_CLIENTS_A_ROUND * len(cohorts) / max(1, sum(map(len, cohorts.values()))))
+
+
+def default_budget(cohorts: Cohorts, owners: Owners, retraining: int) -> WorkBudget:
     """Choose the budget of a request that sets none, where retraining costs `retraining`.
 
-    `owners` run all their rounds again, as their updates hold the rows that go.
+    `owners` run their rounds again, as their updates hold the rows that go.
     """
     whole, size = work(cohorts), sum(map(len, cohorts.values())) / max(1, len(cohorts))
-    owed = sum(count for rows in cohorts.values() for client, count in rows.items() if client in owners)
+    own = sum(owed(number, rows, owners) for number, rows in cohorts.items())
     if len(cohorts) <= c.LAST_ROUNDS:
         most = calm = float(whole)
     elif size < c.FEW_CLIENTS:
-        most = calm = min(whole, owed + sum(map(probe_cost, cohorts.values())) + c.LAST_ROUNDS * whole / len(cohorts))
+        most = calm = min(whole, own + sum(map(probe_cost, cohorts.values())) + c.LAST_ROUNDS * whole / len(cohorts))
     else:
         others = min(c.CALM_EFFORT, c.MAX_CLIENTS_A_ROUND / size) * whole
-        calm = min(whole, owed + max(others / 2, min(others, c.MAX_EFFORT * whole - owed)))
-        most = max(calm, min(c.MAX_EFFORT, c.MAX_CLIENTS_A_ROUND / size) * whole)
+        calm = min(whole, own + max(others / 2, min(others, c.MAX_EFFORT * whole - own)))
+        most = max(calm, default_effort(cohorts) * whole)
     return WorkBudget(math.inf, math.inf) if most >= c.NEARLY_RETRAINING * retraining else WorkBudget(most, calm)
 
 
@@ -57,7 +71,7 @@ class Schedule:
         self,
         cohorts: Cohorts,
         budget: WorkBudget,
-        owners: Set[str] = frozenset(),
+        owners: Owners,
         forced: Set[int] = frozenset(),
         last: int | None = None,
     ) -> None:
@@ -65,7 +79,7 @@ class Schedule:
         self._cohorts, self._budget, self._owners, self._forced, self._last = cohorts, budget, owners, forced, last
         self._rounds, self._place = list(cohorts), {number: place for place, number in enumerate(cohorts)}
         self._whole = _suffix_sums(sum(rows.values()) for rows in cohorts.values())
-        self._owed = _suffix_sums(sum(rows.get(client, 0) for client in owners) for rows in cohorts.values())
+        self._owed = _suffix_sums(owed(number, rows, owners) for number, rows in cohorts.items())
         costs = {number: probe_cost(self._others(number)) for number in cohorts}
         self._probes = _suffix_sums(cost * (number not in forced) for number, cost in costs.items())
         self._forced_probes = _suffix_sums(cost * (number in forced) for number, cost in costs.items())
@@ -123,8 +137,8 @@ class Schedule:
         return [max(rows[client] / sum(rows.values()), 1 / len(clients)) for client in clients]
 
     def _others(self, number: int) -> Mapping[str, int]:
-        rows = self._cohorts[number]
-        return {client: own for client, own in rows.items() if client not in self._owners} if self._owners else rows
+        rows, owners = self._cohorts[number], self._owners
+        return {client: own for client, own in rows.items() if number not in owners.get(client, ())} if owners else rows
 
     def _allowed(self, calm: bool) -> float:
         return self._budget.calm if calm else self._budget.most

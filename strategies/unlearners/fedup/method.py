@@ -33,6 +33,7 @@ CONDITIONAL = (
     "Epsilon covers the released centroids alone, given the feature extractor. That was trained on the same rows with "
     "no noise, so the model is not differentially private."
 )
+NOBODY = "No client has rows about them, so the model is as it was."
 MISSING = "The filter was fitted without {}, from which no centroids came."
 SEEDED = "The noise came from the run's seed, as this is a simulation, so it hides nothing from whoever has the run."
 
@@ -75,7 +76,7 @@ class FedUPUnlearner(Unlearner[Averaging]):
         number = RoundLog(folder).rounds
         retained = folder.exclusions().eligible.difference(request.target.whole_clients)
         stored = {release.key for release in folder.store.all("centroids") if release.notes["round"] == number}
-        asked = retained - stored.difference(request.target.clients or ())
+        asked = retained - stored.difference(request.holders)
         return _privacy(folder) | {"releases_needed": len(asked)}
 
     def unlearn(self, strategy: Averaging, backend: Backend, request: Request) -> Candidate:
@@ -86,11 +87,11 @@ class FedUPUnlearner(Unlearner[Averaging]):
             fit = _refit(strategy, backend, [mark for mark in marks if mark not in lifted])
             return dataclasses.replace(fit, guarantee=None, retired=["filter/0", *(mark.name for mark in lifted)])
         target, notes = request.target, {"request": request.id}
-        owner = [client_source(client) for client in target.clients or () if target.samples]
-        new = [
-            folder.store.stage("suppression", f"{request.id}/{i}", None, [s, *owner], notes)
-            for i, s in enumerate(target.sources)
-        ]
+        owners = [[client_source(client)] for client in request.holders] if target.client_rows else [[]]
+        parts = [[source, *owner] for source in target.sources for owner in owners]
+        new = [folder.store.stage("suppression", f"{request.id}/{i}", None, own, notes) for i, own in enumerate(parts)]
+        if not new:
+            return Candidate("suppressed", report=FilterReport(**_privacy(folder), note=NOBODY))
         fit = _refit(strategy, backend, marks + [item.artefact for item in new], target)
         return dataclasses.replace(fit, staged=[*new, *fit.staged])
 

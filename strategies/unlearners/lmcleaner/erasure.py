@@ -21,7 +21,7 @@ from fedunlearn.storage.request import Request
 from fedunlearn.strategies import calls
 from fedunlearn.strategies.averaging import Averaging
 from fedunlearn.strategies.backend import Backend
-from fedunlearn.strategies.qualifications import names
+from fedunlearn.strategies.qualifications import EARLIER_ERASURE, names
 from fedunlearn.strategies.unlearners.base import Candidate, Report
 from fedunlearn.strategies.unlearners.lmcleaner.history import CONDITION, History, Noise
 from fedunlearn.strategies.unlearners.lmcleaner.plan import SweepPlan
@@ -105,7 +105,7 @@ class Erasure:
 
     def _sweep(self, plan: SweepPlan, responses: Responses | None) -> Sweep:
         alone = plan.last == 0 and bool(responses)
-        reruns = Reruns(self.strategy, self.backend, plan.cohorts, plan.owners, alone)
+        reruns = Reruns(self.strategy, self.backend, plan.cohorts, plan.owners.keys(), alone)
         add_noise = partial(self._earlier.add_noise, self.request) if self.request.epsilon else None
         return Sweep(self.strategy, plan, reruns, Guesses(responses, plan.rounds) if responses else None, add_noise)
 
@@ -129,7 +129,7 @@ class Erasure:
         logged, cohort = self.log.cohort(ending.done.number), ending.replies.cohort
         now = {client: stats.loss for client, stats in cohort.items()}
         ratio = quality.loss_ratio({c: s.rows for c, s in cohort.items()}, now, {c: logged[c].loss for c in cohort})
-        if ratio is not None and ratio > LOSS_RATIO and not sweep.plan.is_all_real:
+        if ratio is not None and ratio > LOSS_RATIO and not sweep.plan.is_all_real and sweep.shifted_rounds:
             raise CheckFailed(f"the clients' loss rose by a factor of {ratio:.2f}.")
         return details | {"loss_ratio": ratio, "estimated_kl": self._estimate(sweep, ending)}
 
@@ -149,7 +149,10 @@ class Erasure:
         """Measure how far one probe's typical error moves the outputs, as a KL divergence on retained rows."""
         log, done, replies = self.log, ending.done, ending.replies
         place = {client: position for position, client in enumerate(log.cohort(done.number))}
-        clients = sorted(replies.updates.keys() - plan.gone, key=lambda client: (-replies.cohort[client].rows, client))
+        clients = sorted(
+            replies.updates.keys() - plan.gone_in(done.number),
+            key=lambda client: (-replies.cohort[client].rows, client),
+        )
         if len(clients) < 3 or self.strategy.folder.manifest.wrapped:  # with two, each would learn the other's
             return None
         responses = log.updates(done.number).whole([place[client] for client in clients]).neg_()
@@ -174,16 +177,22 @@ class Erasure:
             rejected=self._rejected, **found,
         )  # fmt: skip
         multipliers = [*self._earlier.multipliers, *([sweep.noise.multiplier] if sweep.noise else [])]
-        history = History(guessed=report.guessed or 0, estimated_kl=report.estimated_kl, multipliers=multipliers)
+        errors = {"guessed": report.guessed or 0, "estimated_kl": report.estimated_kl, "corrected_at": self.log.rounds}
+        history = History(**errors, multipliers=multipliers)
+        replayed = not (sweep.exact or sweep.shifted_rounds or sweep.noise)  # on top of earlier corrections
+        if replayed and plan.rounds.start > min(plan.retraining, default=0):
+            history = self._earlier
+        exact = replayed and self._earlier.owes_nothing_to(self.strategy.folder, self.request)
+        limits += [EARLIER_ERASURE] * exact
         limits += [STOOD_IN.format(names(sweep.reruns.away))] if sweep.reruns.away else []
         limits += [f"Epsilon is conditional on {CONDITION}."] if sweep.noise else []
         limits += [OWED.format(sweep.owed_rounds)] if sweep.owed_rounds else []
-        work = self._rows_trained / max(1, schedule.work(plan.retraining))
+        share = self._rows_trained / max(1, schedule.work(plan.retraining))
         return Candidate(
-            "exact" if sweep.exact else "approximate",
+            "exact" if sweep.exact or exact else "approximate",
             [*sweep.staged, history.stage(self.strategy.folder)],
-            client_rounds=math.ceil(round(work * len(plan.retraining), 6)),
-            client_work=work,
+            client_rounds=math.ceil(round(share * len(plan.retraining), 6)),
+            client_work=self._rows_trained / max(1, plan.full_work),
             report=report,
             qualifications=limits,
         )

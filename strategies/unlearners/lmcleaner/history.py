@@ -37,12 +37,27 @@ class History(BaseModel, frozen=True):
     """The share of the latest correction, and of the unchecked ones under it, that rests on a model of curvature."""
     estimated_kl: float | None = None
     multipliers: tuple[float, ...] = ()
+    corrected_at: int | None = None
+    """How many rounds the run had when a round was last shifted. A correction may draw on any of them."""
 
     @classmethod
     def of(cls, folder: RunFolder) -> Self:
         stored, log = folder.store.get(KIND, 0), RoundLog(folder)
         history = cls(**stored.notes) if stored else cls(multipliers=_format_1_multipliers(folder))
-        return cls(estimated_kl=0.0, multipliers=history.multipliers) if log.is_exact(log.rounds) else history
+        return (
+            cls(estimated_kl=0.0, corrected_at=0, multipliers=history.multipliers)
+            if log.is_exact(log.rounds)
+            else history
+        )
+
+    def owes_nothing_to(self, folder: RunFolder, request: Request) -> bool:
+        """Say whether the corrections so far cannot have drawn on the rows that a request has found."""
+        done = [earlier for earlier in folder.exclusions().in_force if earlier.state == "done"]
+        unasked = any(earlier.target.whole_clients and earlier.guarantee == "approximate" for earlier in done)
+        if not request.found or (request.target.subjects and unasked) or any(r.guarantee == "none" for r in done):
+            return False
+        starts = (rounds.start for rounds in request.found.rounds.values())
+        return all(self.corrected_at is not None and self.corrected_at < start for start in starts)
 
     def stage(self, folder: RunFolder) -> Staged:
         return folder.store.stage(KIND, 0, notes=self.model_dump(mode="json"))

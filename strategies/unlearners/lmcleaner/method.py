@@ -5,9 +5,10 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
-from fedunlearn.data import encoding, files
+from fedunlearn.data import encoding, files, subjects
 from fedunlearn.errors import FedUnlearnError
 from fedunlearn.methods.lmcleaner import schedule
+from fedunlearn.methods.lmcleaner.constants import NEARLY_RETRAINING
 from fedunlearn.methods.lmcleaner.curvature import Curvature
 from fedunlearn.methods.lmcleaner.guessing import Responses
 from fedunlearn.methods.lmcleaner.pairs import LoggedPairs
@@ -21,8 +22,10 @@ from fedunlearn.storage.rounds import RoundLog
 from fedunlearn.strategies.averaging import Averaging
 from fedunlearn.strategies.backend import Backend
 from fedunlearn.strategies.calls import ClientsOffline
+from fedunlearn.strategies.qualifications import EARLIER_ERASURE
 from fedunlearn.strategies.unlearners.base import Candidate, Report, Unlearner
 from fedunlearn.strategies.unlearners.lmcleaner.erasure import Erasure
+from fedunlearn.strategies.unlearners.lmcleaner.history import History
 from fedunlearn.strategies.unlearners.lmcleaner.plan import SweepPlan
 from fedunlearn.strategies.unlearners.lmcleaner.rerunning import is_quorum, rows_by_client
 from fedunlearn.strategies.unlearners.retrain import Retrain
@@ -37,8 +40,8 @@ class LMCleanerUnlearner(Unlearner[Averaging]):
 
     def refusal(self, folder: RunFolder, request: Request) -> str | None:
         log, settings, mode = RoundLog(folder), folder.settings, _mode(folder, request)
-        if not request.target.clients:
-            return "it forgets clients, or rows of a client."
+        if not (request.target.clients or request.target.subjects):
+            return "it forgets clients, rows of a client, or people."
         if (app := App.of(folder)) and app.why_only_retraining:
             return f"{app.why_only_retraining} Use --method retrain."
         if mode not in ("probe", "secant") and not settings.lmcleaner.rows:
@@ -50,7 +53,7 @@ class LMCleanerUnlearner(Unlearner[Averaging]):
         if request.replay == 0 and (request.epsilon or request.curvature == "probe"):
             work = "noise must be checked" if request.epsilon else "probes are run"
             return f"{work} by clients. Leave out --replay 0."
-        if not (touched := log.rounds_of(request.target.clients)):
+        if not (touched := log.rounds_within(request.target_rounds)):
             return None
         if settings.log.precision == "none":
             return 'log.precision is "none", so no updates were logged. Use --method retrain.'
@@ -62,12 +65,12 @@ class LMCleanerUnlearner(Unlearner[Averaging]):
         if mode == "secant" and not _pairs(folder, request).known(range(touched[0], log.rounds + 1)):
             return "no retained client has two logged rounds to learn curvature from. Let clients probe instead."
         if request.effort and (plan := SweepPlan.of(folder, request)).least_work() > plan.budget.most:
-            least = math.ceil(100 * plan.least_work() / schedule.work(plan.retraining)) / 100
+            least = math.ceil(100 * plan.least_work() / plan.full_work) / 100
             return f"the rounds that must be run again take more than that effort. Raise it to {least:g} or more."
         return None
 
     def needs_model(self, folder: RunFolder, request: Request) -> bool:
-        return request.replay != 0 or bool(request.target.samples) or _mode(folder, request) != "secant"
+        return request.replay != 0 or bool(request.target.client_rows) or _mode(folder, request) != "secant"
 
     def asks(self, folder: RunFolder, request: Request) -> Mapping[str, range]:
         if not _has_work(folder, request):
@@ -78,17 +81,19 @@ class LMCleanerUnlearner(Unlearner[Averaging]):
 
     def can_spare(self, folder: RunFolder, request: Request, clients: Collection[str]) -> bool:
         plan = SweepPlan.of(folder, request)
-        return plan.owners.isdisjoint(clients) and is_quorum(rows_by_client(plan.cohorts), clients)
+        return plan.owners.keys().isdisjoint(clients) and is_quorum(rows_by_client(plan.cohorts), clients)
 
     def plan(self, folder: RunFolder, request: Request) -> dict[str, Any]:
-        found = {"rounds_touched": len(RoundLog(folder).rounds_of(request.target.clients or ()))}
+        if request.target.subjects and not request.found:
+            return {"note": "The work is known once the sites have said what they have. `locate` asks them."}
+        found = {"rounds_touched": len(RoundLog(folder).rounds_within(request.target_rounds))}
         if not _has_work(folder, request):
             return found | {"rounds_rewritten": 0, "client_work": 0}
         plan, mode = SweepPlan.of(folder, request), _mode(folder, request)
         probes = sum(map(schedule.probe_cost, list(plan.cohorts.values())[: -plan.last or None])) if plan.last else 0
         fixed = plan.least_work() + probes * (mode == "probe")
         calm, most = (
-            round((fixed if math.isinf(rows) else rows) / max(1, schedule.work(plan.retraining)), 3)
+            round((fixed if math.isinf(rows) else rows) / max(1, plan.full_work), 3)
             for rows in (plan.budget.calm if mode == "probe" else plan.budget.most, plan.budget.most)
         )
         work = {"client_work": most} | ({"client_work_if_calm": calm} if calm < most else {})
@@ -97,10 +102,12 @@ class LMCleanerUnlearner(Unlearner[Averaging]):
     def unlearn(self, strategy: Averaging, backend: Backend, request: Request) -> Candidate:
         folder, log = strategy.folder, strategy.log
         if not _has_work(folder, request):  # an earlier correction may have drawn on the target, and so is not exact
-            guarantee: Guarantee = "exact" if log.is_exact(log.rounds) else "approximate"
+            clean = log.is_exact(log.rounds)
+            untouched = not clean and History.of(folder).owes_nothing_to(folder, request)
+            guarantee: Guarantee = "exact" if clean or untouched else "approximate"
             first = request.action == "forget"
             note = "No logged round has the target in it." if first else "The run has been retrained since."
-            return Candidate(guarantee, report=Report(note=note))
+            return Candidate(guarantee, report=Report(note=note), qualifications=[EARLIER_ERASURE] * untouched)
         plan, mode = SweepPlan.of(folder, request), _mode(folder, request)
         erasure = Erasure(strategy, backend, request, mode)
         responses = None if mode == "probe" or plan.repair or plan.is_all_real else _responses(folder, request, mode)
@@ -115,7 +122,10 @@ class LMCleanerUnlearner(Unlearner[Averaging]):
         return _with_retrain_note(candidate, folder, request)
 
     def starts_over(self, folder: RunFolder, request: Request) -> bool:
-        return request.replay != 0 and _has_work(folder, request) and SweepPlan.of(folder, request).is_all_real
+        if request.replay == 0 or not _has_work(folder, request):
+            return False
+        plan = SweepPlan.of(folder, request)
+        return plan.is_all_real and schedule.work(plan.retraining) >= NEARLY_RETRAINING * plan.full_work
 
     def start_over(self, strategy: Averaging, backend: Backend, request: Request) -> Candidate | None:
         """Retrain under the new schema, as every round would be run again anyway."""
@@ -130,7 +140,8 @@ def _with_retrain_note(candidate: Candidate, folder: RunFolder, request: Request
     by_choice = request.replay is None and not request.asks_for_work and SweepPlan.of(folder, request).is_all_real
     if candidate.report.note or not by_choice:
         return candidate
-    note = "A correction would have saved little here, so every round was run again."
+    first = getattr(candidate.report, "from_round", 1)
+    note = f"A correction would have saved little here, so every round {f'from {first} ' * (first > 1)}was run again."
     return replace(candidate, report=candidate.report.model_copy(update={"note": note}))
 
 
@@ -150,7 +161,7 @@ def _without_clients(erasure: Erasure, request: Request, error: ClientsOffline) 
 
 def _has_work(folder: RunFolder, request: Request) -> bool:
     log = RoundLog(folder)
-    if request.action == "forget" and log.rounds_containing(request.target.clients or ()):
+    if request.action == "forget" and log.rounds_containing(request.target_rounds):
         return True
     wanted = request.action == "follow-up" or request.asks_for_work
     return wanted and not log.is_exact(log.rounds) and log.oldest <= log.rounds
@@ -163,13 +174,15 @@ def _mode(folder: RunFolder, request: Request) -> CurvatureMode:
 
 def _pairs(folder: RunFolder, request: Request) -> LoggedPairs:
     log = RoundLog(folder, compute.device(folder.settings))
-    return LoggedPairs(log, folder.exclusions().eligible.difference(request.target.clients or ()))
+    return LoggedPairs(log, folder.exclusions().eligible.difference(request.holders))
 
 
 def _responses(folder: RunFolder, request: Request, mode: CurvatureMode) -> Responses:
     if mode == "probe" or mode == "secant":
         return _pairs(folder, request)
     settings, log = folder.settings, RoundLog(folder, compute.device(folder.settings))
-    rows = encoding.encode(files.read_inputs(settings.lmcleaner.rows, settings, folder.config.data), folder.config.data)
+    exclusions, table = folder.exclusions(), files.read_inputs(settings.lmcleaner.rows, settings, folder.config.data)
+    table = subjects.without(table, exclusions.names(exclusions.omitted_subjects), settings.data)
+    rows = encoding.encode(table, folder.config.data)
     model, curvature = rebuild(folder.config).to(log.device), Curvature(mode, settings.lmcleaner.damping)
-    return ServerRows(log, folder.exclusions().retained, model, rows, curvature, settings.local, folder.config.loss())
+    return ServerRows(log, exclusions.retained, model, rows, curvature, settings.local, folder.config.loss())

@@ -1,11 +1,12 @@
 """What one erasure will sweep, and what clients may spend on it."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from fedunlearn.methods.lmcleaner import schedule
 from fedunlearn.methods.lmcleaner.constants import LAST_ROUNDS
-from fedunlearn.methods.lmcleaner.schedule import Cohorts, WorkBudget
+from fedunlearn.methods.lmcleaner.schedule import Cohorts, Owners, WorkBudget
 from fedunlearn.storage.folder import RunFolder
 from fedunlearn.storage.request import Request
 from fedunlearn.storage.rounds import RoundLog
@@ -19,9 +20,9 @@ class SweepPlan:
     """The rounds that are rewritten."""
     cohorts: Cohorts
     """The clients that may run each of them again."""
-    gone: frozenset[str]
-    """Clients whose logged updates are dropped."""
-    owners: frozenset[str]
+    gone: Mapping[str, range]
+    """Clients whose logged updates are dropped, and in which rounds."""
+    owners: Owners
     """Those of them that stay, and so run their rounds again without the forgotten rows."""
     budget: WorkBudget
     last: int | None
@@ -32,24 +33,36 @@ class SweepPlan:
     """Whether the log has been corrected already, without probes, so that each round needs one."""
     retraining: Cohorts
     """The rounds from the last clean checkpoint."""
+    full_work: int
+    """What effort is a share of: those rounds' rows; or, for rows and people, the whole run's."""
 
     @classmethod
     def of(cls, folder: RunFolder, request: Request) -> "SweepPlan":
         log, target = RoundLog(folder), request.target
-        gone = frozenset(target.clients or ()) if request.action == "forget" else frozenset()
-        owners, touched = gone if target.samples else frozenset(), log.rounds_containing(gone)
+        gone = request.target_rounds if request.action == "forget" else {}
+        owners, touched = gone if target.client_rows else {}, log.rounds_containing(gone)
         first = touched[0] if touched else max(log.last_exact(log.rounds) + 1, log.oldest)
         retained = folder.exclusions().retained.difference(target.whole_clients)
-        cohorts = {}
-        for number in range(max(log.last_exact(first - 1) + 1, log.oldest), log.rounds + 1):
+        clean, counted = max(log.last_exact(first - 1) + 1, log.oldest), {}
+        for number in range(1 if owners else clean, log.rounds + 1):
             if rows := {client: stats.rows for client, stats in log.cohort(number).items() if client in retained}:
-                cohorts[number] = rows
+                counted[number] = rows
+        cohorts, full_work = (
+            {number: rows for number, rows in counted.items() if number >= clean},
+            schedule.work(counted),
+        )
         own = {number: rows for number, rows in cohorts.items() if number >= first}
         budget = schedule.default_budget(own, owners, schedule.work(cohorts))
         if request.effort:
-            budget = WorkBudget(*[request.effort * schedule.work(cohorts)] * 2)
+            budget = WorkBudget(*[request.effort * full_work] * 2)
+        elif owners:  # rows that came late are cheap to replay
+            usual = schedule.default_effort(counted) * full_work
+            if replay := max((work for work in map(schedule.work, (own, cohorts)) if work <= usual), default=0):
+                budget = WorkBudget(*[max(replay, budget.most)] * 2)
         horizon = touched[-1] + steps if touched and (steps := folder.settings.lmcleaner.horizon) else math.inf
-        plan = cls(range(first, log.rounds + 1), own, gone, owners, budget, None, horizon, not touched, cohorts)
+        plan = cls(
+            range(first, log.rounds + 1), own, gone, owners, budget, None, horizon, not touched, cohorts, full_work
+        )
         last = LAST_ROUNDS if request.replay is None and request.epsilon else request.replay
         if last is None:
             return plan.all_real() if budget.most >= schedule.work(cohorts) else plan
@@ -60,6 +73,12 @@ class SweepPlan:
     @property
     def is_all_real(self) -> bool:
         return self.last is not None and self.last >= len(self.retraining)
+
+    def gone_in(self, number: int) -> frozenset[str]:
+        return frozenset(client for client, rounds in self.gone.items() if number in rounds)
+
+    def owners_in(self, number: int) -> frozenset[str]:
+        return self.gone_in(number) if self.owners else frozenset()
 
     def ending_with(self, last: int) -> "SweepPlan":
         """Make the `last` rounds real. They may reach back before the target's first, into earlier corrections."""
@@ -73,4 +92,6 @@ class SweepPlan:
     def least_work(self) -> int:
         """Count the rows of the owners' rounds, and the real rounds that the request fixes."""
         real = set(list(self.cohorts)[::-1][: self.last or 0])
-        return sum(n for t, rows in self.cohorts.items() for c, n in rows.items() if t in real or c in self.owners)
+        return sum(
+            sum(rows.values()) if t in real else schedule.owed(t, rows, self.owners) for t, rows in self.cohorts.items()
+        )

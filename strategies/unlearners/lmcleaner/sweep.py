@@ -1,6 +1,6 @@
 """The sweep: the round log rewritten as it would have been without the target, one round at a time."""
 
-from collections.abc import Callable, Set
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -41,6 +41,8 @@ class Sweep:
     add_noise: Callable[[TrainState, Tensor, int], tuple[TrainState, Noise]] | None = None
     staged: list[Staged] = field(default_factory=list)
     real_rounds: int = 0
+    shifted_rounds: int = 0
+    """Rounds in which a logged update stood in for a real one."""
     probed_rounds: int = 0
     updates_redone: int = 0
     """How many updates clients computed again in the rounds that are not real."""
@@ -54,7 +56,7 @@ class Sweep:
     def __post_init__(self) -> None:
         plan, self.log = self.plan, self.strategy.log
         self.probes = Probes(self.log.layout.weights_size, self.strategy.has_momentum)
-        self._stale = {number for number in plan.rounds if _has_erased_data(self.log.shifted(number), plan.gone)}
+        self._stale = {number for number in plan.rounds if self._has_erased_data(self.log.shifted(number), number)}
         self._forced = set(plan.rounds) if plan.repair else self._stale
         forced = self._forced if self.guesses is None else set()
         self._schedule = Schedule(plan.cohorts, plan.budget, plan.owners, forced, plan.last)
@@ -94,7 +96,7 @@ class Sweep:
         v = start.weights - self.log.checkpoint(number - 1).weights
         if real:
             self.reruns.ask(number, start, [client for client in rows if client not in self.reruns.away], replies)
-            probers = [client for client in replies.updates if client not in self.plan.owners]
+            probers = [client for client in replies.updates if client not in self.plan.owners_in(number)]
         else:
             probers = self._probe(number, start, v, replies) if rows else []
         if rows and rows.keys() <= replies.updates.keys() | replies.emptied:
@@ -113,8 +115,9 @@ class Sweep:
         """Ask those whose turn it is, and others in place of any that fail. Owners run the round too."""
         rows, schedule, calm = self.plan.cohorts[number], self._schedule, self.probes.calm
         apart = self.log.shifted(number).apart if number in self._stale and self.guesses is None else frozenset()
-        own = [client for client in rows if client in self.plan.owners | apart and client not in self.reruns.away]
-        free = rows.keys() - self.plan.owners - apart - self.reruns.away.keys()
+        themselves = self.plan.owners_in(number) | apart
+        own = [client for client in rows if client in themselves and client not in self.reruns.away]
+        free = rows.keys() - themselves - self.reruns.away.keys()
         needed = number in self._forced or (number <= self.plan.horizon and bool(v.any()))
         count = schedule.probes(number, calm, self.probed_rounds) if needed and self.guesses is None else 0
         asked, probers = schedule.choose(number, count, free, calm) if count else [], list[str]()
@@ -138,7 +141,8 @@ class Sweep:
         """Shift a round's logged updates, the probers' too, so that a later probe can cancel it if one is forgotten."""
         logged, before = self.log.cohort(number), self.log.shifted(number)
         own = [client for client in replies.updates if client not in probers]
-        kept = [c for c in logged if c not in self.plan.gone and c not in replies.emptied and c not in own]
+        dropped = self.plan.gone_in(number).union(replies.emptied, own)
+        kept = [client for client in logged if client not in dropped]
         place = {client: position for position, client in enumerate(logged)}
         updates, rows = self.log.updates(number).whole([place[c] for c in kept]), [logged[c].rows for c in kept]
         whole, sources = bool(probers) and (real or number in self._forced), frozenset(probers)
@@ -158,12 +162,12 @@ class Sweep:
         apart = before.apart.intersection(kept)
         if not kept or (whole and not apart):
             before = Shifted()
-        owed = _has_erased_data(before, self.plan.gone)
-        shifted = Shifted((before.probers - self.plan.gone) | sources, apart.union(own), owed)
+        owed = self._has_erased_data(before, number)
+        shifted = Shifted((before.probers - before.probed_by(self.plan.gone, number)) | sources, apart.union(own), owed)
+        self.shifted_rounds += bool(kept)
         self.exact, self.owed_rounds = self.exact and not kept, self.owed_rounds + owed
         done = Round(number, cohort, updates, start, conditions=replies.conditions, shifted=shifted)
         return self.strategy.aggregate(start, done)
 
-
-def _has_erased_data(shifted: Shifted, gone: Set[str]) -> bool:
-    return shifted.owed or not shifted.probers.isdisjoint(gone)
+    def _has_erased_data(self, shifted: Shifted, number: int) -> bool:
+        return shifted.owed or bool(shifted.probed_by(self.plan.gone, number))

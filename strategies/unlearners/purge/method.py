@@ -1,17 +1,16 @@
 """`purge`: roll each affected student back to before the target, and train it on from there."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from fedunlearn.core.failures import Cause, Failure, first_reason
-from fedunlearn.data.row_index import not_among, unknown_rows
+from fedunlearn.data.row_index import unknown_rows
 from fedunlearn.errors import FedUnlearnError, Refused
 from fedunlearn.methods.purge import transfer
 from fedunlearn.serving.purge import STUDENT
-from fedunlearn.storage.exclusions import Exclusions
 from fedunlearn.storage.folder import RunFolder
 from fedunlearn.storage.request import Request, Target
 from fedunlearn.strategies.backend import Backend
@@ -25,6 +24,8 @@ from fedunlearn.strategies.purge.transfer_rows import read_transfer_rows
 from fedunlearn.strategies.unlearners.base import Candidate, Unlearner
 from fedunlearn.strategies.unlearners.purge.work import first_touched, report, survives
 from fedunlearn.system.console import logger
+
+UNSEARCHED = "The server's transfer set does not say who its rows are about, so it was not searched."
 
 
 class PurgeUnlearner(Unlearner[Distillation]):
@@ -45,8 +46,10 @@ class PurgeUnlearner(Unlearner[Distillation]):
         if not stored.get(SHARD, 0):
             return "this run has not started. Train it first."
         if target.transfer_rows:
-            known = np.concatenate([stored.shard(student).keys for student in stored.reached_by(target)])
-            if problem := unknown_rows(target.transfer_rows, not_among(target.transfer_rows, known)):
+            known = np.concatenate([stored.shard(student).keys for student in stored.plan.students])
+            if problem := unknown_rows(
+                target.transfer_rows, stored.exclusions.names(target.transfer_rows).unknown(known)
+            ):
                 return f"the transfer set is not as the request has it: {problem}"
         if not any(survives(stored, student) for student in stored.plan.students):
             return "no student would be left with both a teacher and transfer rows. Delete the run folder instead."
@@ -85,11 +88,11 @@ class PurgeUnlearner(Unlearner[Distillation]):
         go_on_without(draft, failed)
         for student in students if self.afresh else ():
             draft.roll_back(student, 0)
-        return work.candidate(failed)
+        return _qualified(work.candidate(failed), draft, request)
 
     def put_back(self, strategy: Distillation, backend: Backend, request: Request) -> Candidate:
         draft = Draft(strategy.folder)
-        students = draft.reached_by(request.target)
+        students = draft.reached_by(request)
         teachers = [c for c in draft.teachers_of(students) if c in draft.eligible and draft.barred(c)]
         work = Retraining(draft, backend, students, teachers)
         go_on_without(draft, work.relabel({}, afresh=False))
@@ -108,7 +111,9 @@ class PurgeUnlearner(Unlearner[Distillation]):
         students, teachers = draft.plan.students, [client for client in draft.plan.roster if client in draft.eligible]
         draft.scrub(students)
         try:
-            shards = list(transfer.shards(draft.plan, *read_transfer_rows(strategy.folder.config)))
+            shards = list(
+                transfer.shards(draft.plan, *read_transfer_rows(strategy.folder.config, strategy.folder.id_key()))
+            )
         except Refused as error:
             logger.warning("The transfer rows cannot be read again: %s", error)
             return None
@@ -122,14 +127,14 @@ class PurgeUnlearner(Unlearner[Distillation]):
         if any(client in named_rows or draft.get(LABELS, client) for client in failed):
             return None
         go_on_without(draft, failed)
-        return work.candidate(failed)
+        return _qualified(work.candidate(failed), draft, request)
 
     def _students(self, stored: Stored, request: Request) -> Sequence[int]:
-        return stored.reached_by(request.target)
+        return stored.reached_by(request)
 
     def _needed(self, stored: Stored, request: Request) -> frozenset[str]:
         """Find the teachers without whose answer the request fails."""
-        return stored.eligible.intersection(request.target.clients or ())
+        return stored.eligible.intersection(request.target.clients or request.target_rounds)
 
     def _teachers(self, stored: Stored, request: Request) -> list[str]:
         """List the needed teachers, and any of the same students' that another request is waiting for."""
@@ -140,7 +145,12 @@ class PurgeUnlearner(Unlearner[Distillation]):
 
 def _once_accepted(folder: RunFolder, request: Request) -> Stored:
     """Read the store under the exclusions that apply once the request has been accepted."""
-    return Stored(folder, Exclusions(folder.manifest, [*folder.requests.all(), request]))
+    return Stored(folder, folder.exclusions().with_request(request))
+
+
+def _qualified(candidate: Candidate, stored: Stored, request: Request) -> Candidate:
+    unsearched = request.target.subjects and not stored.knows_subjects()
+    return replace(candidate, qualifications=[UNSEARCHED]) if unsearched else candidate
 
 
 def _rows(request: Request) -> dict[str, tuple[str, ...]]:

@@ -21,7 +21,7 @@ class WorkReport(Report, frozen=True):
 def survives(stored: Stored, student: int) -> bool:
     """Say whether a student keeps both a teacher and transfer rows."""
     notes = stored.artefacts[SHARD, str(student)].notes
-    rows = notes["ends"][-1] + notes["gaps"] - len(stored.gaps[student])
+    rows = notes["ends"][-1] + notes["gaps"] - len(stored.gaps(student))
     return bool(rows) and not stored.eligible.isdisjoint(stored.plan.teachers(student))
 
 
@@ -48,4 +48,4 @@ def _ends(stored: Stored, student: int) -> list[int]:
     if not stored.has_new_gaps(student):
         return stored.ends(student)
     shard = stored.shard(student)
-    return stored.plan.ends(student, shard.keys[~np.isin(shard.keys, stored.gaps[student])])
+    return stored.plan.ends(student, shard.keys[~np.isin(shard.keys, stored.gaps(student))])
