@@ -70,6 +70,8 @@ def _write(path: Path, target: Path, model: Served, config: RunConfig) -> None:
     for name, text in texts.items():
         (path / name).write_text(text, "utf-8")
     files = sorted(filter(Path.is_file, path.rglob("*")))
+    for file in files:  # safetensors makes its own readable by their owner alone
+        shutil.copymode(path / contents.MODEL, file)
     about = {
         contents.MARK: contents.FORMAT,
         **origin,
