@@ -17,16 +17,18 @@ from fedunlearn.errors import Refused
 from fedunlearn.service.federation import POLL_SECONDS, Federation, RelatedAction
 from fedunlearn.service.listener import listening
 from fedunlearn.serving import output
+from fedunlearn.serving.certificate.page import certificate
 from fedunlearn.serving.served import current
-from fedunlearn.serving.verification import Verification, verify_run
+from fedunlearn.serving.verification import Claim, Verification, verify_run
 from fedunlearn.simulations.app_run import check_app, run_app
 from fedunlearn.simulations.backends.table import Engine, find
 from fedunlearn.simulations.preflight import Preflight
-from fedunlearn.storage import outputs, receipts, status
+from fedunlearn.storage import history, naming, outputs, receipts, status
 from fedunlearn.storage.app import App
 from fedunlearn.storage.folder import Busy, RunFolder
 from fedunlearn.storage.forget_request import ForgetRequest
-from fedunlearn.storage.request import Found, Request
+from fedunlearn.storage.history import ModelHistory, Whereabouts
+from fedunlearn.storage.request import Found, Request, Target
 from fedunlearn.storage.status import Status
 from fedunlearn.strategies.admission import Admission
 from fedunlearn.strategies.backend import Backend, NobodyOnline
@@ -59,6 +61,19 @@ class Run(Federation):
 
     def status(self) -> Status:
         return status.read(self.folder)
+
+    def history(self) -> ModelHistory:
+        return history.read(self.folder)
+
+    @library_call()
+    def trace(self, target: Target) -> Whereabouts:
+        return self.admission.locate(target)
+
+    def certificate_page(self, request_id: str) -> str:
+        return certificate(self.folder, request_id)
+
+    def stored_names(self, target: Target) -> dict[str, str]:
+        return naming.stored_names(self.folder, target)
 
     @library_call()
     def submit(self, wanted: ForgetRequest) -> Request:
@@ -96,13 +111,18 @@ class Run(Federation):
 
     @library_call()
     def verify(
-        self, public_key: str | Path | None = None, head: str | None = None, recompute: bool = False
+        self,
+        public_key: str | Path | None = None,
+        head: str | None = None,
+        recompute: bool = False,
+        claim: Claim | None = None,
     ) -> Verification:
         """Check the receipts and stored files. With `recompute`, also redo what the server can redo alone."""
         key = receipts.public_key(Path(public_key or self.path / receipts.PUBLIC_KEY))
-        verdict = verify_run(self.folder, key, head)
-        if verdict.ok and recompute and (problems := strategy_of(self.folder.settings)(self.folder).recompute()):
-            return verdict.model_copy(update={"ok": False, "problems": problems})
+        verdict = verify_run(self.folder, key, head, claim)
+        if verdict.ok and recompute:
+            problems = strategy_of(self.folder.settings)(self.folder).recompute()
+            return verdict.also("What the server can compute alone was computed again, with the same bytes.", problems)
         return verdict
 
     @library_call()

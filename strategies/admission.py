@@ -11,8 +11,9 @@ from fedunlearn.storage.app import App
 from fedunlearn.storage.exclusions import Exclusions
 from fedunlearn.storage.folder import RunFolder
 from fedunlearn.storage.forget_request import ForgetRequest
-from fedunlearn.storage.request import Found, Request, Target
-from fedunlearn.strategies import repeats
+from fedunlearn.storage.history import Whereabouts
+from fedunlearn.storage.request import Request, Target
+from fedunlearn.strategies import repeats, tracing
 from fedunlearn.strategies.unlearners.choice import choose, unlearner
 from fedunlearn.system.console import event, logger
 
@@ -22,18 +23,18 @@ class Admission:
     folder: RunFolder
     preflight: Callable[[Request], None] = lambda request: None
     """Refuses what only the host can foresee, such as a simulated client that cannot work."""
-    find_rows: Callable[[Request], Found | None] = lambda request: None
-    """Finds a request's rows at once, where the host has them, and refuses those that a client does not have."""
+    find_rows: tracing.FindRows = lambda request: None
 
     def submit(self, wanted: ForgetRequest, asked_by: str) -> Request:
         """Put a request on disk, which bars its target; or return the one in force that already answers it."""
         self._check_kind(wanted)
-        names = naming.stored_names(self.folder, wanted)
-        try:
-            request = self._submit(wanted, naming.renamed(wanted.target, names), asked_by)
-        except Refused as error:
-            raise type(error)(naming.in_callers_words(str(error), names)) from None
+        with naming.stored(self.folder, wanted.target) as target:
+            request = self._submit(wanted, target, asked_by)
         return request or self.submit(wanted, asked_by)
+
+    def locate(self, wanted: Target) -> Whereabouts:
+        with naming.stored(self.folder, wanted) as target:
+            return tracing.trace(self.folder, target, self.find_rows)
 
     def _submit(self, wanted: ForgetRequest, target: Target, asked_by: str) -> Request | None:
         """Give None where another process has meanwhile given an older run its id key."""

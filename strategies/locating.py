@@ -54,11 +54,19 @@ def combined(folder: RunFolder, target: Target, replies: Mapping[str, Located]) 
 
 def first_round(folder: RunFolder, target: Target, found: Found | None) -> int | None:
     """Find the first round that learnt from a target, if any did. Any round may have seen a class."""
-    if found:
-        starts = [rounds.start for rounds in found.rounds.values()] + [1] * bool(found.transfer_rows)
-    else:
-        starts = [number for client in target.clients or () for number in _rounds(folder, client)[:1]]
-    return min(starts, default=None) if found or target.clients else 1
+    if found or not target.clients:
+        return found.first_round_trained if found else 1
+    return min((number for client in target.clients for number in _rounds(folder, client)[:1]), default=None)
+
+
+def of_whole_clients(folder: RunFolder, target: Target) -> Found:
+    """Find what the round log has of a target's clients."""
+    log, found = RoundLog(folder), {}
+    for client in target.clients or () if folder.settings.averages else ():
+        if rounds := log.rounds_of([client]):
+            rows = max(log.cohort(number)[client].rows for number in (rounds[0], rounds[-1]))
+            found[client] = Holding(rows=rows, trained_rows=rows, first_round=rounds[0], last_round=rounds[-1])
+    return Found(clients=found)
 
 
 def _holding(folder: RunFolder, client: str, reply: Located) -> Holding:

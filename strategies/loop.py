@@ -18,7 +18,7 @@ from fedunlearn.service.federation import POLL_SECONDS
 from fedunlearn.service.listener import Listener
 from fedunlearn.serving.served import served
 from fedunlearn.storage.folder import RunFolder
-from fedunlearn.strategies import pipeline
+from fedunlearn.strategies import pipeline, tracing
 from fedunlearn.strategies.admission import Admission
 from fedunlearn.strategies.backend import Backend
 from fedunlearn.strategies.base import RunStrategy
@@ -76,6 +76,8 @@ class Loop:
         waiting = self.folder.requests.waiting()
         if any(not request.waits_for for request in waiting):
             return partial(pipeline.serve_waiting, self.strategy, self.backend)
+        if self.folder.searches.waiting():
+            return partial(tracing.answer_searches, self.folder, self.backend)
         if self.folder.manifest.deployed and self.folder.requests.accuracy_wanted:
             return self._measure
         if (waiting or self.folder.exclusions().unchecked) and time.monotonic() > self._next_follow_up:

@@ -215,7 +215,7 @@ def _publish(strategy: RunStrategy, batch: Sequence[Request], candidate: Candida
     starts = [locating.first_round(folder, r.target, r.found) if forgets else None for r in batch]
     if forgets and first.found:
         limits += qualifications.of_search(folder, first)
-        if not first.found.trained_on:
+        if not first.found.first_round_trained:
             candidate = replace(candidate, outcome="never-trained-on")
     with folder.changing():
         before, earlier = folder.database.fact("served"), strategy.conditions().machines - {UNRECORDED}

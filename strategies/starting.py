@@ -17,7 +17,7 @@ from fedunlearn.errors import NotFound, Refused, suggest
 from fedunlearn.models.building import build
 from fedunlearn.settings.definition import Settings
 from fedunlearn.settings.loading import Experiment, refuse_changes
-from fedunlearn.settings.record_ids import read_ids
+from fedunlearn.settings.record_ids import read_ids, read_subjects
 from fedunlearn.settings.run_config import RunConfig
 from fedunlearn.storage.folder import RunFolder
 from fedunlearn.storage.manifest import Manifest
@@ -92,7 +92,7 @@ def _excluded_subjects(settings: Settings) -> tuple[str, ...]:
         return ()
     if not settings.data.subject_column:
         raise Refused("exclude-subjects needs data.subject-column, which says who each row is about.")
-    return tuple(map(settings.data.spelling, read_ids(Path(settings.exclude_subjects))))
+    return tuple(map(settings.data.spelling, read_subjects(Path(settings.exclude_subjects))))
 
 
 def _named_in_files(settings: Settings) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from fedunlearn.cli import checks, deploy, inspection, requests, runs
+from fedunlearn.cli import checks, deploy, inspection, records, requests, runs
 from fedunlearn.errors import FedUnlearnError, Refused
 from fedunlearn.system.console import log_to_stderr
 from fedunlearn.system.processes import keep_freed_memory
@@ -27,6 +27,9 @@ for command in (
     requests.restore,
     requests.commit,
     runs.status,
+    records.locate,
+    records.history,
+    records.certificate,
     runs.predict,
     runs.export,
     checks.audit,

@@ -4,12 +4,15 @@ import sys
 from contextlib import redirect_stdout
 from json import dumps
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 import fedunlearn
-from fedunlearn.cli.options import EngineName, Json, Overrides, RunPath, overrides
+from fedunlearn.cli.options import EngineName, Json, Overrides, RunPath, Subjects, SubjectsFile, overrides, people
+
+if TYPE_CHECKING:
+    from fedunlearn.serving.verification import Claim
 
 
 def demo(out: Annotated[Path | None, Option(help="The run folder to make. [default: runs/demo]")] = None) -> None:
@@ -74,27 +77,48 @@ def compare(
 
 
 def verify(
-    path: Annotated[Path, Argument(metavar="RUN|RECEIPT.json")],
+    path: Annotated[Path, Argument(metavar="RUN|RECEIPT.json|CERTIFICATE.html")],
     public_key: Annotated[Path | None, Option(metavar="FILE", help="[default: the run's own]")] = None,
     head: Annotated[str | None, Option(metavar="HASH", help="A head from before, which must be in the chain.")] = None,
     recompute: Annotated[
         bool, Option("--recompute", help="Redo what the server can redo alone, and compare bytes.")
     ] = False,
+    subject: Subjects = None,
+    subjects: SubjectsFile = None,
+    samples: Annotated[Path | None, Option(metavar="FILE", help="Record ids that a receipt must name.")] = None,
+    id_key: Annotated[Path | None, Option(metavar="FILE", help="The key of those ids. [default: the run's]")] = None,
     json: Json = False,
 ) -> None:
-    """Check a run's receipts and stored files, or one receipt. Exits with 1 where a check fails."""
+    """Check a run, a receipt or a certificate, and whom it is about. Exits with 1 where a check fails."""
     from fedunlearn.serving import verification
     from fedunlearn.storage import receipts
 
+    claim = _claim(path, people(subject, subjects), samples, id_key)
     if not path.is_file():
-        verdict = fedunlearn.Run(path).verify(public_key, head, recompute)
+        verdict = fedunlearn.Run(path).verify(public_key, head, recompute, claim)
     elif public_key:
-        verdict = verification.verify_receipt(path, receipts.public_key(public_key))
+        verdict = verification.verify_receipt(path, receipts.public_key(public_key), claim)
     else:
         raise fedunlearn.Refused(f"a lone receipt needs --public-key: its run's {receipts.PUBLIC_KEY}.")
     if json:
         print(verdict.model_dump_json())
     elif verdict.ok:
-        print(f"Verified. Receipts: {verdict.receipts}. Files: {verdict.files}.\nhead  {verdict.head}")
+        counts = f"Verified. Receipts: {verdict.receipts}. Files: {verdict.files}."
+        print(counts, *(f"  {check}" for check in verdict.checked), f"head  {verdict.head}", sep="\n")
     if not verdict.ok:
         raise fedunlearn.FedUnlearnError("verification failed:\n  " + "\n  ".join(verdict.problems))
+
+
+def _claim(path: Path, subjects: list[str] | None, samples: Path | None, id_key: Path | None) -> "Claim | None":
+    from fedunlearn.serving.verification import Claim
+    from fedunlearn.settings.record_ids import read_ids
+    from fedunlearn.storage.folder import RunFolder
+    from fedunlearn.storage.key_files import ID_KEY, read_id_key
+
+    if subjects and samples:
+        raise fedunlearn.Refused("name subjects or samples, not both.")
+    if not (ids := read_ids(samples) if samples else subjects):
+        return None
+    if path.is_file() and not id_key:
+        raise fedunlearn.Refused(f"checking whom a lone receipt is about needs --id-key: its run's {ID_KEY.name}.")
+    return Claim(ids, "record" if samples else "subject", read_id_key(id_key) if id_key else RunFolder(path).id_key())

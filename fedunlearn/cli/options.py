@@ -15,6 +15,13 @@ RunOrUrl = Annotated[str, Argument(metavar="RUN", help="A run folder, or a servi
 RequestId = Annotated[str, Argument(help="As its receipt and `status` show it.")]
 Overrides = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a setting.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+Clients = Annotated[list[str] | None, Option("--client", metavar="ID", help="A client. May repeat.")]
+Samples = Annotated[Path | None, Option(metavar="FILE", help="Only these rows of it: a record id a line.")]
+Subjects = Annotated[
+    list[str] | None, Option("--subject", metavar="ID", help="A person, wherever they are. May repeat.")
+]
+SubjectsFile = Annotated[Path | None, Option("--subjects", metavar="FILE", help="People: an id a line.")]
+ClassLabel = Annotated[str | None, Option("--class", metavar="LABEL", help="A class.")]
 EngineName = Annotated[str, Option(metavar="local|ray", help="Where simulated clients run.")]
 
 
@@ -26,6 +33,12 @@ def open_federation(run: str, engine: str = "local", app: Path | None = None) ->
     if app and is_url(run):
         raise fedunlearn.Refused("--app starts an app that has finished, so it takes a run folder and not a URL.")
     return fedunlearn.Client(run) if is_url(run) else fedunlearn.Run(run, engine, app)
+
+
+def people(subjects: list[str] | None, file: Path | None) -> list[str] | None:
+    from fedunlearn.settings.record_ids import read_subjects
+
+    return [*(subjects or ()), *(read_subjects(file) if file else ())] or None
 
 
 def overrides(settings: list[str] | None) -> dict[str, str]:

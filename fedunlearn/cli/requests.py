@@ -10,7 +10,20 @@ from typer import Option
 from typer.core import TyperCommand, TyperOption
 
 import fedunlearn
-from fedunlearn.cli.options import EngineName, Json, RequestId, RunOrUrl, RunPath, open_federation
+from fedunlearn.cli.options import (
+    ClassLabel,
+    Clients,
+    EngineName,
+    Json,
+    RequestId,
+    RunOrUrl,
+    RunPath,
+    Samples,
+    Subjects,
+    SubjectsFile,
+    open_federation,
+    people,
+)
 from fedunlearn.cli.receipt import show
 
 
@@ -37,10 +50,13 @@ def _keep(context: Any, parameter: Any, value: str | None) -> None:
 def forget(
     context: typer.Context,
     run: RunOrUrl,
-    client: Annotated[list[str] | None, Option(metavar="ID", help="A client to forget. May repeat.")] = None,
-    samples: Annotated[Path | None, Option(metavar="FILE", help="Only these rows of it: a record id a line.")] = None,
-    label: Annotated[str | None, Option("--class", metavar="LABEL", help="A class to forget.")] = None,
+    client: Clients = None,
+    samples: Samples = None,
+    subject: Subjects = None,
+    subjects: SubjectsFile = None,
+    label: ClassLabel = None,
     transfer_rows: Annotated[Path | None, Option(metavar="FILE", help="Rows of the transfer set.")] = None,
+    reference: Annotated[str | None, Option(metavar="TEXT", help="Your own ticket, kept in the receipt.")] = None,
     hold: Annotated[bool, Option("--hold", help="Keep the old state until `commit`, so `restore` can undo.")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Report the work, and change nothing.")] = False,
     engine: EngineName = "local",
@@ -48,14 +64,15 @@ def forget(
     yes: Annotated[bool, Option("--yes", "-y", help="Do not ask first.")] = False,
     json: Json = False,
 ) -> None:
-    """Take clients, rows or a class out of the model, and print the signed receipt."""
+    """Take clients, people, rows or a class out of the model, and print the signed receipt."""
     from fedunlearn.settings.record_ids import read_ids
     from fedunlearn.storage.forget_request import ForgetRequest
+    from fedunlearn.storage.naming import in_callers_words
 
     wanted = ForgetRequest.checked(
         clients=client or None, samples=samples and read_ids(samples), label=label,
-        transfer_rows=transfer_rows and read_ids(transfer_rows),
-        hold=hold, dry_run=dry_run, **context.meta["options"],
+        subjects=people(subject, subjects), transfer_rows=transfer_rows and read_ids(transfer_rows),
+        reference=reference, hold=hold, dry_run=dry_run, **context.meta["options"],
     )  # fmt: skip
     with redirect_stdout(sys.stderr):  # users' models and Ray may print
         federation = open_federation(run, engine, app)
@@ -66,6 +83,8 @@ def forget(
                 typer.confirm(" ".join([question, *(plan.qualifications or ())]), abort=True, err=True)
         receipt = federation.answer(wanted)
     show(receipt, json)
+    if not json and receipt.found and 0 < len(receipt.found.nowhere) < len(receipt.target.subjects or ()):
+        print("nowhere ", in_callers_words(", ".join(receipt.found.nowhere), federation.stored_names(wanted.target)))
 
 
 def restore(run: RunOrUrl, request_id: RequestId, json: Json = False) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Protocol
 from fastapi import APIRouter, Depends, FastAPI, HTTPException, Response, Security
 from fastapi import Request as Call
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse
+from fastapi.responses import HTMLResponse, JSONResponse
 from fastapi.security import HTTPBearer
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from pydantic import BaseModel
@@ -14,12 +14,16 @@ from fedunlearn.errors import FedUnlearnError, Malformed, NotFound, Refused, fir
 from fedunlearn.service.access import AccessControl, Caller
 from fedunlearn.service.federation import RelatedAction
 from fedunlearn.service.metrics import RunMetrics
+from fedunlearn.serving import copies
+from fedunlearn.serving.certificate.page import certificate
 from fedunlearn.serving.output import safetensors_bytes
 from fedunlearn.serving.served import current
-from fedunlearn.storage import status
+from fedunlearn.storage import history, naming, status
 from fedunlearn.storage.folder import RunFolder
 from fedunlearn.storage.forget_request import ForgetRequest
+from fedunlearn.storage.history import ModelHistory, Whereabouts
 from fedunlearn.storage.request import Request, Target
+from fedunlearn.storage.versions import ModelCopy
 
 
 class RequestQueue(Protocol):
@@ -29,6 +33,8 @@ class RequestQueue(Protocol):
     def folder(self) -> RunFolder: ...
 
     def submit(self, wanted: ForgetRequest, asked_by: str) -> Request: ...
+
+    def locate(self, wanted: Target) -> Whereabouts: ...
 
     def submit_related(self, action: RelatedAction, request_id: str, asked_by: str) -> Request: ...
 
@@ -76,6 +82,11 @@ def _may_see(caller: Caller, target: Target) -> bool:
     return caller.client is None or target.clients == (caller.client,)
 
 
+def _require_own(caller: Caller, target: Target) -> None:
+    if not _may_see(caller, target):
+        raise HTTPException(403, f'this token may ask only for client "{caller.client}".')
+
+
 _bearer = Security(HTTPBearer(auto_error=False))  # for the description: `AccessControl` has already checked it
 anyone = APIRouter(dependencies=[_bearer], responses=_problems(401, 403, 429))
 operator = APIRouter(dependencies=[_bearer, Depends(_operator_only)], responses=_problems(401, 403, 429))
@@ -88,8 +99,7 @@ operator = APIRouter(dependencies=[_bearer, Depends(_operator_only)], responses=
 )
 def ask_to_forget(wanted: ForgetRequest, caller: Who, queue: Queue, response: Response) -> Request:
     """Queue a request. It is on disk, and its target is barred, before the answer is sent."""
-    if not _may_see(caller, wanted):
-        raise HTTPException(403, f'this token may ask only for client "{caller.client}".')
+    _require_own(caller, wanted)
     if caller.client is not None and (wanted.options or wanted.hold):
         raise HTTPException(403, "these options shape everyone's model, and need the operator's token.")
     request = queue.submit(wanted, caller.name)
@@ -127,6 +137,35 @@ def commit(request_id: str, caller: Who, queue: Queue) -> Request:
     return queue.submit_related("commit", request_id, caller.name)
 
 
+@operator.get(
+    "/v1/requests/{request_id}/certificate",
+    response_class=Response,
+    responses=_problems(404, 409, 422) | {200: {"content": {"text/html": {}}}},
+)
+def get_certificate(request_id: str, queue: Queue) -> Response:
+    """The signed, printable page for a finished request."""
+    return HTMLResponse(certificate(queue.folder, request_id))
+
+
+@operator.post("/v1/locate", responses=_problems(400, 404, 409, 413, 422))
+def locate(target: Target, queue: Queue) -> Whereabouts:
+    """Which clients have a target, and which models learnt from it. It is a POST so that no id stands in a URL."""
+    return queue.locate(target)
+
+
+@anyone.post("/v1/hashes", responses=_problems(400, 404, 409, 413, 422))
+def get_hashes(target: Target, caller: Who, queue: Queue) -> dict[str, str]:
+    """The keyed hash under which receipts have each of a target's ids."""
+    _require_own(caller, target)
+    return naming.stored_names(queue.folder, target)
+
+
+@operator.get("/v1/history")
+def get_history(queue: Queue) -> ModelHistory:
+    """Every model that has been served, its exports and downloads, and whether it must be withdrawn."""
+    return history.read(queue.folder)
+
+
 @operator.get("/v1/status")
 def get_status(queue: Queue) -> status.Status:
     return status.read(queue.folder)
@@ -137,9 +176,11 @@ def get_status(queue: Queue) -> status.Status:
     response_class=Response,
     responses=_problems(409) | {200: {"content": {"application/octet-stream": {}}}},
 )
-def get_model(queue: Queue) -> Response:
-    """The served weights, as safetensors."""
-    weights = safetensors_bytes(current(queue.folder), queue.folder.config.data)
+def get_model(call: Call, caller: Who, queue: Queue) -> Response:
+    """The served weights, as safetensors. The download goes into the history."""
+    weights = safetensors_bytes(model := current(queue.folder), queue.folder.config.data)
+    address = call.client.host if call.client else ""
+    copies.record(queue.folder, model, ModelCopy(kind="download", by=caller.name, place=address))
     return Response(weights, media_type="application/octet-stream")
 
 

@@ -1,5 +1,6 @@
 """The HTTP client for a federation's service."""
 
+import json
 import os
 import ssl
 import time
@@ -12,13 +13,16 @@ import httpx
 from fedunlearn.errors import FedUnlearnError, NotFound, Refused
 from fedunlearn.service.federation import POLL_SECONDS, Federation, RelatedAction
 from fedunlearn.storage.forget_request import ForgetRequest
-from fedunlearn.storage.request import Request
+from fedunlearn.storage.history import ModelHistory, Whereabouts
+from fedunlearn.storage.request import Request, Target
 from fedunlearn.storage.status import Status
 from fedunlearn.storage.tokens import VARIABLE
 
 AUTHORITY_VARIABLE = "FEDUNLEARN_CA"
 PATIENCE_SECONDS = 120
 """How long a wait goes on while the service is away. The request itself outlasts any restart."""
+SEARCH_SECONDS = 3600
+"""How long `locate` waits. The sites are asked when the round or the erasure in hand has ended."""
 
 
 class Unreachable(FedUnlearnError):
@@ -55,6 +59,19 @@ class Client(Federation):
     def weights(self) -> bytes:
         """Fetch the served model, as the contents of a safetensors file."""
         return self._call("GET", "/v1/model")
+
+    def history(self) -> ModelHistory:
+        return ModelHistory.model_validate_json(self._call("GET", "/v1/history"))
+
+    def trace(self, target: Target) -> Whereabouts:
+        body = target.model_dump(mode="json")
+        return Whereabouts.model_validate_json(self._call("POST", "/v1/locate", json=body, timeout=SEARCH_SECONDS))
+
+    def certificate_page(self, request_id: str) -> str:
+        return self._call("GET", f"{_path(request_id)}/certificate").decode()
+
+    def stored_names(self, target: Target) -> dict[str, str]:
+        return dict(json.loads(self._call("POST", "/v1/hashes", json=target.model_dump(mode="json"))))
 
     def submit(self, wanted: ForgetRequest) -> Request:
         return Request.model_validate_json(self._call("POST", "/v1/requests", json=wanted.model_dump(mode="json")))

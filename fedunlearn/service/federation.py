@@ -2,11 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Literal
 
 from fedunlearn.errors import FedUnlearnError, Refused
+from fedunlearn.storage import naming
 from fedunlearn.storage.forget_request import ForgetRequest
-from fedunlearn.storage.request import Request
+from fedunlearn.storage.history import ModelHistory, Whereabouts
+from fedunlearn.storage.request import Request, Target
 from fedunlearn.storage.status import Status
 
 OneOrMany = str | int | Iterable[str | int] | None
@@ -20,26 +23,49 @@ class Federation(ABC):
         client: OneOrMany = None,
         *,
         samples: OneOrMany = None,
+        subject: OneOrMany = None,
         label: str | int | None = None,
         transfer_rows: OneOrMany = None,
+        reference: str | None = None,
         method: str | None = None,
         hold: bool = False,
         dry_run: bool = False,
         **options: float | str | None,
     ) -> Request:
-        """Forget clients, `samples` of one client, a class (`label`) or transfer rows, and return the receipt.
+        """Forget clients, `samples` of one client, people (`subject`), a class (`label`) or transfer rows.
 
-        `options` are the method's own.
+        It returns the receipt, which keeps your own `reference`. `options` are the method's own.
         """
-        target = {"clients": _texts(client), "samples": _texts(samples), "transfer_rows": _texts(transfer_rows)}
-        label = None if label is None else str(label)
-        return self.answer(
-            ForgetRequest.checked(**target, label=label, method=method, hold=hold, dry_run=dry_run, **options)
-        )
+        target = _target(client, samples, subject, label, transfer_rows)
+        how = {"reference": reference, "method": method, "hold": hold, "dry_run": dry_run}
+        return self.answer(ForgetRequest.checked(**target, **how, **options))
 
     def answer(self, wanted: ForgetRequest) -> Request:
         request = self.submit(wanted)
-        return request if wanted.dry_run else self._receipt(request)
+        try:
+            return request if wanted.dry_run else self._receipt(request)
+        except Refused as error:  # a site knows the ids that it lacks by their hashes alone
+            raise Refused(naming.in_callers_words(str(error), self.stored_names(wanted.target))) from None
+
+    def locate(
+        self,
+        client: OneOrMany = None,
+        *,
+        samples: OneOrMany = None,
+        subject: OneOrMany = None,
+        label: str | int | None = None,
+    ) -> Whereabouts:
+        """Find which clients have a target, and which versions of the model learnt from it. Nothing is changed."""
+        return self.trace(ForgetRequest.checked(**_target(client, samples, subject, label)).target)
+
+    def certificate(self, request_id: str, out: str | Path | None = None) -> str:
+        """Make the signed, printable page for a finished request, and save it to any `out`."""
+        if out and (Path(out).suffix.lower() != ".html" or not Path(out).absolute().parent.is_dir()):
+            raise Refused(f"cannot write {out}: name an .html file in a folder that exists.")
+        page = self.certificate_page(request_id)
+        if out:
+            Path(out).write_bytes(page.encode())
+        return page
 
     def restore(self, request_id: str) -> Request:
         """Lift a suppression, or undo an erasure that is on hold."""
@@ -55,6 +81,20 @@ class Federation(ABC):
 
     @abstractmethod
     def status(self) -> Status: ...
+
+    @abstractmethod
+    def history(self) -> ModelHistory:
+        """List every model that has been served, with its copies, and say which must be withdrawn."""
+
+    @abstractmethod
+    def trace(self, target: Target) -> Whereabouts: ...
+
+    @abstractmethod
+    def certificate_page(self, request_id: str) -> str: ...
+
+    @abstractmethod
+    def stored_names(self, target: Target) -> dict[str, str]:
+        """Give the keyed hash under which the run stores each id in a target."""
 
     @abstractmethod
     def submit(self, wanted: ForgetRequest) -> Request:
@@ -75,6 +115,13 @@ class Federation(ABC):
             kind = Refused if receipt.outcome == "void" else FedUnlearnError
             raise kind(f"request {receipt.id} failed: {receipt.error} It published no model, and can be made again.")
         return receipt
+
+
+def _target(
+    client: OneOrMany, samples: OneOrMany, subject: OneOrMany, label: str | int | None, transfer_rows: OneOrMany = None
+) -> dict[str, object]:
+    ids = {"clients": client, "samples": samples, "subjects": subject, "transfer_rows": transfer_rows}
+    return {"label": None if label is None else str(label), **{part: _texts(names) for part, names in ids.items()}}
 
 
 def _texts(names: OneOrMany) -> list[str] | None:

@@ -1,12 +1,15 @@
-"""Files that name rows: one record id a line."""
+"""Files that name rows or people: one id a line."""
 
 import io
 import itertools
+import re
 from pathlib import Path
 
 from fedunlearn.core.limits import MAX_IDS
 from fedunlearn.errors import Refused
 from fedunlearn.system import resources
+
+SEPARATORS = ",;|\t"
 
 
 def read_ids(path: Path) -> list[str]:
@@ -22,3 +25,21 @@ def read_ids(path: Path) -> list[str]:
     if len(ids) > MAX_IDS:
         raise Refused(f"{path} names more than {MAX_IDS:,} rows. Split it into several requests.")
     return ids
+
+
+def read_subjects(path: Path) -> list[str]:
+    """Read people's ids from a list, or a table of one column. A wrong id would be nobody's, and so pass unnoticed."""
+    subjects = []
+    for number, line in enumerate(filter(None, (line.strip(SEPARATORS + " ") for line in read_ids(path))), 1):
+        if quoted := re.fullmatch(r'"((?:[^"]|"")*)"', line):
+            subjects.append(quoted[1].replace('""', '"').strip())
+        elif set(line).isdisjoint(SEPARATORS + '"'):
+            subjects.append(line)
+        else:
+            raise Refused(
+                f"{path}: entry {number} seems to have several columns. Put one person's id on each line, in double "
+                "quotes if it holds a comma, a semicolon, a bar or a tab."
+            )
+    if not any(subjects):
+        raise Refused(f"{path} names nobody. Put one person's id on each line.")
+    return list(filter(None, subjects))

@@ -23,6 +23,7 @@ from fedunlearn.storage.exclusions import Exclusions
 from fedunlearn.storage.key_files import ID_KEY, ROW_KEY, IdKey
 from fedunlearn.storage.manifest import FORMAT, Manifest
 from fedunlearn.storage.requests import Requests
+from fedunlearn.storage.searches import Searches
 from fedunlearn.storage.store import Store
 from fedunlearn.storage.versions import Versions
 
@@ -52,7 +53,7 @@ class RunFolder:
         self.database = Database(self.path / LEDGER)
         self.store = Store(self.path / STORE, self.database)
         self.requests = Requests(self.database)
-        self.versions = Versions(self.database)
+        self.versions, self.searches = Versions(self.database), Searches(self.database)
         self.id_key = IdKey(self.path, self.database)
         self._exclusions: Exclusions | None = None
         self._supposed: Manifest | None = None

@@ -41,8 +41,12 @@ def sign(request: Request, previous: str, key: Ed25519PrivateKey) -> Request:
 
 
 def signed_by(receipt: Mapping[str, Any], key: Ed25519PublicKey) -> bool:
+    return is_signature(str(receipt.get("signature")), _signed_part(receipt), key)
+
+
+def is_signature(signature: str, data: bytes, key: Ed25519PublicKey) -> bool:
     try:
-        key.verify(bytes.fromhex(str(receipt.get("signature"))), _signed_part(receipt))
+        key.verify(bytes.fromhex(signature), data)
     except (InvalidSignature, ValueError):
         return False
     return True

@@ -137,8 +137,8 @@ class Found(BaseModel, frozen=True):
         return {client: range(first, last + 1) for client, (first, last) in spans.items() if first and last}
 
     @property
-    def trained_on(self) -> bool:
-        return bool(self.rounds or self.transfer_rows)
+    def first_round_trained(self) -> int | None:
+        return 1 if self.transfer_rows else min((rounds.start for rounds in self.rounds.values()), default=None)
 
 
 def now() -> str:

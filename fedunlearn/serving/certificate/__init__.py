@@ -1,0 +1,1 @@
+"""One signed, printable page that says in plain words what a request did."""
