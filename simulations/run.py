@@ -19,7 +19,7 @@ from fedunlearn.hooks.caller import OnEvent, telling
 from fedunlearn.hooks.events import Cursor
 from fedunlearn.service.federation import POLL_SECONDS, Federation, RelatedAction
 from fedunlearn.service.listener import listening
-from fedunlearn.serving import output
+from fedunlearn.serving import copies, output
 from fedunlearn.serving.certificate.page import certificate
 from fedunlearn.serving.exporting.folder import export_folder
 from fedunlearn.serving.served import current
@@ -35,6 +35,7 @@ from fedunlearn.storage.forget_request import ForgetRequest
 from fedunlearn.storage.history import ModelHistory, Whereabouts
 from fedunlearn.storage.request import Found, Request, Target
 from fedunlearn.storage.status import Status
+from fedunlearn.storage.versions import ModelCopy
 from fedunlearn.strategies.admission import Admission
 from fedunlearn.strategies.backend import Backend, NobodyOnline
 from fedunlearn.strategies.loop import Loop
@@ -182,10 +183,11 @@ class Run(Federation):
         A name that ends in a slash, or has no suffix, is a folder's.
         """
         if output.names_a_folder(path):
-            export_folder(self.folder, Path(path))
+            model = export_folder(self.folder, Path(path))
         else:
             self._check_output(Path(path), ".safetensors", ".pt2", otherwise=", or in / for a folder")
-            output.export(Path(path), current(self.folder), self.folder.config.data)
+            output.export(Path(path), model := current(self.folder), self.folder.config.data)
+        copies.record(self.folder, model, ModelCopy(kind="export", by=_user(), place=str(Path(path).resolve())))
 
     def _check_output(self, path: Path, *suffixes: str, otherwise: str = "") -> None:
         output.check_target(path, *suffixes, otherwise=otherwise)

@@ -165,6 +165,12 @@ def test_tensorboard_reads_the_ledger_s_figures_and_none_from_before_an_erasure(
     assert after["train/loss"] != before["train/loss"] and after["request/client_work"] == [(1, 1.0)]
 
 
+def test_the_runs_of_a_comparison_fire_no_hook(receiver, tmp_path):
+    settings = {"rounds": 2, "data.limit": 200, "data.clients": 4, "scenario.name": "backdoor"}
+    fedunlearn.compare(out=tmp_path, methods=["none"], seeds=1, settings=settings | {"hooks.webhook": receiver.url})
+    assert receiver.calls == [] and files_with("t0ken", tmp_path) == []
+
+
 @pytest.mark.parametrize(
     "url", ["http://example.org/s3cret", "https://me:s3cret@example.org", "https://example.org?s3cret", "ftp://s3cret"]
 )

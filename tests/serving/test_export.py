@@ -183,6 +183,7 @@ def test_only_an_untouched_export_is_replaced(run, tmp_path, snapshot):
     run.forget("1")
     run.export(folder := tmp_path / "v1.0")
     assert Predictor(folder).model_sha256 == run.model_sha256
+    assert [copy.place for version in run.history().versions for copy in version.copies] == [str(folder)] * 2
     for name, cause in {"standalone/notes.txt": "other files", "README.md": "has been changed"}.items():
         (folder / name).write_text("mine")
         before = snapshot(tmp_path)
