@@ -21,7 +21,7 @@ import fedunlearn
 from fedunlearn.core.inference import logits
 from fedunlearn.core.trajectory import TrainState
 from fedunlearn.data.sources import open_source
-from fedunlearn.evaluation.attacks import margins, membership
+from fedunlearn.evaluation.attacks import membership
 from fedunlearn.simulations.scenarios import BackdooredRows
 from fedunlearn.strategies.unlearners.table import UNLEARNERS
 from tests.yardstick import Yardstick
@@ -54,7 +54,7 @@ def scorer(yardstick, folder):
     odd = {name: torch.from_numpy(array) for name, array in np.load(folder / "odd.npz").items()}
 
     def score(model):
-        sides = (margins(logits(model, odd[f"{side}x"]), odd[f"{side}y"].long()) for side in ("", "unseen_"))
+        sides = (yardstick.task.fit(logits(model, odd[f"{side}x"]), odd[f"{side}y"].long()) for side in ("", "unseen_"))
         return replace(yardstick.score(model), backdoor=membership(*sides)[0])
 
     return score

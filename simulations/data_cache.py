@@ -69,4 +69,4 @@ class DataCache:
 
 
 def _size(own: ClientData) -> int:
-    return own.train.x.nbytes + own.held_out.x.nbytes
+    return sum(rows.x.nbytes + rows.y.nbytes for rows in (own.train, own.held_out))

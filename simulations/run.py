@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from torch import nn
 
-from fedunlearn.core.inference import logits
+from fedunlearn.core import inference
 from fedunlearn.data import encoding
 from fedunlearn.data.files import read_inputs
 from fedunlearn.errors import Refused
@@ -166,15 +166,18 @@ class Run(Federation):
 
     @library_call()
     def predict(self, data: str | Path | ArrayLike, out: str | Path | None = None) -> NDArray[np.float32]:
-        """Predict probabilities, rows × sorted classes, for a data file or an array, and save them to any `out`."""
+        """Predict for a data file or an array, and save the answers to any `out`.
+
+        They are probabilities, with the sorted classes along the second axis, or a regression's numbers in their units.
+        """
         config = self.folder.config
         if out:
-            self._check_output(Path(out), *answers.SUFFIXES)
+            self._check_output(Path(out), *answers.suffixes(config.data))
         table = read_inputs(data, config.settings, config.data)
-        probabilities = config.task.predictions(logits(self.model(), encoding.features(table, config.data))).numpy()
+        found = inference.predictions(config.task, self.model(), encoding.features(table, config.data)).numpy()
         if out:
-            answers.Predictions(probabilities, config.data, None if table.numbered else table.ids).save(Path(out))
-        return probabilities
+            answers.Predictions(found, config.data, None if table.numbered else table.ids).save(Path(out))
+        return found
 
     @library_call()
     def export(self, path: str | Path) -> None:

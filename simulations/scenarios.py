@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from fedunlearn.core import seeding
 from fedunlearn.core.rows import Rows, joined
 from fedunlearn.core.schema import Schema, channels_last
+from fedunlearn.core.task import task_of
 from fedunlearn.data.source import Source
 from fedunlearn.errors import Refused
 from fedunlearn.settings.definition import Settings
@@ -26,6 +28,11 @@ class Scenario:
 
     settings: Settings
     schema: Schema
+    needs_classes: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        if self.needs_classes:
+            self.schema.require_classifier(f'the scenario "{self.settings.scenario.name}", unlike "biased",')
 
     @property
     def label(self) -> int:
@@ -53,8 +60,19 @@ class Scenario:
         return seeding.order(rows.keys, self.settings.seed, "backdoor")[:count]
 
 
+class Biased(Scenario):
+    """The client records a share of its targets with a bias, which each task defines."""
+
+    def taught(self, rows: Rows) -> Rows:
+        y, index = rows.y.clone(), torch.from_numpy(self.chosen(rows))
+        y[index] = task_of(self.schema).biased(y[index])
+        return replace(rows, y=y)
+
+
 class Backdoor(Scenario):
     """The client stamps a share of its rows and gives them one label, so that the stamp comes to mean it."""
+
+    needs_classes = True
 
     def taught(self, rows: Rows) -> Rows:
         x, y, index = rows.x[:].clone(), rows.y.clone(), torch.from_numpy(self.chosen(rows))
@@ -78,6 +96,8 @@ class BackdooredRows(Backdoor):
 class WholeClass(Scenario):
     """Nobody misbehaves, and a class is forgotten."""
 
+    needs_classes = True
+
     def target(self, source: Source) -> Target:
         return Target(label=str(self.schema.classes[self.label]))
 
@@ -87,6 +107,8 @@ class WholeClass(Scenario):
 
 class LabelFlip(Scenario):
     """The client gives each of its rows the next class's label."""
+
+    needs_classes = True
 
     def taught(self, rows: Rows) -> Rows:
         return replace(rows, y=(rows.y + 1) % len(self.schema.classes))
@@ -112,6 +134,7 @@ class OwnClass(WholeClass):
 
 SCENARIOS = {
     "none": Scenario,
+    "biased": Biased,
     "backdoor": Backdoor,
     "rows": BackdooredRows,
     "label-flip": LabelFlip,

@@ -3,9 +3,9 @@
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
-import torch
-
+from fedunlearn.core import pooling
 from fedunlearn.core.messages import ClientTask, Evaluated, Located
 from fedunlearn.errors import Refused
 from fedunlearn.methods import table
@@ -80,13 +80,9 @@ class RunStrategy(FlowerStrategy):
         raise Refused(f"only a {own} run can be recomputed without its clients. Compare with `--method retrain`.")
 
     def _pooled(self, tasks: Mapping[str, ClientTask[Evaluated]]) -> Call[dict[str, float]]:
-        def pool(answers: Answers[Evaluated]) -> dict[str, float]:
-            task, rows = self.folder.config.task, 0
-            sums = {name: torch.zeros((), dtype=torch.float64) for name in task.summed}
-            for reply in answers.usable.values():  # a row adds only so much, whatever a site claims
-                rows += reply.rows
-                for name, form in task.summed.items():
-                    sums[name] += min(reply.sums.get(name, 0), form.most * reply.rows)
-            return task.metrics(rows, sums) if rows else {}
+        task = self.folder.config.task
 
-        return calls.call(self.folder, tasks).then(pool)
+        def pool(answers: Answers[Evaluated]) -> dict[str, float]:
+            return pooling.metrics(task, answers.usable.values())
+
+        return calls.call(self.folder, tasks, partial(pooling.check, task)).then(pool)

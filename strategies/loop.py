@@ -11,7 +11,7 @@ from functools import partial
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from fedunlearn.core.inference import accuracy
+from fedunlearn.core import inference
 from fedunlearn.core.rows import Rows
 from fedunlearn.core.schema import Schema
 from fedunlearn.service.federation import POLL_SECONDS
@@ -24,7 +24,7 @@ from fedunlearn.strategies.admission import Admission
 from fedunlearn.strategies.backend import Backend
 from fedunlearn.strategies.base import RunStrategy
 from fedunlearn.strategies.calls import NoClientAnswered
-from fedunlearn.strategies.publishing import record_accuracy
+from fedunlearn.strategies.publishing import record_metrics
 from fedunlearn.strategies.table import strategy_for
 from fedunlearn.system import compute
 from fedunlearn.system.console import event, logger
@@ -95,7 +95,7 @@ class Loop:
         self._next_follow_up = time.monotonic() + RETRY_SECONDS
 
     def _measure(self) -> None:
-        record_accuracy(self.folder, self.strategy.evaluation().on(self.backend).get("accuracy"))
+        record_metrics(self.folder, self.strategy.evaluation().on(self.backend))
         self.folder.requests.accuracy_wanted = False
 
     def train(self, test: TestRows | None) -> None:
@@ -113,7 +113,9 @@ class Loop:
             pipeline.after_training(self.strategy, self.backend)
             rows = test(self.folder.config.data) if test else None
             if rows:
-                record_accuracy(self.folder, accuracy(served(self.folder).module(), rows))
+                record_metrics(
+                    self.folder, inference.metrics(self.folder.config.task, served(self.folder).module(), rows)
+                )
             else:
                 self._measure()
         self.serve()

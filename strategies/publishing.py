@@ -34,10 +34,10 @@ def withdraw(folder: RunFolder, names: Sequence[str]) -> None:
     """Take artefacts out of the served model first, and hash what is left afterwards, as that takes longer."""
     with folder.changing():
         folder.store.replace([], names)
-        folder.database.set_fact("served", folder.database.fact("served") | {"sha256": None, "accuracy": None})
+        folder.database.set_fact("served", folder.database.fact("served") | {"sha256": None, "metrics": {}})
     publish(folder, [])
 
 
-def record_accuracy(folder: RunFolder, accuracy: float | None) -> None:
-    """Record the served model's accuracy, which is shown for as long as that model stays the same."""
-    folder.database.set_fact("served", folder.database.fact("served") | {"accuracy": accuracy})
+def record_metrics(folder: RunFolder, metrics: dict[str, float]) -> None:
+    """Record the served model's metrics, which are shown for as long as that model stays the same."""
+    folder.database.set_fact("served", folder.database.fact("served") | {"metrics": metrics})

@@ -11,8 +11,8 @@ SCHEMA_UNKNOWN = (
     "target. `--method retrain` removes that."
 )
 INPUTS_STAY = (
-    "The scaling or shape of the model's inputs was agreed with the erased data, and would be another without it. It "
-    "stays until `--method retrain`."
+    "The scaling or shape of the model's inputs or targets was agreed with the erased data, and would be another "
+    "without it. It stays until `--method retrain`."
 )
 OUTPUTS_STAY = (
     "The model keeps an output for each label that only the erased data had, without its name. It stays until "

@@ -64,13 +64,14 @@ def unnamed(schema: Schema, kept: Collection[Label]) -> Schema:
 def check_description(described: Described) -> None:
     """Raise ValueError on a description that no site should give."""
     schema = described.data
-    if len(schema.classes) > MAX_CLASSES:
+    if max(len(schema.classes), len(schema.targets)) > MAX_CLASSES:
         raise ValueError(f"it has over {MAX_CLASSES:,} classes. If that is right, set data.classes and data.shape")
     if any(size < 0 for size in schema.shape):
         raise ValueError("its rows have a negative size")
     if schema.tokens and any(size > text.MAX_TOKENS for size in schema.shape):
         raise ValueError(f"its text is longer than the {text.MAX_TOKENS} tokens that a site may ask for")
-    if any(len(name) > MAX_NAME_LENGTH for name in (*map(str, schema.classes), *(c.name for c in schema.columns))):
+    names = (*map(str, schema.classes), *(column.name for column in (*schema.columns, *schema.targets)))
+    if any(len(name) > MAX_NAME_LENGTH for name in names):
         raise ValueError(f"it has a label or a column name of over {MAX_NAME_LENGTH:,} characters")
     described.model_dump_json()  # raises ValueError on text that is not Unicode, which no ledger could hold
 
@@ -102,7 +103,7 @@ def _among_clients(
 def _of_the_whole(folder: RunFolder) -> Schema:
     config, servers = folder.config, folder.manifest.test_classes or ()
     all_classes = len(config.data.positions(servers)) == len(config.data.classes)
-    if all_classes and not config.data.columns and not config.data.resized:
+    if all_classes and not (config.data.columns or config.data.targets or config.data.resized):
         return config.data  # the server's own rows say it all
     omitted = folder.exclusions().omissions(_staying(folder), Redescribe().repeats)
     source = open_source(config.settings, config.home)

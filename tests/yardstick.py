@@ -32,7 +32,7 @@ class Yardstick:
         self, folder: RunFolder, samples: Collection[str] = (), others: Collection[str] = (), kept: Path | None = None
     ) -> None:
         """`kept` names files in which the retrains are kept for the next time."""
-        self._folder, self._kept = folder, kept
+        self._folder, self._kept, self.task = folder, kept, folder.config.task
         self.targets = [Target(clients=[folder.settings.scenario.client, *others], samples=list(samples) or None)]
         self._evaluator, self.reference = (
             EvalSplits(folder, self.targets).evaluator(None),
@@ -52,7 +52,7 @@ class Yardstick:
         assert forgotten
         with compute.reproducible(self._folder.settings):
             taught = accuracy(model, stamped) if stamped else 0.0
-            kl = self._folder.config.task.divergence(logits(model, forgotten.x), logits(self.reference, forgotten.x))
+            kl = self.task.divergence(logits(model, forgotten.x), logits(self.reference, forgotten.x))
             return Scores(accuracy(model, test), taught, kl)
 
     def _retrained(self, order_seed: int) -> nn.Module:

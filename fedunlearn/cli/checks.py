@@ -29,13 +29,14 @@ def audit(
     json: Json = False,
 ) -> None:
     """Retrain without what was forgotten, and say whether the served model can be told from the result."""
+    from fedunlearn.core.metrics import in_a_line
     from fedunlearn.evaluation import tables, wording
     from fedunlearn.evaluation.results import Study
 
     with redirect_stdout(sys.stderr):
         found = fedunlearn.Run(run, engine).audit(report)
     if not isinstance(found, Study):
-        lines = [f"accuracy on held-out rows: {'not measured' if found.accuracy is None else f'{found.accuracy:.1%}'}"]
+        lines = [f"on held-out rows: {in_a_line(found.metrics) or 'not measured'}"]
         lines += [f"request {request}: {figures}" for request, figures in found.checks.items()]
         print(found.model_dump_json() if json else "\n".join([found.note, *lines]))
     elif json:

@@ -11,6 +11,7 @@ from typer import Argument, Option
 
 import fedunlearn
 from fedunlearn.cli.options import EngineName, Json, Overrides, RunOrUrl, RunPath, is_url, open_federation, overrides
+from fedunlearn.core import metrics
 
 if TYPE_CHECKING:
     from fedunlearn.storage.status import Status
@@ -67,7 +68,7 @@ def _show_status(run: "Status", json: bool) -> None:
     for client, state in run.clients.items():
         groups["no data" if state == "active" and client in run.empty_clients else state].append(client)
     lines = [("rounds", f"{run.rounds} of {run.strategy}"), ("model", str(run.model_sha256))]
-    lines += [("accuracy", f"{run.accuracy:.1%}")] if run.accuracy is not None else []
+    lines += [(metrics.title(name), metrics.written(name, value)) for name, value in run.metrics.items()]
     lines += [(state, ", ".join(clients)) for state, clients in groups.items()]
     lines += [(name.replace("_", " "), str(value)) for name, value in run.details.items()]
     if run.dropped_replies:
@@ -77,8 +78,9 @@ def _show_status(run: "Status", json: bool) -> None:
     for r in run.requests:
         outcome = r.error or r.waits_for or r.guarantee or ""
         lines.append(("request", f"{r.id}  {r.state}  {r.action} {r.target}  {r.method}  {outcome}"))
+    width = max(10, *(len(name) for name, _ in lines))
     for name, text in lines:
-        print(f"{name:10} {text}")
+        print(f"{name:{width}} {text}")
 
 
 def predict(
@@ -86,9 +88,8 @@ def predict(
     data: Annotated[str, Argument(help="A data file. Labels are not needed.")],
     out: Annotated[Path, Option(metavar="FILE", help="An .npy or .csv file to write.")],
 ) -> None:
-    """Write the served model's class probabilities for each row."""
-    rows, classes = fedunlearn.Run(run).predict(data, out).shape
-    print(f"Wrote {rows} rows of {classes} probabilities to {out}.")
+    """Write the served model's answer for each row: probabilities, or a regression's numbers."""
+    print(f"Wrote predictions for {len(fedunlearn.Run(run).predict(data, out))} rows to {out}.")
 
 
 def export(

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from fedunlearn.core.lazy import Lazy
 from fedunlearn.core.rows import Rows
 from fedunlearn.core.task import BATCH, Sums, Task
+from fedunlearn.core.tensors import flatten
 
 
 @torch.no_grad()
@@ -27,16 +28,16 @@ def with_targets(task: Task, model: nn.Module, rows: Rows) -> Iterator[tuple[Ten
 
 
 def sums(task: Task, model: nn.Module, rows: Rows) -> Sums:
-    total = {name: torch.zeros(form.shape, dtype=torch.float64) for name, form in task.summed.items()}
+    total = task.zeros()
     for batch in with_targets(task, model, rows):
         for name, value in task.sums(*batch).items():
             total[name] += value
     return total
 
 
-def score(task: Task, model: nn.Module, rows: Rows) -> dict[str, float]:
-    """Sum the task's figures over some rows, as a site sends them."""
-    return {name: float(value) for name, value in sums(task, model, rows).items()}
+def score(task: Task, model: nn.Module, rows: Rows) -> Tensor:
+    """Lay the task's sums over some rows end to end, as a site sends them."""
+    return flatten(sums(task, model, rows).values())
 
 
 def metrics(task: Task, model: nn.Module, rows: Rows) -> dict[str, float]:

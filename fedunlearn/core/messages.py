@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 import torch
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, field_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 from torch import Tensor
 
 from fedunlearn.core.failures import Failure
@@ -100,7 +100,8 @@ class Train(ClientTask[Trained]):
 
 class Evaluated(Body):
     rows: int = Field(ge=0, le=MAX_ROWS)
-    sums: dict[str, NonNegativeFloat] = Field(max_length=100)
+    sums: Tensor
+    """The task's, end to end."""
 
 
 class Evaluate(ClientTask[Evaluated]):

@@ -17,7 +17,7 @@ class Rows:
     x: Tensor | lazy.Lazy
     """`x[:]` is a tensor either way."""
     y: Tensor
-    """Positions in the schema's class list."""
+    """As the task's loss takes them. A classifier's are positions in the schema's class list."""
     ids: NDArray[np.str_]
     keys: seeding.Keys
     """What a row's draws depend on. It follows from the record id that the row first had, not from its place."""
@@ -32,7 +32,11 @@ class Rows:
     def without(self, keys: seeding.Keys | tuple[()], classes: Collection[int] = ()) -> "Rows":
         if not len(keys) and not classes:
             return self
-        return self.take(~np.isin(self.keys, keys) & ~np.isin(self.y.numpy(), list(classes)))
+        return self.take(~np.isin(self.keys, keys) & ~self.of_classes(classes))
+
+    def of_classes(self, classes: Collection[int]) -> NDArray[np.bool_]:
+        """Mark the rows of these classes. Only a classifier's can be named."""
+        return np.isin(self.y.numpy(), list(classes)) if classes else np.zeros(len(self), bool)
 
 
 def joined(parts: Iterable[Rows]) -> Rows:

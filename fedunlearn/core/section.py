@@ -25,7 +25,7 @@ def comma_list(text: str) -> list[str]:
     return [item.strip() for row in rows for item in row if item.strip()]
 
 
-def _as_list(value: object) -> object:
+def as_list(value: object) -> object:
     if not isinstance(value, str | int | float):
         return () if value is None else value
     with suppress(ValueError, RecursionError):
@@ -35,7 +35,7 @@ def _as_list(value: object) -> object:
 
 
 EMPTY, _ZERO = BeforeValidator(lambda value: None if value == "" else value), AfterValidator(lambda n: n or None)
-AS_LIST = BeforeValidator(_as_list)
+AS_LIST = BeforeValidator(as_list)
 Names = Annotated[tuple[str, ...], AS_LIST]
 Text = Annotated[str | None, EMPTY]
 Location = Annotated[Text, IS_PATH]

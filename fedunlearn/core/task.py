@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar, cast
 
+import torch
 from torch import Tensor
 
 from fedunlearn.core.schema import Schema
@@ -24,7 +25,16 @@ class Sum:
 
     shape: tuple[int, ...] = ()
     most: float = 1.0
-    """What a row can add to its entries together. A site that claims more is held to this."""
+    """What a row can add to the entries along its last axis, together."""
+
+    def bounded(self, claimed: Tensor, rows: int) -> Tensor:
+        """Hold a site's figures to what so many rows could add up to.
+
+        >>> Sum((2, 2)).bounded(torch.tensor([[1.0, 3.0], [50.0, 150.0]]), rows=4).tolist()
+        [[1.0, 3.0], [2.0, 2.0]]
+        """
+        claimed = claimed.clamp(max=self.most * rows)
+        return claimed * (self.most * rows / claimed.sum(-1, keepdim=True)).nan_to_num(1).clamp(max=1)
 
 
 @dataclass(frozen=True)
@@ -37,6 +47,8 @@ class Task(ABC):
     schema: Schema
     main_metric: ClassVar[str]
     """The metric that an audit compares with retraining's."""
+    endings: ClassVar[tuple[str, ...]] = ()
+    """What a user's model may end in, and have undone. Where a softmax may, one score can stand for two classes."""
 
     @property
     def output_shape(self) -> tuple[int, ...]:
@@ -51,6 +63,10 @@ class Task(ABC):
     @abstractmethod
     def summed(self) -> Mapping[str, Sum]:
         """The form of each of `sums`."""
+
+    def zeros(self) -> dict[str, Tensor]:
+        """Give the sums over no rows."""
+        return {name: torch.zeros(form.shape, dtype=torch.float64) for name, form in self.summed.items()}
 
     @abstractmethod
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
@@ -71,6 +87,14 @@ class Task(ABC):
     @abstractmethod
     def predictions(self, outputs: Tensor) -> Tensor:
         """Turn a model's outputs into what `predict` returns."""
+
+    def by_class(self, sums: Sums) -> dict[str, float]:
+        """Give the main metric for each class that some rows define it for, where the task has classes."""
+        return {}
+
+    def exported(self, outputs: Tensor) -> Tensor:
+        """Turn a model's outputs into those of an exported program."""
+        return outputs
 
     def fit(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """Score how well each row is fitted, for membership attacks. Higher is better."""

@@ -3,11 +3,16 @@
 import pkgutil
 from typing import Any, Literal
 
-TaskName = Literal["classification"]
+TaskName = Literal["classification", "multi-label", "regression", "segmentation"]
 DEFAULT_TASK: TaskName = "classification"
 TASKS: dict[TaskName, str] = {
     "classification": "classification:Classification",
+    "multi-label": "multi_label:MultiLabel",
+    "regression": "regression:Regression",
+    "segmentation": "segmentation:Segmentation",
 }
+DEFAULT_MODELS = {"segmentation": "unet"}
+"""For the tasks that the usual default cannot serve."""
 
 
 def task_class(name: TaskName) -> Any:

@@ -26,7 +26,7 @@ def describe(table: Table, x: Columns, settings: Settings) -> Schema:
         for name in getattr(data, key):
             if plain(name) not in x.by_name:
                 raise Refused(no_column(table.origin, name, present, f"data.{key} names"))
-    taken = {plain(name) for name in (table.label, data.id_column, data.owner_column) if name}
+    taken = {plain(name) for name in (*table.label_names, data.id_column, data.owner_column) if name}
     names = [n for n in data.text or data.features or present if plain(n) not in taken and wanted(n, data)]
     columns = [_column(name, x.by_name[plain(name)], settings) for name in names]
     prose = [roles.sample(x.by_name[plain(column.name)]) for column in columns if column.role == "text"]

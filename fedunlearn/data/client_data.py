@@ -111,7 +111,7 @@ class FileData(ClientData):
         table, test = contents.rows.first(settings.data.limit), contents.test
         rows = encoding.encode(table, schema, any_label=True) if encoded is None else encoded
         row_index = RowIndex(state, table, rows, schema, omitted, stamp, subjects.keys(table, settings.data))
-        listed = rows.y.numpy() >= 0
+        listed = ~encoding.unlisted(rows.y, schema)
         if not row_index.doubt:  # or else that is the thing to say
             labels.refuse_unlisted(table, ~listed & ~row_index.forgotten, schema)
         rows = replace(rows, ids=row_index.ids, keys=row_index.keys)

@@ -72,7 +72,7 @@ class Reader:
         y, *ids = (self._column(number, column) for number, column in enumerate(others, 1))
         subjects = ids.pop().astype(str) if self._has_subject else None
         if self._strict:
-            items.refuse_doubtful(self._origin, y, ids[0] if ids else None, self._data)
+            items.refuse_doubtful(self._origin, y, ids[0] if ids else None, self._settings)
         table = Table.of(self._origin, of_texts(x) if x.dtype.kind == "O" and x.ndim == 1 else x, y, *ids)
         table = replace(table, subjects=subjects)
         again = Items(self.inputs, np.arange(self._count), self._augments)
@@ -173,17 +173,24 @@ class Reader:
             self._members = items.members(origin, item, self._data)
             if (subject := items.subject_member(item, self._data)) is not None:
                 self._members, self._has_subject = [*self._members, subject], True
-        x, *others = (item[member] for member in self._members)
+        x, y, *others = (item[member] for member in self._members)
         as_it_is = not self._strict and not isinstance(x, str)
         x = items.as_array(origin, x) if as_it_is else items.as_input(origin, x, self._data, self._processed)
-        return x, *(items.as_array(origin, other) for other in others)
+        return x, items.as_target(origin, y, self._data), *(items.as_array(origin, other) for other in others)
 
     def _column(self, number: int, values: Any) -> NDArray[Any]:
         whole = isinstance(values, np.ndarray)
         if any(value.size != 1 for value in values[: 1 if whole else None]):
+            if number == 1 and self._settings.task:
+                if len(shapes := {value.shape for value in values}) > 1:
+                    raise Refused(
+                        f"{self._origin} gives labels of the shapes {min(shapes)} and {max(shapes)}, not one."
+                    )
+                return np.asarray(values)
             member, role = self._members[number], "label" if number == 1 else "record id or subject"
             name = member + 1 if isinstance(member, int) else member
             one_hot = number == 1 and all(np.count_nonzero(value) == 1 for value in values)
             cure = "Give each item its class, not a one-hot vector." if one_hot else f"{items.SECOND} {items.SETTLE}"
+            cure += ' If it is meant, set task to "multi-label", "regression" or "segmentation".' * (number == 1)
             raise Refused(f'{self._origin}: member "{name}" is taken for the {role}, but holds several values. {cure}')
         return np.ravel(values) if whole else np.concatenate(values, axis=None)

@@ -72,6 +72,8 @@ def _targets(table: Table) -> Keys:
     """Hash each row's label, number or array. A fraction is the same however many zeros it is written with."""
     if table.y is None or not len(table):
         return np.zeros(len(table), np.uint64)
+    if table.y.dtype.kind == "O":
+        return _hashes(ImageFiles(table.y).contents())
     if table.y.ndim > 1 and table.y.dtype.kind not in "US":
         return _hashes(np.ascontiguousarray(row, np.float32).data for row in table.y)
     names, which = labels.spellings(table.y.ravel())
@@ -87,7 +89,7 @@ def _cells(table: Table, x: Tensor | Lazy | None, columns: Sequence[str]) -> Ite
             cells = table.x.by_name.get(plain(name))
             yield np.zeros(len(table), np.uint64) if cells is None else _column(cells)
     elif isinstance(table.x, ImageFiles):
-        yield _hashes(file if isinstance(file, bytes) else file.read_bytes() for file in table.x.files)
+        yield _hashes(table.x.contents())
     elif x is None:
         yield _hashes(np.ascontiguousarray(row, np.float32).data for row in table.items or table.x)
     elif x[:1].numel() <= MAX_CELLS:

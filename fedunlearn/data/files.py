@@ -64,7 +64,8 @@ def read_inputs(data: Any, settings: Settings, schema: Schema) -> Table:
 
 def matching_test(rows: Table, test: Table | None) -> Table | None:
     """Spell a test table's labels as those of the training rows are."""
-    return labels.without_final_dots(test, () if test is None or rows.y is None else np.unique(rows.y).tolist())
+    texts = np.unique(rows.y).tolist() if test and rows.y is not None and rows.y.dtype.kind == "U" else ()
+    return labels.without_final_dots(test, texts)
 
 
 def read_as_it_is(name: str | Path, data: Data) -> Contents:

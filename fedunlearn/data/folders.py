@@ -6,6 +6,8 @@ from collections.abc import Container, Iterable
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from fedunlearn.data import idx, leaf
 from fedunlearn.errors import Refused
 from fedunlearn.standalone import dialect, excel
@@ -86,14 +88,32 @@ def name_of(path: Path) -> str:
 
 
 def read_images(folder: Path) -> Table:
-    """Read images in order of class and name."""
+    """Read images in order of class and name, or else with their masks."""
     classes = [path for path in parts(folder) if path.is_dir()]
+    if sorted(path.name.lower() for path in classes) == ["images", "masks"]:
+        return _with_masks(folder, *sorted(classes, key=lambda path: path.name.lower()))
     files = [file for each in classes for file in all_images(each)] if classes else own_images(folder)
     if classes and (loose := own_images(folder)):
         logger.warning("%d images in %s are in no class's folder, and are left out.", len(loose), folder)
     table = image_table(folder, files)
     lacks = f"{folder} has no labels. Put its images in a folder for each class."
     return table if classes else replace(table, y=None, lacks=lacks)
+
+
+def _with_masks(folder: Path, images: Path, masks: Path) -> Table:
+    """Pair each image with the mask that has its path, less the suffix."""
+
+    def name(file: Path, inside: Path) -> str:
+        return unicodedata.normalize("NFC", file.relative_to(inside).with_suffix("").as_posix())
+
+    files, found = all_images(images), dict[str, Path]()
+    for mask in all_images(masks):
+        if found.setdefault(name(mask, masks), mask) != mask:
+            raise Refused(f"{found[name(mask, masks)]} and {mask} would be the mask of the same image.")
+    table = image_table(folder, files)
+    if alone := next((file for file in files if name(file, images) not in found), None):
+        return replace(table, y=None, lacks=f"{alone} has no mask of the same name in {masks}.")
+    return replace(table, y=np.array([found[name(file, images)] for file in files], object))
 
 
 def _is_data(path: Path) -> bool:

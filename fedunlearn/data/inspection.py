@@ -64,7 +64,9 @@ def _stated(tables: list[Table], uses: list[Use], settings: Settings) -> dict[st
         "text": named("input", "text"),
         "ignore": [use.column for use in uses if use.role == overview.LEFT_OUT and use.holds and use.column not in ids],
     }
-    return stated | {"label": "".join(named(overview.LABEL))} | {key: value for key, value in found.items() if value}
+    labels = named(overview.LABEL)
+    label = labels if len(labels) > 1 else "".join(labels)
+    return stated | {"label": label} | {key: value for key, value in found.items() if value}
 
 
 def _is_id(table: Table, name: str) -> bool:

@@ -8,8 +8,11 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
+from fedunlearn.core.schema import channels_first
+from fedunlearn.data import masks
 from fedunlearn.errors import Refused
 from fedunlearn.settings.data import Data
+from fedunlearn.settings.definition import Settings
 from fedunlearn.standalone import images
 from fedunlearn.standalone.columns import of_texts
 from fedunlearn.standalone.roles import LABELS
@@ -31,6 +34,7 @@ def members(origin: str, item: Any, data: Data) -> list[Any]:
     """Find the keys or positions of an item's input, its label and any record id. Settings come before defaults."""
     if isinstance(item, Mapping):
         keys, label, record = {str(key): key for key in item}, [str(key) for key in item if key in LABELS], "id"
+        label = label or ["mask"] * ("image" in keys)
     elif isinstance(item, tuple | list):
         keys = {str(position + 1): position for position in range(len(item))}
         label, record = ["2"], "" if data.label in keys or keys.keys() & {*data.features, *data.ignore} else "3"
@@ -84,6 +88,14 @@ def as_input(origin: str, value: Any, data: Data, processed: bool) -> NDArray[An
     return array
 
 
+def as_target(origin: str, value: Any, data: Data) -> NDArray[Any]:
+    """Turn a label into an array. A PIL image is a mask, which `data.shape` resizes as it does the input."""
+    if not isinstance(value, Image.Image):
+        return as_array(origin, value)
+    mask = masks.of_image(value)
+    return masks.resized(mask, channels_first(data.shape)[1:]) if len(data.shape) in (2, 3) else mask
+
+
 def stacked(origin: str, inputs: list[NDArray[Any]], like: Inputs) -> Inputs:
     """Stack inputs that were read again, as the type that they first had."""
     if not isinstance(like, np.ndarray):
@@ -93,12 +105,16 @@ def stacked(origin: str, inputs: list[NDArray[Any]], like: Inputs) -> Inputs:
     return np.stack(inputs).astype(like.dtype, copy=False)
 
 
-def refuse_doubtful(origin: str, y: NDArray[Any], ids: NDArray[Any] | None, data: Data) -> None:
+def refuse_doubtful(origin: str, y: NDArray[Any], ids: NDArray[Any] | None, settings: Settings) -> None:
     """Refuse members that do not hold what their places say, as the label may then be another of them."""
     if ids is not None and ((ids.dtype.kind == "f" and (ids % 1).any()) or len(set(ids.tolist())) < len(ids)):
         raise Refused(
             f"{origin}: the member that is taken for a record id repeats or is a fraction, so "
             f"it may be the label, a weight or a second input. {SETTLE}"
         )
-    if not data.classes and not data.label and len(set(y.tolist())) > max(20, 0.9 * len(y)):
-        raise Refused(f"{origin}: the member that is taken for the label differs in nearly every item. {SETTLE}")
+    stated = settings.task or settings.data.classes or settings.data.label
+    if not stated and len(set(y.tolist())) > max(20, 0.9 * len(y)):
+        raise Refused(
+            f"{origin}: the member that is taken for the label differs in nearly every item. {SETTLE} "
+            'For quantities, set task = "regression".'
+        )

@@ -1,7 +1,7 @@
 """Users' own labels, and their places in the federation's one class list."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from fedunlearn.core.schema import Label, Schema, listing, plain
+from fedunlearn.data.targets import UNLISTED, targets_of
 from fedunlearn.errors import Refused, suggest
 from fedunlearn.standalone.table import Columns, Table, distinct_texts
 
@@ -20,18 +21,29 @@ NO_LABEL = ("na", "n/a", "#n/a", "null", "?")
 FRACTION = re.compile(r"-?\d*[.,]\d+([eE][-+]?\d+)?")
 
 
-def distinct(table: Table) -> tuple[list[Label], NDArray[Any]]:
-    """List the labels that occur, as whole numbers or text, and which of them each row has."""
+def required(table: Table) -> NDArray[Any]:
     if table.y is None:
         raise Refused(table.lacks or f"{table.origin} has no labels.")
-    labels, positions = spellings(table.y)
-    numeric = are_numbers(labels)
+    return table.y
+
+
+def is_single(y: NDArray[Any]) -> bool:
+    return y.ndim == 1 and y.dtype.kind != "O"
+
+
+def distinct(table: Table) -> tuple[list[Label], NDArray[Any]]:
+    """List the labels that occur, as whole numbers or text, and which one of them each row has."""
+    y = required(table)
+    if not is_single(y):
+        tasks = '"multi-label" or "regression"' if y.ndim == 2 else '"segmentation"'
+        raise Refused(
+            f"{table.origin} has several values for a label, but a classifier needs one value for each of the "
+            f"{len(y)} rows. Give each row its class, not a one-hot vector; or set task = {tasks}."
+        )
+    labels, positions = spellings(y)
     for position, label in enumerate(labels):
         if label in ("", "nan", "NaN", "inf", "-inf"):
             raise Refused(f"{table.place(np.argmax(positions == position))} has no label. Add one, or remove the row.")
-        if numeric and isinstance(label, str):
-            place = table.place(np.argmax(positions == position))
-            raise Refused(f"{place} has a fraction for its label; labels are whole numbers or text.")
     return labels, positions
 
 
@@ -50,15 +62,25 @@ def are_numbers(labels: Iterable[Label]) -> bool:
     return all(isinstance(label, int) or FRACTION.fullmatch(label) for label in labels)
 
 
-def present(table: Table) -> list[Label]:
-    """List the labels that a party tells the server, refusing a column that seems to hold names or notes."""
-    labels = distinct(table)[0]
+def joins(label: str, known: Set[str]) -> bool:
+    """Say whether a label is other known ones, with commas or semicolons between them.
+
+    >>> joins("cough; fever", {"cough", "fever"}), joins("cancer, lung", {"cancer"})
+    (True, False)
+    """
+    parts = [part.strip() for part in re.split("[,;]", label)]
+    return len(parts) > 1 and known >= set(parts)
+
+
+def refuse_names(table: Table, labels: Sequence[Label]) -> None:
+    """Refuse a label column that seems to hold names or notes, before a party tells the server its values."""
     if isinstance(table.x, Columns) and len(labels) > max(20, 0.9 * len(table)):
+        or_numbers = ' For quantities, set task = "regression".' * are_numbers(labels)
         raise Refused(
             f'{table.origin}: column "{table.label}" has {len(labels)} different values in {len(table)} rows, so it '
             "seems not to hold classes. Set data.label to the right column, or list the classes in data.classes."
+            + or_numbers
         )
-    return labels
 
 
 def parse(name: str) -> Label:
@@ -113,21 +135,26 @@ def positions(table: Table, schema: Schema) -> NDArray[np.int64]:
     if not len(table):
         return np.empty(0, np.int64)
     labels, which = distinct(table)
+    return np.asarray(places(labels, schema)[which])
+
+
+def places(labels: Iterable[Label], schema: Schema) -> NDArray[np.int64]:
     index = {str(label): position for position, label in enumerate(schema.classes)}
-    return np.asarray(np.array([index.get(str(label), -1) for label in labels], np.int64)[which])
+    return np.array([index.get(str(label), UNLISTED) for label in labels], np.int64)
 
 
 def among(table: Table, names: Sequence[str]) -> NDArray[np.bool_]:
-    """Mark which rows have one of these labels."""
-    if not names or not len(table):
+    """Mark which rows have one of these labels. A row with several values, or a mask, has none."""
+    if not names or not len(table) or not is_single(required(table)):
         return np.zeros(len(table), bool)
-    labels, which = distinct(table)
+    labels, which = spellings(required(table))
     return np.asarray(np.array([str(label) in names for label in labels])[which])
 
 
 def refuse_unlisted(table: Table, unlisted: NDArray[np.bool_], schema: Schema) -> None:
     if unlisted.any():
-        (label,), known = distinct(table.take(np.flatnonzero(unlisted)[:1]))[0], list(map(str, schema.classes))
+        row, known = table.take(np.flatnonzero(unlisted)[:1]), list(map(str, schema.classes))
+        label = next(label for label in targets_of(schema.task).labels(row) if str(label) not in known)
         raise Refused(
             f'{table.place(unlisted.argmax())} has the label "{label}", which is not in this '
             f"run's class list: {listing(known)}.{suggest(str(label), known)}"

@@ -35,13 +35,13 @@ def uses(table: Table, columns: Sequence[Column], settings: Settings) -> list[Us
             "input",
             "images" if isinstance(x, ImageFiles) else f"{x.shape[1:]} {x.dtype}",
         )
-    label = table.label or ("y" if not table.columns and table.y is not None else None)
+    labels = table.label_names or ["y"] * (not table.columns and table.y is not None)
     subject = data.subject_column if table.subjects is not None and table.paths is None else None
     for name, role in (
         (data.owner_column, "client"),
         (data.id_column, "record id"),
         (subject, "subject"),
-        (label, LABEL),
+        *((label, LABEL) for label in labels),
     ):
         found |= {plain(name): (role, "")} if name else {}
     names = {plain(name): name for name in (*(column.name for column in columns), *table.columns)}

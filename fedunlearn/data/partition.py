@@ -5,22 +5,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedunlearn.data import labels
+from fedunlearn.data.targets import targets_of
 from fedunlearn.errors import Refused, suggest
 from fedunlearn.settings.data import Data
+from fedunlearn.settings.definition import Settings
 from fedunlearn.standalone.table import Columns, Table
 
 Positions = NDArray[np.intp]
 Parts = list[Positions]
 
 
-def assign_rows(table: Table, pool: Positions, data: Data, rng: np.random.Generator) -> dict[str, Positions]:
+def assign_rows(table: Table, pool: Positions, settings: Settings, rng: np.random.Generator) -> dict[str, Positions]:
     """Partition the rows in `pool` among the clients."""
+    data = settings.data
     if data.owner_column:
         return by_owner(table, pool, data)
-    present, positions = labels.distinct(table)
-    rank = {str(label): place for place, label in enumerate(labels.class_list(present))}
-    classes = np.array([rank[str(label)] for label in present], np.intp)[positions][pool]
+    classes = targets_of(settings.task_name).strata(table)[pool]
     even = data.partition == "iid"
     parts = iid(len(pool), data.clients, rng) if even else dirichlet(classes, data.clients, data.alpha, rng)
     return {str(number): pool[part] for number, part in enumerate(parts)}

@@ -40,7 +40,7 @@ class RowIndex:
         self.numbered, self._ids, self._id_keys = table.numbered, table.ids, rows.keys
         self._omitted_names, self._subjects = omitted, subjects
         self._named: tuple[object, Mask, Mask] | None = None
-        self._of_erased_class = np.isin(rows.y.numpy(), omitted.classes)
+        self._of_erased_class = rows.of_classes(omitted.classes)
         self._erased_tags = digests.label_tags(schema.classes[position] for position in omitted.classes)
         self._version = self._file.version() if self._file else None
         arrays, columns = self._file.arrays() if self._file and self._version else {}, [c.name for c in schema.columns]

@@ -116,6 +116,8 @@ def with_row_indexes(
     read: Callable[[str, Omitted], FileData],
 ) -> Survey:
     """Add each client's row index to a survey, and note which clients have nothing to train on."""
+    if settings.exclude_classes:
+        survey.schema.require_classifier("exclude-classes")
     row_indexes, empty = {}, []
     for client in clients:
         names, classes = excluded(client), survey.schema.positions(settings.exclude_classes)

@@ -27,6 +27,7 @@ from fedunlearn.data.source import (
     test_file,
     with_row_indexes,
 )
+from fedunlearn.data.targets import targets_of
 from fedunlearn.errors import Refused
 from fedunlearn.settings.definition import Settings
 from fedunlearn.standalone import images
@@ -69,7 +70,7 @@ class RandomSplit:
         self._require_unchanged(schema)
         own = self._partition.clients[client]
         rows, set_aside = self._rows(own, schema), self._set_aside
-        if (unlisted := rows.y.numpy() < 0).any():
+        if (unlisted := encoding.unlisted(rows.y, schema)).any():
             table = self._whole.take(own)
             labels.refuse_unlisted(table, unlisted & ~subjects.named(table, omitted, self._settings.data), schema)
             rows, set_aside = rows.take(~unlisted), np.append(set_aside, rows.keys[unlisted])
@@ -106,7 +107,7 @@ class RandomSplit:
         test, pool = self._divide(pool, data.test_share, rng) if not self._given_test else (pool[:0], pool)
         if settings.transfer_share and not data.owner_column:
             transfer, pool = self._divide(pool, settings.transfer_share, rng)
-        return Partition(test, transfer, partition.assign_rows(self._whole, pool, data, rng))
+        return Partition(test, transfer, partition.assign_rows(self._whole, pool, settings, rng))
 
     def _divide(self, rows: Positions, share: float, rng: np.random.Generator) -> tuple[Positions, Positions]:
         """Set a share of the rows aside; or, where they have subjects, a share of the people."""
@@ -163,7 +164,8 @@ class RandomSplit:
         all_classes = encoding.classes_of([self._whole, self._given_test], settings)
         described = self._describe(kept & ~labels.among(self._whole, settings.exclude_classes), kept, settings)
         schema = encoding.agree([(self._whole.origin, described)], settings, (), all_classes)
-        test_classes = labels.class_list(v for t in (servers, self._given_test) if t for v in labels.distinct(t)[0])
+        targets = targets_of(settings.task_name)
+        test_classes = labels.class_list(v for t in (servers, self._given_test) if t for v in targets.labels(t))
         uses = overview.uses(self._whole, described.columns, settings)
         return Survey(schema, list(parts), empty, all_classes, test_classes, uses=uses), np.flatnonzero(kept)
 
@@ -184,12 +186,12 @@ class RandomSplit:
 
     def _listed(self, rows: Positions, schema: Schema) -> Rows:
         encoded = self._rows(rows, schema)
-        if (unlisted := encoded.y.numpy() < 0).any():
+        if (unlisted := encoding.unlisted(encoded.y, schema)).any():
             labels.refuse_unlisted(self._whole.take(rows), unlisted, schema)
         return encoded
 
     def _rows(self, rows: Positions, schema: Schema) -> Rows:
-        """Encode these rows. A label that is not in the class list is -1."""
+        """Encode these rows. A label that is not in the class list is marked, and not refused."""
         if not isinstance(self._whole.x, Columns):
             return encoding.encode(self._whole.take(rows), schema, any_label=True)
         if not self._encoded or self._encoded[0] != schema:  # each column has a fixed cost, too high per client

@@ -44,7 +44,7 @@ def checked(table: Table, data: Data) -> Table:
             "data.subject-column and data.partition name the same column, but clients' ids are no secret. Leave out "
             "data.subject-column, and forget a person with --client."
         )
-    if plain(data.subject_column) in map(plain, (table.label, *data.features, *data.text, *data.categories)):
+    if plain(data.subject_column) in map(plain, (*table.label_names, *data.features, *data.text, *data.categories)):
         raise Refused(f'"{data.subject_column}" is data.subject-column, so it cannot be the label or an input.')
     if table.subjects is None:
         raise Refused(f'{table.origin} has no "{data.subject_column}", which data.subject-column names.')

@@ -24,9 +24,13 @@ class Targets(ABC):
     def refuse_doubts(self, tables: Sequence[Table], settings: Settings) -> None:  # noqa: B027
         """Refuse to start a run on targets that seem to be meant in another way. No table is empty."""
 
-    def classes(self, table: Table, settings: Settings) -> Sequence[Label]:
-        """List the labels that a party tells the server."""
+    def labels(self, table: Table) -> Sequence[Label]:
+        """List the labels that occur in a table, which is not empty."""
         return ()
+
+    def classes(self, table: Table, settings: Settings) -> Sequence[Label]:
+        """List the labels that a party tells the server, refusing any that seem to be something else."""
+        return self.labels(table)
 
     def describe(self, inputs: Schema, table: Table, settings: Settings) -> Schema:
         """Add whatever else a party tells the server to the description of its inputs."""

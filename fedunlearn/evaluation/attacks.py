@@ -3,16 +3,17 @@
 import copy
 
 import torch
-import torch.nn.functional as F
 from sklearn.linear_model import RidgeClassifier
 from sklearn.metrics import roc_auc_score, roc_curve
 from sklearn.preprocessing import scale
 from torch import Tensor, nn
 
+from fedunlearn.core import inference
 from fedunlearn.core.features import Overlaid, find_split
 from fedunlearn.core.optimizer_settings import Local
 from fedunlearn.core.optimizers import optimizer
 from fedunlearn.core.rows import Rows, joined
+from fedunlearn.core.task import Task
 from fedunlearn.errors import Refused
 
 MAX_STEPS, RELEARNING_ROWS = 50, 64
@@ -27,6 +28,11 @@ def membership(members: Tensor, others: Tensor) -> tuple[float, float]:
     truth, scores = [1] * len(members) + [0] * len(others), torch.cat([members, others]).nan_to_num()
     false, true, _ = roc_curve(truth, scores)
     return float(roc_auc_score(truth, scores)), float(true[false <= 0.01].max())
+
+
+def fits(task: Task, model: nn.Module, rows: Rows) -> Tensor:
+    """Score how well a model fits each row."""
+    return torch.cat([task.fit(*batch) for batch in inference.with_targets(task, model, rows)])
 
 
 def likelihood_ratios(margins: Tensor, member: Tensor) -> Tensor:
@@ -47,13 +53,13 @@ def likelihood_ratios(margins: Tensor, member: Tensor) -> Tensor:
     return ratios
 
 
-def relearning_steps(model: nn.Module, rows: Rows, old_loss: float, lr: float) -> int:
+def relearning_steps(task: Task, model: nn.Module, rows: Rows, old_loss: float, lr: float) -> int:
     """Count the steps of gradient descent on the forgotten rows until their loss is about as low as it once was."""
     model = copy.deepcopy(weights_of(model)).eval()
     parameters: list[Tensor] = [p for p in model.parameters() if p.requires_grad]
     update, x = optimizer(parameters, Local(lr=lr)), rows.x[:]
     for step in range(MAX_STEPS):
-        loss = F.cross_entropy(model(x), rows.y)
+        loss = task.loss(model(x), rows.y)
         if loss <= 1.1 * old_loss:
             return step
         update(torch.autograd.grad(loss, parameters, allow_unused=True))
@@ -89,8 +95,3 @@ def in_8_bits(model: nn.Module) -> nn.Module:
 def weights_of(model: nn.Module) -> nn.Module:
     """Take any mask or filter off the model, as whoever has the file can."""
     return model.unfiltered() if isinstance(model, Overlaid) else model
-
-
-def margins(scores: Tensor, y: Tensor) -> Tensor:
-    """Compute the log-odds of the true class, which is the loss on a scale where it is about Gaussian."""
-    return scores.gather(1, y[:, None])[:, 0] - scores.scatter(1, y[:, None], -torch.inf).logsumexp(1)

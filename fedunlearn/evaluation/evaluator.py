@@ -1,17 +1,17 @@
 """Takes the same measurements, on the same rows, of any model."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fedunlearn.core.inference import accuracy, logits
+from fedunlearn.core import inference, metrics
+from fedunlearn.core.lazy import Lazy
 from fedunlearn.core.rows import Rows, joined, sample
+from fedunlearn.core.task import BATCH_VALUES, Task
 from fedunlearn.evaluation import attacks
-from fedunlearn.evaluation.attacks import margins
 
 
 @dataclass(frozen=True)
@@ -23,31 +23,58 @@ class Metric:
     """Or else it measures damage, which the model from before the request need not show."""
 
 
-METRICS = {
-    "test_accuracy": Metric("Test accuracy", "test", of_forgetting=False),
-    "retained_accuracy": Metric("Accuracy on retained rows", "retained", of_forgetting=False),
-    "forgotten_accuracy": Metric("Accuracy on forgotten rows", "forgotten"),
-    "lesson": Metric("Backdoor or other lesson", "lesson"),
-    "membership_auc": Metric("Membership inference, AUC", "forgotten"),
-    "membership_tpr": Metric("Membership inference, TPR at 1% FPR", "forgotten"),
-    "relearning_steps": Metric("Steps to relearn", ""),
-    "probe_accuracy": Metric("Linear probe on forgotten rows", "forgotten"),
-    "int8_accuracy": Metric("Accuracy on forgotten rows, in 8 bits", "forgotten"),
-    "kl": Metric("KL from the retrain", ""),
-}
+def judged(main: str) -> dict[str, Metric]:
+    """List what is judged against retraining, for a task with this main metric."""
+    name = metrics.title(main)
+    first = name[0].upper() + name[1:]
+    return {
+        f"test_{main}": Metric(f"Test {name}", "test", of_forgetting=False),
+        f"retained_{main}": Metric(f"{first} on retained rows", "retained", of_forgetting=False),
+        f"forgotten_{main}": Metric(f"{first} on forgotten rows", "forgotten"),
+        "lesson": Metric("Backdoor or other lesson", "lesson"),
+        "membership_auc": Metric("Membership inference, AUC", "forgotten"),
+        "membership_tpr": Metric("Membership inference, TPR at 1% FPR", "forgotten"),
+        "relearning_steps": Metric("Steps to relearn", ""),
+        "probe_accuracy": Metric("Linear probe on forgotten rows", "forgotten"),
+        f"int8_{main}": Metric(f"{first} on forgotten rows, in 8 bits", "forgotten"),
+        "kl": Metric("KL from the retrain", ""),
+    }
+
+
+@dataclass(frozen=True, eq=False)
+class Outputs:
+    """A model's outputs on some rows, by the batch. Those that are too large to keep are computed each time."""
+
+    task: Task
+    model: nn.Module
+    x: Tensor | Lazy
+
+    def __iter__(self) -> Iterator[Tensor]:
+        small = len(self.x) * math.prod(self.task.output_shape) <= BATCH_VALUES
+        return iter(self._kept) if small else inference.outputs(self.model, self.x, self.task.batch)
+
+    @cached_property
+    def _kept(self) -> list[Tensor]:
+        return list(inference.outputs(self.model, self.x, self.task.batch))
+
+    def divergence(self, reference: "Outputs") -> float:
+        return inference.divergence(self.task, self, reference)
 
 
 @dataclass(frozen=True)
 class Measurements:
     values: dict[str, float]
-    outputs: Tensor
-    """Logits on the forgotten rows, for the KL between two models."""
-    by_class: dict[int, float]
+    metrics: dict[str, float]
+    """All of the task's, on the test rows."""
+    outputs: Outputs
+    """On the forgotten rows, for the KL between two models."""
+    by_class: dict[str, float]
     by_client: dict[str, float]
 
 
 @dataclass(frozen=True)
 class Evaluator:
+    task: Task
     test: Rows
     by_client: Mapping[str, Rows]
     """A sample of each retained client's training rows."""
@@ -65,36 +92,47 @@ class Evaluator:
 
     def resolution(self, metric: str) -> float:
         """Give the least change that a metric can show."""
-        rows = getattr(self, METRICS[metric].rows, None)
+        rows = getattr(self, judged(self.task.main_metric)[metric].rows, None)
         return 1 / len(rows) if rows else 1.0
 
-    def outputs(self, model: nn.Module) -> Tensor:
-        return logits(model, (self.forgotten or self.test).x)
+    def outputs(self, model: nn.Module) -> Outputs:
+        return Outputs(self.task, model, (self.forgotten or self.test).x)
 
     def read(self, model: nn.Module) -> Measurements:
-        right = (logits(model, self.test.x).argmax(1) == self.test.y).double()
-        by_client = {client: accuracy(model, rows) for client, rows in self.by_client.items()}
+        task, main = self.task, self.task.main_metric
+        sums = inference.sums(task, model, self.test)
+        on_test = task.metrics(len(self.test), sums)
+        clients = {client: inference.sums(task, model, rows) for client, rows in self.by_client.items()}
+        retained = {name: sum((own[name] for own in clients.values()), zero) for name, zero in task.zeros().items()}
         values = {
-            "test_accuracy": float(right.mean()),
-            "retained_accuracy": float(np.average([*by_client.values()], weights=[*map(len, self.by_client.values())])),
+            f"test_{main}": on_test.get(main),
+            f"retained_{main}": task.metrics(len(self.retained), retained).get(main),
+            "lesson": self._main(model, self.lesson) if self.lesson else None,
+            **(self._on_forgotten(model, self.forgotten) if self.forgotten else {}),
         }
-        values |= {"lesson": accuracy(model, self.lesson)} if self.lesson else {}
-        outputs = self.outputs(model)
-        values |= self._on_forgotten(model, self.forgotten, outputs) if self.forgotten else {}
-        by_class = {label: float(right[self.test.y == label].mean()) for label in self.test.y.unique().tolist()}
-        return Measurements(values, outputs, by_class, by_client)
+        by_client = {c: task.metrics(len(self.by_client[c]), own).get(main) for c, own in clients.items()}
+        return Measurements(_known(values), on_test, self.outputs(model), task.by_class(sums), _known(by_client))
 
-    def _on_forgotten(self, model: nn.Module, rows: Rows, outputs: Tensor) -> dict[str, float]:
+    def _main(self, model: nn.Module, rows: Rows) -> float | None:
+        return inference.metrics(self.task, model, rows).get(self.task.main_metric)
+
+    def _on_forgotten(self, model: nn.Module, rows: Rows) -> dict[str, float | None]:
+        task = self.task
         values = {
-            "forgotten_accuracy": float((outputs.argmax(1) == rows.y).double().mean()),
-            "int8_accuracy": accuracy(attacks.in_8_bits(model), rows),
+            f"forgotten_{task.main_metric}": self._main(model, rows),
+            f"int8_{task.main_metric}": self._main(attacks.in_8_bits(model), rows),
         }
         if self.unseen:
-            scores = margins(outputs, rows.y), margins(logits(model, self.unseen.x), self.unseen.y)
+            scores = attacks.fits(task, model, rows), attacks.fits(task, model, self.unseen)
             values["membership_auc"], values["membership_tpr"] = attacks.membership(*scores)
         if self.before:
-            few = sample(rows, attacks.RELEARNING_ROWS)
-            old_loss = float(F.cross_entropy(logits(self.before, few.x), few.y))
-            values["relearning_steps"] = attacks.relearning_steps(model, few, old_loss, self.lr)
-        probe = attacks.probe_accuracy(model, rows, self.retained)
-        return values if probe is None else values | {"probe_accuracy": probe}
+            few = sample(rows, min(attacks.RELEARNING_ROWS, task.batch))
+            old_loss = float(task.loss(inference.logits(self.before, few.x), few.y))
+            values["relearning_steps"] = attacks.relearning_steps(task, model, few, old_loss, self.lr)
+        if not task.schema.not_a_classifier:
+            values["probe_accuracy"] = attacks.probe_accuracy(model, rows, self.retained)
+        return values
+
+
+def _known(values: Mapping[str, float | None]) -> dict[str, float]:
+    return {name: value for name, value in values.items() if value is not None}

@@ -8,7 +8,7 @@ from fedunlearn.storage.request import Request
 
 Verdict = Literal["within the noise", "outside the noise", "cannot tell"]
 Curve = list[float]
-"""Test accuracy after round 0, 1, 2 and so on."""
+"""The main metric on test rows after round 0, 1, 2 and so on."""
 
 
 class Finding(BaseModel, frozen=True):
@@ -33,6 +33,9 @@ class Trial(BaseModel, frozen=True):
 
     method: str
     verdict: Verdict | None = None
+    main_metric: str = "accuracy"
+    metrics: dict[str, float] = {}
+    """All of the task's, on the test rows. Only the main one is judged."""
     findings: dict[str, Finding] = {}
     gap_closed: float | None = None
     independent_kl: float | None = None
@@ -41,7 +44,7 @@ class Trial(BaseModel, frozen=True):
     ulira_auc: float | None = None
     by_class: dict[str, float] = {}
     by_client: dict[str, float] = {}
-    """These two are gaps in accuracy to the retrain."""
+    """These two are gaps in the main metric to the retrain."""
     cost: Cost | None = None
     curve: Curve = []
     receipts: list[Request] = []
@@ -53,6 +56,7 @@ class Seed(BaseModel, frozen=True):
     took_hold: bool
     """Whether the trained model differed from the retrain by more than the noise. If not, the seed shows little."""
     before: Trial | None
+    retrained_metrics: dict[str, float] = {}
     retrained_curve: Curve
     retraining_seconds: float
     trials: list[Trial]
@@ -66,6 +70,11 @@ class Study(BaseModel, frozen=True):
     scenario: str
     seeds: list[Seed]
     notes: list[str] = []
+
+    @property
+    def main_metric(self) -> str:
+        trials = (trial for trials in self.by_method().values() for trial in trials if trial.findings)
+        return next(trials, Trial(method="")).main_metric
 
     def by_method(self) -> dict[str, list[Trial]]:
         """Group the trials by method. The model from before the request comes first."""
@@ -85,6 +94,8 @@ SITES_ONLY = (
 class SiteAudit(BaseModel, frozen=True):
     accuracy: float | None
     """On the rows that sites hold out, pooled. None where no site has measured the served model."""
+    metrics: dict[str, float]
+    """All of the task's, likewise."""
     checks: dict[str, dict[str, object]]
     """For each erasure, what its replayed rounds showed."""
     note: str = SITES_ONLY

@@ -6,21 +6,27 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from fedunlearn.evaluation.evaluator import METRICS
+from fedunlearn.core import metrics
+from fedunlearn.evaluation.evaluator import judged
 from fedunlearn.evaluation.results import Study, Trial
 from fedunlearn.serving.output import as_cell
 
 Table = list[list[str]]
 """The first row is the header."""
+Figure = tuple[str, Callable[[Trial], float | None], float, int]
+"""A column's title, how to get it from a trial, a factor, and the digits after the point."""
 
 
 def _value(name: str) -> Callable[[Trial], float | None]:
     return lambda trial: trial.findings[name].value if name in trial.findings else None
 
 
-# A title, how to get it from a trial, a factor, and the digits after the point.
-COLUMNS: list[tuple[str, Callable[[Trial], float | None], float, int]] = [
-    ("accuracy %", _value("test_accuracy"), 100, 1),
+def _metric(name: str) -> Figure:
+    share = name in metrics.SHARES
+    return metrics.title(name) + " %" * share, lambda trial: trial.metrics.get(name), *((100, 1) if share else (1, 3))
+
+
+COLUMNS: list[Figure] = [
     ("lesson %", _value("lesson"), 100, 1),
     ("KL", _value("kl"), 1, 3),
     ("gap closed %", lambda trial: trial.gap_closed, 100, 1),
@@ -34,7 +40,9 @@ COLUMNS: list[tuple[str, Callable[[Trial], float | None], float, int]] = [
 def summary(study: Study) -> Table:
     """Make a row for each method: means over seeds, ± one standard deviation."""
     methods = study.by_method()
-    columns = [c for c in COLUMNS if any(c[1](trial) is not None for trials in methods.values() for trial in trials)]
+    everyone = [trial for trials in methods.values() for trial in trials]
+    columns = [*map(_metric, dict.fromkeys(name for trial in everyone for name in trial.metrics)), *COLUMNS]
+    columns = [column for column in columns if any(column[1](trial) is not None for trial in everyone)]
     rows = [
         [method, *(mean_and_spread([get(t) for t in trials], *style) for _, get, *style in columns), outcome(trials)]
         for method, trials in methods.items()
@@ -43,8 +51,9 @@ def summary(study: Study) -> Table:
 
 
 def findings(trial: Trial) -> Table:
+    kinds = judged(trial.main_metric)
     rows = [
-        [METRICS[name].title, *(f"{n:.3g}" for n in (f.value, f.retrained, f.gap, f.noise, f.limit)), f.verdict]
+        [kinds[name].title, *(f"{n:.3g}" for n in (f.value, f.retrained, f.gap, f.noise, f.limit)), f.verdict]
         for name, f in trial.findings.items()
     ]
     return [["measure", "this model", "retrained", "gap", "noise floor", "limit", "verdict"], *rows]
@@ -83,9 +92,11 @@ def write_csv(study: Study, path: Path) -> None:
                 start = [seed.seed, as_cell(trial.method)]
                 writer.writerows([*start, n, "", f.value, f.gap, f.noise, f.verdict] for n, f in trial.findings.items())
                 plain = trial.model_dump(include={"gap_closed", "independent_kl", "independent_noise", "ulira_auc"})
+                plain |= {f"test_{n}": value for n, value in trial.metrics.items() if n != trial.main_metric}
                 plain |= trial.cost.model_dump() if trial.cost else {}
                 writer.writerows(
                     [*start, name, "", value, "", "", ""] for name, value in plain.items() if value is not None
                 )
-                for measure, gaps in (("class_accuracy", trial.by_class), ("client_accuracy", trial.by_client)):
+                for group, gaps in (("class", trial.by_class), ("client", trial.by_client)):
+                    measure = f"{group}_{trial.main_metric}"
                     writer.writerows([*start, measure, as_cell(name), "", gap, "", ""] for name, gap in gaps.items())

@@ -6,20 +6,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from scipy.stats import t as student
-from torch import Tensor, nn
+from torch import nn
 
-from fedunlearn.core.schema import Label
-from fedunlearn.evaluation.evaluator import METRICS, Evaluator, Measurements
+from fedunlearn.evaluation.evaluator import Evaluator, Measurements, Metric, Outputs, judged
 from fedunlearn.evaluation.results import Finding, Trial, Verdict
-from fedunlearn.tasks.classification import categorical_kl
 
 FALSE_ALARM = 0.005
 """For each metric. There are about ten."""
 KL_MARGIN = 3.0
 """KL between retrains is far from Gaussian, so its limit is this many times the largest seen."""
-
-
-kl = categorical_kl
 
 
 @dataclass(frozen=True)
@@ -28,34 +23,41 @@ class RetrainTest:
     retrained: Measurements
     reordered: Sequence[Measurements]
     """Retrains that differ from it only in batch order."""
-    independent: Sequence[Tensor]
+    independent: Sequence[Outputs]
     """The outputs of retrains from other initial weights."""
     before: Measurements | None
-    classes: Sequence[Label]
+
+    @property
+    def _judged(self) -> dict[str, Metric]:
+        return judged(self.evaluator.task.main_metric)
 
     def judge(self, method: str, model: nn.Module) -> Trial:
         measured, reference = self.evaluator.read(model), self.retrained
         findings = {
             name: self._finding(name, measured)
-            for name in METRICS
-            if name == "kl" or (name in reference.values and name in measured.values)
+            for name in self._judged
+            if name == "kl" or all(name in each.values for each in (measured, reference, *self.reordered))
         }
         old_gap = self._value("kl", self.before) if self.before else 0
         pairs = [(a, b) for a in (reference.outputs, *self.independent) for b in self.independent if a is not b]
-        distances = [kl(measured.outputs, other) for other in self.independent]
+        distances = [measured.outputs.divergence(other) for other in self.independent]
         return Trial(
             method=method,
-            verdict=_overall(findings),
+            verdict=_overall(findings, self._judged),
+            main_metric=self.evaluator.task.main_metric,
+            metrics=measured.metrics,
             findings=findings,
             gap_closed=1 - findings["kl"].value / old_gap if old_gap else None,
             independent_kl=statistics.fmean(distances) if pairs else None,
-            independent_noise=statistics.fmean(kl(*pair) for pair in pairs) if pairs else None,
-            by_class={str(self.classes[c]): value - reference.by_class[c] for c, value in measured.by_class.items()},
-            by_client={c: value - reference.by_client[c] for c, value in measured.by_client.items()},
+            independent_noise=statistics.fmean(a.divergence(b) for a, b in pairs) if pairs else None,
+            by_class=_gaps(measured.by_class, reference.by_class),
+            by_client=_gaps(measured.by_client, reference.by_client),
         )
 
     def _value(self, name: str, measured: Measurements) -> float:
-        return kl(measured.outputs, self.retrained.outputs) if name == "kl" else measured.values[name]
+        if name == "kl":
+            return measured.outputs.divergence(self.retrained.outputs)
+        return measured.values.get(name, math.nan)
 
     def _finding(self, name: str, measured: Measurements) -> Finding:
         value, reference = self._value(name, measured), self._value(name, self.retrained)
@@ -64,7 +66,7 @@ class RetrainTest:
         verdict: Verdict = "within the noise"
         if not abs(value - reference) <= limit:
             verdict = "outside the noise"
-        elif METRICS[name].of_forgetting and not (
+        elif self._judged[name].of_forgetting and not (
             self.before and abs(self._value(name, self.before) - reference) > limit
         ):
             verdict = "cannot tell"  # a model that had forgotten nothing would pass too
@@ -81,8 +83,12 @@ class RetrainTest:
         return max(width, 2.001 * self.evaluator.resolution(name))
 
 
-def _overall(findings: dict[str, Finding]) -> Verdict:
+def _gaps(ours: dict[str, float], reference: dict[str, float]) -> dict[str, float]:
+    return {name: value - reference[name] for name, value in ours.items() if name in reference}
+
+
+def _overall(findings: dict[str, Finding], kinds: dict[str, Metric]) -> Verdict:
     if any(finding.verdict == "outside the noise" for finding in findings.values()):
         return "outside the noise"
-    telling = (f.verdict == "within the noise" for name, f in findings.items() if METRICS[name].of_forgetting)
+    telling = (f.verdict == "within the noise" for name, f in findings.items() if kinds[name].of_forgetting)
     return "within the noise" if any(telling) else "cannot tell"

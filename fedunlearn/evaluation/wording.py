@@ -2,7 +2,8 @@
 
 import statistics
 
-from fedunlearn.evaluation.evaluator import METRICS
+from fedunlearn.core.metrics import in_a_line
+from fedunlearn.evaluation.evaluator import judged
 from fedunlearn.evaluation.results import Study, Trial
 from fedunlearn.methods.table import STRATEGIES
 
@@ -11,6 +12,9 @@ def verdict(study: Study) -> list[str]:
     """Put a study's verdict in sentences, of which the first is the answer."""
     trials = [trial for seed in study.seeds for trial in seed.trials]
     lines = _of_one(trials[0]) if len(trials) == 1 else _of_many(study)
+    if len(trials) == 1 and trials[0].metrics:
+        ours, theirs = map(in_a_line, (trials[0].metrics, study.seeds[0].retrained_metrics))
+        lines += [f"On test rows it has {ours}.", f"The retrain has {theirs}."]
     if idle := [str(seed.seed) for seed in study.seeds if not seed.took_hold and seed.before]:
         lines.append(
             f"On seed {', '.join(idle)} the model barely learnt what the target taught, so its removal shows little."
@@ -19,7 +23,8 @@ def verdict(study: Study) -> list[str]:
 
 
 def _of_one(trial: Trial) -> list[str]:
-    outside = [METRICS[name].title for name, f in trial.findings.items() if f.verdict == "outside the noise"]
+    kinds = judged(trial.main_metric)
+    outside = [kinds[name].title for name, f in trial.findings.items() if f.verdict == "outside the noise"]
     answer = {
         "within the noise": "the model is within the noise of one that never saw the target, on every measure.",
         "outside the noise": f"the model can be told from one that never saw the target, by: {'; '.join(outside)}.",

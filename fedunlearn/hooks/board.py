@@ -6,6 +6,7 @@ from typing import Any
 
 from fedunlearn.errors import Refused
 from fedunlearn.hooks import events
+from fedunlearn.storage import status
 from fedunlearn.storage.folder import RunFolder
 from fedunlearn.storage.outputs import BOARD, BOARD_FILES
 
@@ -65,5 +66,5 @@ class Board:
                 yield from ((f"request/{name}", number, getattr(request, name)) for name in OF_A_REQUEST)
 
     def _of_the_model(self, rounds: int) -> list[Point]:
-        accuracy = (self._folder.database.fact("served") or {}).get("accuracy")
-        return [] if accuracy is None else [("test/accuracy", rounds, accuracy)]
+        measured = status.metrics(self._folder.database.fact("served") or {})
+        return [(f"test/{name}", rounds, value) for name, value in measured.items()]

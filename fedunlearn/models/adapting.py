@@ -9,6 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from fedunlearn.core.task import Task
 from fedunlearn.errors import Refused
 
 Ending = Literal["logits", "softmax", "sigmoid"]
@@ -24,14 +25,16 @@ class Output:
     """Where a model's scores lie in what it returns, and what they are."""
 
     member: int | str | None
-    width: int
-    """How many scores a row has: one for each class, or a single one for the second of two."""
+    shape: tuple[int, ...]
+    """That of a row's scores."""
+    single: bool = False
+    """Whether one score stands for the second of two classes."""
     ending: Ending = "logits"
 
     def scores(self, returned: Any) -> Tensor:
         scores: Tensor = _members(returned)[self.member]
-        if scores.dim() < 2:  # a bare `squeeze()` also takes away the batch's axis, where it has one row
-            scores = scores.reshape(-1, self.width)
+        if scores.dim() <= len(self.shape):  # a bare `squeeze()` also takes away the batch's axis, where it has one row
+            scores = scores.reshape(-1, *self.shape)
         return scores.float()
 
     def logits(self, returned: Any) -> Tensor:
@@ -39,7 +42,7 @@ class Output:
         if self.ending == "softmax":
             return scores.clamp(min=torch.finfo(scores.dtype).tiny).log()
         scores = scores.logit(1e-7) if self.ending == "sigmoid" else scores
-        return torch.cat([torch.zeros_like(scores), scores], 1) if scores.shape[1] == 1 else scores
+        return torch.cat([torch.zeros_like(scores), scores], 1) if self.single else scores
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,7 @@ def unwrapped(name: str, model: nn.Module) -> nn.Module:
     return model
 
 
-def adapt(model: nn.Module, x: Tensor, classes: int) -> None:
+def adapt(model: nn.Module, x: Tensor, task: Task) -> None:
     """Add the hooks that a model needs, if any, as found by running it on `x`. It is left in evaluation mode."""
     try:
         returned = model.eval()(x)
@@ -80,16 +83,18 @@ def adapt(model: nn.Module, x: Tensor, classes: int) -> None:
             raise
         model.register_forward_pre_hook(_as_its_weights)
         returned = model(x)
-    evaluating = _only(_fitting(returned, len(x), classes))
+    evaluating = _only(_fitting(returned, len(x), task))
     with _restoring(model):
         trained, needed = model.train()(x), _reached(evaluating.scores(returned))
-        fitting = _fitting(trained, len(x), classes)
+        fitting = _fitting(trained, len(x), task)
         # Beside its main head's scores, a model may give those of others that only help it train.
         main = next((output for output in fitting if _reached(output.scores(trained)) >= needed), fitting[0])
         training = replace(main, ending=_ending(model, x, main, trained))
     evaluating = replace(evaluating, ending=_ending(model.eval(), x, evaluating, returned))
-    plain = training == evaluating == Output(None, classes) and returned.dtype == torch.float32
-    if not plain or model(x[:1]).dim() != 2:
+    for ending in {training.ending, evaluating.ending} - {"logits", *task.endings}:
+        raise Misfit(f'it ends in a {ending}, which does not suit task = "{task.schema.task}". Leave that out')
+    plain = training == evaluating == Output(None, task.output_shape) and returned.dtype == torch.float32
+    if not plain or model(x[:1]).dim() != 1 + len(task.output_shape):
         model.register_forward_hook(ToLogits(evaluating, training))
 
 
@@ -97,11 +102,13 @@ def is_adapted(model: nn.Module) -> bool:
     return any(isinstance(hook, ToLogits) for hook in model._forward_hooks.values())
 
 
-def needs_logits(returned: Any, rows: int, classes: int) -> str:
+def needs_logits(returned: Any, rows: int, task: Task) -> str:
     """Say what a model should have returned, and what it did."""
     tensors = [value for value in _members(returned).values() if isinstance(value, Tensor)]
     got = " and ".join(f"{t.dtype} of shape {tuple(t.shape)}" for t in tensors) or f"a {type(returned).__name__}"
-    return f"{rows} rows and {classes} classes need logits of shape {(rows, classes)}, but it returns {got}"
+    classes = len(task.schema.classes)
+    need = f"{rows} rows and {classes} classes need logits" if classes else f"{rows} rows need outputs"
+    return f"{need} of shape {(rows, *task.output_shape)}, but it returns {got}"
 
 
 def _without_data_parallel(model: nn.Module) -> nn.Module:
@@ -125,16 +132,22 @@ def _members(returned: Any) -> Mapping[Any, Any]:
     return returned if isinstance(returned, Mapping) else getattr(returned, "__dict__", {})
 
 
-def _fitting(returned: Any, rows: int, classes: int) -> list[Output]:
+def _fitting(returned: Any, rows: int, task: Task) -> list[Output]:
     """List the members of an output that could be the scores: the one called `logits`, or those of the right shape."""
     members = {key: value for key, value in _members(returned).items() if isinstance(value, Tensor)}
     members = {"logits": members["logits"]} if "logits" in members else members
-    shapes = [(rows, classes), *([(rows, 1), (rows,)] if classes == 2 else [])]
+    width, *sides = task.output_shape
+    single, shapes = width == 2 and "softmax" in task.endings, {(rows, width, *sides): width}
+    if single or width == 1:
+        shapes |= {(rows, 1, *sides): 1, (rows, *sides): 1}
     found = [
-        Output(key, t.numel() // rows) for key, t in members.items() if t.shape in shapes and t.is_floating_point()
+        Output(key, (shapes[t.shape], *sides), shapes[t.shape] < width)
+        for key, t in members.items()
+        if t.shape in shapes and t.is_floating_point()
     ]
+    found = [output for output in found if output.member == "out"] or found  # torchvision's name, beside "aux"
     if not found:
-        raise Misfit(needs_logits(returned, rows, classes))
+        raise Misfit(needs_logits(returned, rows, task))
     return found
 
 
@@ -170,7 +183,7 @@ def _ending(model: nn.Module, x: Tensor, output: Output, returned: Any) -> Endin
     scores = torch.stack([each for each in seen if each.isfinite().all()] or seen[:1])
     if len(scores) < 2 or not scores.any() or any(((each < 0) | (each > 1)).any() for each in seen):
         return "logits"
-    if output.width > 1 and ((scores.sum(2) - 1).abs() < 0.02).all():
+    if output.shape[0] > 1 and ((scores.sum(2) - 1).abs() < 0.02).all():
         return "softmax"
     if ((scores.sum(1) - 1).abs() < 0.02).all():
         raise Misfit("it takes a softmax over the rows of a batch, not over the classes. Leave the softmax out")

@@ -13,6 +13,7 @@ from fedunlearn.core import state_dicts
 from fedunlearn.core.rows import Rows
 from fedunlearn.core.schema import Schema
 from fedunlearn.core.task import task_of
+from fedunlearn.core.task_names import DEFAULT_MODELS
 from fedunlearn.core.tensors import seeded
 from fedunlearn.data.encoding import example
 from fedunlearn.errors import Refused, suggest
@@ -21,6 +22,7 @@ from fedunlearn.models.cnn import cnn, resnet, wide_cnn
 from fedunlearn.models.mlp import mlp
 from fedunlearn.models.pretrained import pretrained
 from fedunlearn.models.text import BagOfWords, Transformer
+from fedunlearn.models.unet import UNet
 from fedunlearn.settings.model import Model
 from fedunlearn.settings.run_config import RunConfig
 from fedunlearn.system import compute, plugins
@@ -32,6 +34,7 @@ BUILT_IN: dict[str, Callable[[Schema], nn.Module]] = {
     "lenet": partial(cnn, batch_norm=False),
     "wide-cnn": wide_cnn,
     "resnet": resnet,
+    "unet": UNet,
     "text": BagOfWords,
     "transformer": Transformer,
 }
@@ -46,7 +49,7 @@ def build(name: str | Model, schema: Schema, home: Path, seed: int) -> nn.Module
         if not settings.built_in and not settings.pretrained and schema.encoder_version > 2:
             model = adapting.unwrapped(settings.name, model)
             with _fitting(settings.name, example(schema)), torch.enable_grad():
-                adapting.adapt(model, example(schema), schema.outputs)
+                adapting.adapt(model, example(schema), task_of(schema))
         check_fit(settings.name, model.eval(), example(schema), schema)  # also makes lazy layers
     return model
 
@@ -83,9 +86,10 @@ def rebuild_as_started(config: RunConfig) -> nn.Module:
 @torch.no_grad()
 def check_fit(name: str, model: nn.Module, x: Tensor, schema: Schema) -> None:
     with _fitting(name, x):
-        logits, wanted = model(x), (len(x), *task_of(schema).output_shape)
-        if not isinstance(logits, Tensor) or logits.shape != wanted:
-            raise adapting.Misfit(adapting.needs_logits(logits, len(x), schema.outputs))
+        logits, task = model(x), task_of(schema)
+        if not isinstance(logits, Tensor) or logits.shape != (len(x), *task.output_shape):
+            usual = DEFAULT_MODELS.get(schema.task) if name in BUILT_IN else None
+            raise adapting.Misfit(adapting.needs_logits(logits, len(x), task) + (f'. Try "{usual}"' if usual else ""))
 
 
 def check_training(config: RunConfig, rows: Rows) -> None:

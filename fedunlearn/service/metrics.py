@@ -18,6 +18,10 @@ class RunMetrics(Collector):
         run = self.status
         yield GaugeMetricFamily("fedunlearn_rounds", "Completed rounds.", run.rounds)
         yield GaugeMetricFamily("fedunlearn_dropped_replies", "Replies left out of a round.", len(run.dropped_replies))
+        measured = GaugeMetricFamily("fedunlearn_metric", "The served model's metrics on test rows.", labels=["name"])
+        for name, value in run.metrics.items():
+            measured.add_metric([name], value)
+        yield measured
         clients = Counter(run.clients.values())
         requests = dict.fromkeys(("queued", "running", "done", "failed"), 0) | Counter(r.state for r in run.requests)
         for name, counts in (("clients", clients), ("requests", requests)):

@@ -5,6 +5,7 @@ from pathlib import Path
 from safetensors.torch import save
 
 from fedunlearn.core.schema import Schema
+from fedunlearn.core.task import task_of
 from fedunlearn.errors import Refused
 from fedunlearn.serving.exporting import program
 from fedunlearn.serving.served import Served
@@ -36,4 +37,6 @@ def export(path: Path, model: Served, schema: Schema) -> None:
     if path.suffix.lower() == ".safetensors":
         path.write_bytes(safetensors_bytes(model, schema))
         return
-    path.write_bytes(program.as_bytes(program.trace(path, model.module(), schema), schema))
+    module, task = model.module(), task_of(schema)
+    module.register_forward_hook(lambda _, __, outputs: task.exported(outputs))
+    path.write_bytes(program.as_bytes(program.trace(path, module, schema), schema))

@@ -3,11 +3,11 @@
 import re
 from typing import Annotated, Literal, TypeGuard
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from fedunlearn.core import keyed_ids
 from fedunlearn.core.limits import MAX_CLIENTS
-from fedunlearn.core.section import AS_LIST, IS_PATH, MAY_CHANGE, Count, Location, Names, Section, Text
+from fedunlearn.core.section import AS_LIST, IS_PATH, MAY_CHANGE, Count, Location, Names, Section, Text, as_list
 
 FLOWER_DATASETS = "flwr:"
 
@@ -16,6 +16,19 @@ def _black_and_white(ends: tuple[float, ...]) -> tuple[float, ...]:
     if ends and (len(ends) != 2 or ends[0] >= ends[1]):
         raise ValueError('give the value of black and then a greater one for white, such as "0,4095"')
     return ends
+
+
+def _listed(value: object) -> object:
+    """Write a list of columns as text, in which form one name may also hold a comma.
+
+    >>> _listed(["a", "b, c"]), _listed('["a", "b"]'), _listed("[kg] lost")
+    ('"a","b, c"', '"a","b"', '[kg] lost')
+    """
+    if isinstance(value, str) and re.fullmatch(r"\[\s*[\"'].*\]", value):
+        value = as_list(value)
+    if not isinstance(value, list | tuple):
+        return value
+    return value[0] if len(value) == 1 else ",".join('"' + str(name).replace('"', '""') + '"' for name in value)
 
 
 class Data(Section):
@@ -29,7 +42,7 @@ class Data(Section):
     clients: int = Field(10, ge=1, le=MAX_CLIENTS)
     partition: str = Field("dirichlet", min_length=1)
     alpha: float = Field(0.5, gt=0)
-    label: Text = None
+    label: Annotated[Text, BeforeValidator(_listed)] = None
     features: Names = ()
     ignore: Names = ()
     categories: Names = ()

@@ -22,7 +22,7 @@ class Log(Section):
 
 
 class ScenarioSettings(Section):
-    name: Literal["none", "backdoor", "rows", "label-flip", "class", "own-class"] = "none"
+    name: Literal["none", "biased", "backdoor", "rows", "label-flip", "class", "own-class"] = "none"
     client: str = "3"
     share: float = Field(0.5, gt=0, le=1)
     label: Text = None

@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from fedunlearn.core.section import IS_PATH, MAY_CHANGE
+from fedunlearn.core.task_names import DEFAULT_MODELS
 from fedunlearn.errors import Refused, first_problem, suggest
 from fedunlearn.settings.data import is_path
 from fedunlearn.settings.definition import Settings, dotted, marked
@@ -50,6 +51,8 @@ def parse(values: Mapping[str, Any]) -> Settings:
     """
     known = Settings().dotted()
     nested: dict[str, Any] = {}
+    if model := DEFAULT_MODELS.get(str(values.get("task"))):
+        values = {"model.name": model, **values}
     for key, value in values.items():
         if key not in known:
             misplaced = [name for name in known if name.endswith("." + key.rpartition(".")[2])]

@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 
 from . import arrow_types, numbers, roles
 from .errors import Refused, suggest
+from .label_lists import SEPARATOR, label_names
 from .schema import Reading, listing, plain
-from .table import Columns, Table
+from .table import Columns, ImageFiles, Table
 
 MAX_NAME_LENGTH = 256
 """The longest label, record id or client id."""
@@ -27,19 +28,23 @@ def from_arrow(origin: str, cells: pa.Table, data: Reading, named: bool = True) 
     label, doubt = (data.label, "") if data.label else roles.label(origin, cells, named)
     special, lacks = dict[str, NDArray[np.str_]](), "" if label else doubt
     stated = {"partition": data.owner_column, "id-column": data.id_column, "subject-column": data.subject_column}
-    for key, name in (stated | {"label": label}).items():
+    for key, name in stated.items():
         if name and plain(name) in names:
             special[key] = _names(origin, name, cells[names[plain(name)]])
         elif name and key != "partition":  # test files and clients' own files have no owner column
             lacks = no_column(origin, name, cells.column_names, f"data.{key} names")
-    taken = {plain(name) for name in (label, data.id_column, data.owner_column) if name}
+    labels = [label] if plain(label) in names else label_names(label)
+    if absent := [name for name in labels if plain(name) not in names]:
+        lacks = no_column(origin, absent[0], cells.column_names, "data.label names")
+    y = _targets(origin, {name: cells[names[plain(name)]] for name in labels}) if labels and not absent else None
+    taken = {plain(name) for name in (*labels, data.id_column, data.owner_column) if name}
     usable = [name for name in cells.column_names if plain(name) not in taken and wanted(name, data)]
     whole, rivals = _whole_input(origin, cells, usable, data)
     x = arrow_types.whole_rows(origin, whole, cells[whole]) if whole else _typed(origin, cells, usable, data, named)
-    table = Table.of(origin, x, special.get("label"), special.get("id-column"))
-    table = replace(table, owners=special.get("partition"), columns=tuple(cells.column_names), label=label, whole=whole)
-    table = replace(table, subjects=special.get("subject-column"), lacks=lacks)
-    return replace(table, doubt=doubt or rivals, label_in_doubt=bool(doubt))
+    table = Table.of(origin, x, y, special.get("id-column"))
+    table = replace(table, owners=special.get("partition"), columns=tuple(cells.column_names), whole=whole)
+    table = replace(table, subjects=special.get("subject-column"), lacks=lacks, label_names=tuple(labels))
+    return replace(table, doubt=doubt or rivals, label_in_doubt=bool(doubt), decimal=data.decimal)
 
 
 def of_texts(texts: NDArray[Any]) -> Columns:
@@ -79,6 +84,21 @@ def _names(origin: str, name: str, column: pa.ChunkedArray) -> NDArray[np.str_]:
         raise Refused(f'{origin}: column "{name}" holds text of over {MAX_NAME_LENGTH} characters, not labels or ids.')
     values = np.array(pc.utf8_normalize(coded.dictionary, "NFC").to_pylist(), str)
     return np.asarray(values[coded.indices.to_numpy()])
+
+
+def _targets(origin: str, columns: dict[str, pa.ChunkedArray]) -> NDArray[Any]:
+    """Read label columns: one of names, numbers, images or lists, or several of names or numbers."""
+    (name, column), *others = columns.items()
+    if others:
+        return np.stack([_names(origin, *pair) for pair in columns.items()], 1)
+    if not arrow_types.holds_rows(column, or_file_names=True):
+        return _names(origin, name, column)
+    if (item := getattr(column.type, "value_type", None)) is not None and not pa.types.is_nested(item):
+        numeric = pa.types.is_integer(item) or pa.types.is_floating(item) or pa.types.is_boolean(item)
+        if not numeric or len(pc.list_value_length(column).unique()) > 1:  # the row's own labels, not one flag for each
+            return _names(origin, name, pc.binary_join(column.cast(pa.list_(pa.string())), SEPARATOR))
+    rows = arrow_types.whole_rows(origin, name, column)
+    return rows.files if isinstance(rows, ImageFiles) else np.asarray(rows)
 
 
 def _whole_input(origin: str, cells: pa.Table, usable: list[str], data: Reading) -> tuple[str, str]:

@@ -37,6 +37,8 @@ def main() -> None:
 def _predict(options: argparse.Namespace) -> Predictions:
     pairs = (setting.removeprefix("data.").partition("=") for setting in options.set)
     model = Predictor(Path(__file__).parents[1], **{name: value for name, _, value in pairs})
+    if (options.out.suffix.lower() if options.out else ".csv") not in (allowed := answers.suffixes(model.schema)):
+        raise Refused(f"this model's answers do not fit in CSV. Give --out a name that ends in {allowed[0]}.")
     if options.text and not model.schema.tokens:
         raise Refused("this model does not read text. Give it a file or a --row.")
     if options.row or options.files == ["-"]:

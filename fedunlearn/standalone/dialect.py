@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from itertools import dropwhile, islice
 from pathlib import Path
 
+from .label_lists import label_names
 from .numbers import MISSING
 from .roles import LABELS
 from .schema import Reading, plain
@@ -100,7 +101,7 @@ def _columns(row: list[str], below: list[list[str]]) -> list[tuple[str, ...]]:
 
 def _label_names(data: Reading) -> set[str]:
     """List the names that show a row to be the header. A digit or a single letter could as well be a value."""
-    names = (*LABELS, *(plain(name) for name in (data.label, data.id_column) if name))
+    names = (*LABELS, *(plain(name) for name in (data.label, *label_names(data.label), data.id_column) if name))
     return {name for name in names if len(name) > 1 and not name.isdigit()}
 
 

@@ -34,7 +34,7 @@ def shape_for(table: Table, x: ImageFiles) -> tuple[int, ...]:
     """Choose the channels, height and width of one party's images."""
     shapes = []
     for row in _sampled(x):
-        with _opened(table, x, row) as image:
+        with opened(table, x, row) as image:
             upright = ImageOps.exif_transpose(image) if "exif" in image.info else image
             shapes.append((1 if Image.getmodebase(image.mode) == "L" else 3, upright.height, upright.width))
     return agree(shapes)
@@ -59,7 +59,7 @@ def refuse_dim(table: Table, data: Reading) -> None:
     if not isinstance(x, ImageFiles):
         return
     for row in _sampled(x):
-        with _opened(table, x, row) as image:
+        with opened(table, x, row) as image:
             cut = _is_cut_to_8_bits(image)
             if cut or (_white(image) == 65535 and not data.pixel_range):
                 brightest = max(brightest, int(np.asarray(image.convert("RGB") if cut else image).max()) << 8 * cut)
@@ -75,7 +75,7 @@ def decode(table: Table, x: ImageFiles, schema: Encoding) -> NDArray[Any]:
     channels, height, width = _sides(table.origin, schema.shape)
     pixels: NDArray[Any] = np.empty((len(x), height, width, channels), np.uint8)
     for row in range(len(x)):
-        with _opened(table, x, row) as image:
+        with opened(table, x, row) as image:
             if image.size != (width, height):  # a large JPEG is decoded at a fraction of its size
                 image.draft(None, (2 * max(width, height),) * 2)
             fitted = _fitted(plain(image, schema.pixel_range, schema.encoder_version), channels, height, width)
@@ -88,7 +88,7 @@ def decode(table: Table, x: ImageFiles, schema: Encoding) -> NDArray[Any]:
 def each(table: Table, x: ImageFiles, schema: Encoding) -> Iterator[Image.Image]:
     """Decode images at their own sizes."""
     for row in range(len(x)):
-        with _opened(table, x, row) as image:
+        with opened(table, x, row) as image:
             upright = plain(image, schema.pixel_range).copy()
         yield upright
 
@@ -164,7 +164,7 @@ def _laid_out(pixels: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
 
 
 @contextmanager
-def _opened(table: Table, x: ImageFiles, row: int) -> Iterator[Image.Image]:
+def opened(table: Table, x: ImageFiles, row: int) -> Iterator[Image.Image]:
     file = x.files[row]
     try:
         # Given a path, Pillow maps a plain grey TIFF into memory, and scrambles one that is to be turned.

@@ -64,10 +64,12 @@ def _table(path: Path, arrays: dict[str, NDArray[Any]], suffix: str, data: Readi
     x = np.atleast_1d(arrays[f"x{suffix}"])
     rows = len(x)
 
-    def column(name: str) -> NDArray[Any] | None:
+    def column(name: str, arrays_too: bool = False) -> NDArray[Any] | None:
         if suffix != "_train" or name + suffix in arrays:  # or else the training rows have the plain name's
             name += suffix
         values = arrays.get(name)
+        if values is not None and arrays_too and values.shape[:1] == (rows,) and values.shape[1:] not in ((), (1,)):
+            return values
         if values is not None and values.shape not in ((rows,), (rows, 1)):
             raise Refused(f"{path}: {name} has shape {values.shape}, but needs one value for each of the {rows} rows.")
         return None if values is None else values.reshape(rows)
@@ -75,7 +77,7 @@ def _table(path: Path, arrays: dict[str, NDArray[Any]], suffix: str, data: Readi
     id_name = (data.id_column or "id").lower()
     ids, owners = column(id_name), column(data.owner_column.lower()) if data.owner_column else None
     inputs = of_texts(x.astype(str)) if x.ndim == 1 and x.dtype.kind in "US" else x
-    table = Table.of(f"{path} (x{suffix})" if suffix else str(path), inputs, column("y"), ids)
+    table = Table.of(f"{path} (x{suffix})" if suffix else str(path), inputs, column("y", arrays_too=True), ids)
     if ids is None and id_name != "id" and suffix != "_test":
         table = replace(table, lacks=f'{path} has no array "{data.id_column}", which data.id-column names.')
     subjects = column(data.subject_column.lower()) if data.subject_column else None

@@ -48,6 +48,10 @@ class ImageFiles:
     def __getitem__(self, rows: Selection) -> "ImageFiles":
         return ImageFiles(self.files[rows])
 
+    def contents(self) -> Iterator[bytes]:
+        for file in self.files:  # one that is missing is refused when it is decoded
+            yield file if isinstance(file, bytes) else file.read_bytes() if file and file.is_file() else b""
+
 
 @dataclass(frozen=True)
 class Items:
@@ -74,6 +78,7 @@ class Table:
     """Where it came from, for error messages."""
     x: Inputs
     y: NDArray[Any] | None
+    """A value or an array for each row; or objects, which are image files as in `ImageFiles`."""
     ids: NDArray[np.str_]
     """Each row's record id: the id column, or else its row number in the file."""
     numbered: bool = False
@@ -88,7 +93,10 @@ class Table:
     """Why it cannot be trained on, though it may be predicted for."""
     columns: tuple[str, ...] = ()
     """The names of all the columns, where the file has any."""
-    label: str = ""
+    label_names: tuple[str, ...] = ()
+    """The columns that `y` comes from."""
+    decimal: str = "auto"
+    """What the settings say of the decimal mark, for a `y` of text that is read as numbers."""
     whole: str = ""
     """The column of images or lists that is the whole input, if one is."""
     doubt: str = ""
@@ -105,6 +113,10 @@ class Table:
 
     def __len__(self) -> int:
         return len(self.x)
+
+    @property
+    def label(self) -> str:
+        return ", ".join(self.label_names)
 
     def take(self, rows: Selection) -> "Table":
         columns = self.y, self.owners, self.subjects, self.paths
@@ -134,9 +146,11 @@ class Table:
     def chunks(self) -> Iterator[bytes | memoryview]:
         """Yield its contents, to be hashed."""
         arrays = [self.y, self.ids, self.owners, self.subjects]
+        if self.y is not None and self.y.dtype.kind == "O":
+            yield from ImageFiles(self.y).contents()
+            del arrays[0]
         if isinstance(self.x, ImageFiles):
-            for file in self.x.files:  # one that is missing is refused when it is decoded
-                yield file if isinstance(file, bytes) else file.read_bytes() if file and file.is_file() else b""
+            yield from self.x.contents()
         elif isinstance(self.x, Columns):
             for _, column in sorted(self.x.by_name.items()):
                 if pa.types.is_floating(column.type):
@@ -180,7 +194,8 @@ def join(origin: str, parts: Sequence[Table]) -> Table:
     )
     if len({part.label for part in parts if part.label.isdigit()}) > 1:
         raise Refused(f"the files in {origin} seem to have their labels in different columns. Set data.label.")
-    found = replace(Table.of(origin, x, y, ids), columns=first.columns, label=first.label, whole=first.whole)
+    found = replace(Table.of(origin, x, y, ids), columns=first.columns, whole=first.whole)
+    found = replace(found, label_names=first.label_names, decimal=first.decimal)
     found = replace(found, doubt=max(p.doubt for p in parts), label_in_doubt=any(p.label_in_doubt for p in parts))
     return replace(found, owners=owners, subjects=subjects, lacks=max(part.lacks for part in parts))
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from fedunlearn.core.task_names import DEFAULT_TASK
 from fedunlearn.storage.app import App
 from fedunlearn.storage.folder import RunFolder
 from fedunlearn.storage.request import Request
@@ -23,6 +24,9 @@ class Status(BaseModel, frozen=True):
     model_sha256: str | None
     accuracy: float | None
     """The served model's accuracy, where it has been measured."""
+    metrics: dict[str, float] = {}
+    """All of its task's metrics, likewise."""
+    task: str = DEFAULT_TASK
     classes: tuple[int | str, ...]
     clients: dict[str, str]
     empty_clients: tuple[str, ...]
@@ -30,6 +34,12 @@ class Status(BaseModel, frozen=True):
     requests: list[Request]
     details: dict[str, Any]
     """What is particular to the strategy or the methods in use."""
+
+
+def metrics(served: dict[str, Any]) -> dict[str, float]:
+    """Find the metrics in the ledger's note of the served model. Earlier versions noted only its accuracy."""
+    earlier = {} if served.get("accuracy") is None else {"accuracy": served["accuracy"]}
+    return dict(served.get("metrics", earlier))
 
 
 def read(folder: RunFolder) -> Status:
@@ -40,7 +50,9 @@ def read(folder: RunFolder) -> Status:
             strategy=app.name if (app := App.of(folder)) else folder.settings.strategy,
             rounds=served.get("rounds", 0),
             model_sha256=served.get("sha256"),
-            accuracy=served.get("accuracy"),
+            accuracy=metrics(served).get("accuracy"),
+            metrics=metrics(served),
+            task=folder.config.data.task,
             classes=folder.config.data.classes,
             clients=exclusions.states,
             empty_clients=folder.manifest.empty,

@@ -11,17 +11,28 @@ from torch import Tensor
 
 from fedunlearn.core.schema import Label, Schema
 from fedunlearn.core.task import Sum, Sums, Task
-from fedunlearn.data import labels
+from fedunlearn.data import labels, lookalikes
 from fedunlearn.data.targets import Targets
 from fedunlearn.settings.definition import Settings
 from fedunlearn.standalone.table import Table
+from fedunlearn.tasks import counts
 
 
 class ClassTargets(Targets):
     lists_classes = True
 
+    def refuse_doubts(self, tables: Sequence[Table], settings: Settings) -> None:
+        if not settings.task and not settings.data.classes:
+            lookalikes.refuse(tables)
+
+    def labels(self, table: Table) -> Sequence[Label]:
+        return labels.distinct(table)[0]
+
     def classes(self, table: Table, settings: Settings) -> Sequence[Label]:
-        return labels.present(table)
+        found = self.labels(table)
+        if not (settings.task and labels.are_numbers(found)):
+            labels.refuse_names(table, found)
+        return found
 
     def encode(self, table: Table, schema: Schema) -> NDArray[Any]:
         return labels.positions(table, schema)
@@ -35,19 +46,35 @@ class ClassTargets(Targets):
 class Classification(Task):
     targets = ClassTargets()
     main_metric = "accuracy"
+    endings = ("softmax", "sigmoid")
 
     @property
     def summed(self) -> Mapping[str, Sum]:
-        return {"correct": Sum()}
+        each = self.schema.outputs
+        return {"confusion": Sum((3, each)), "scores": Sum((each, 2 * counts.bins(each)))}
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return F.cross_entropy(outputs, targets)
 
     def sums(self, outputs: Tensor, targets: Tensor) -> Sums:
-        return {"correct": (outputs.argmax(1) == targets).sum()}
+        classes, log_odds = self.schema.outputs, outputs.double().softmax(1).logit()
+        return {
+            "confusion": counts.confusion(outputs.argmax(1), targets, classes),
+            "scores": counts.histograms(log_odds, F.one_hot(targets, classes)),
+        }
 
     def metrics(self, rows: int, sums: Sums) -> dict[str, float]:
-        return {"accuracy": float(sums["correct"]) / rows}
+        hits, extra, missed = sums["confusion"]
+        return counts.means(
+            accuracy=hits.sum()[None] / rows,
+            balanced_accuracy=hits / (hits + missed),
+            auc=counts.auc(sums["scores"]),
+            f1=counts.f1(hits, extra, missed),
+        )
+
+    def by_class(self, sums: Sums) -> dict[str, float]:
+        hits, _, missed = sums["confusion"]
+        return counts.named(self.schema.classes, hits / (hits + missed))
 
     def divergence(self, outputs: Tensor, reference: Tensor) -> float:
         return categorical_kl(outputs, reference)
@@ -59,6 +86,10 @@ class Classification(Task):
         """Compute the log-odds of the true class, which is the loss on a scale where it is about Gaussian."""
         true = targets[:, None]
         return outputs.gather(1, true)[:, 0] - outputs.scatter(1, true, -torch.inf).logsumexp(1)
+
+    def biased(self, targets: Tensor) -> Tensor:
+        """Give every row the first class."""
+        return torch.zeros_like(targets)
 
 
 def categorical_kl(outputs: Tensor, reference: Tensor) -> float:

@@ -62,4 +62,5 @@ def _ask_sites(folder: RunFolder) -> SiteAudit:
             time.sleep(POLL_SECONDS)
     now = status.read(folder)
     checks = {r.id: {name: r.details[name] for name in CHECK_FIGURES if name in r.details} for r in now.requests}
-    return SiteAudit(accuracy=now.accuracy, checks={request: figures for request, figures in checks.items() if figures})
+    checks = {request: figures for request, figures in checks.items() if figures}
+    return SiteAudit(accuracy=now.accuracy, metrics=now.metrics, checks=checks)

@@ -39,7 +39,7 @@ class ReferenceModels:
             floor = [evaluator.read(train(order_seed=n + 1)) for n in range(reordered)]
             others = [evaluator.outputs(train(order_seed=n + 1, init_seed=n + 1)) for n in range(independent)]
             old = evaluator.read(before) if before else None
-            self.test = RetrainTest(evaluator, reference, floor, others, old, self._folder.config.data.classes)
+            self.test = RetrainTest(evaluator, reference, floor, others, old)
             self.before = self.test.judge("before", before) if before else None
 
     def judge(self, method: str, model: nn.Module, **more: object) -> Trial:
@@ -54,6 +54,7 @@ class ReferenceModels:
             seed=self._folder.settings.seed,
             took_hold=lesson.gap >= MIN_LESSON_GAP if lesson else marked,
             before=before,
+            retrained_metrics=self.test.retrained.metrics,
             retrained_curve=self.retrained_curve,
             retraining_seconds=self._seconds,
             trials=trials,

@@ -5,8 +5,7 @@ from dataclasses import replace
 
 from torch import nn
 
-from fedunlearn.core import state_dicts
-from fedunlearn.core.inference import accuracy
+from fedunlearn.core import inference, state_dicts
 from fedunlearn.core.rows import Rows, joined, sample
 from fedunlearn.data.sources import open_source
 from fedunlearn.errors import Refused
@@ -63,31 +62,33 @@ class EvalSplits:
         self._model, self._few = rebuild(config), sample(self.test, CURVE_ROWS)
 
     def curve(self, folder: RunFolder) -> Curve:
-        """Measure the accuracy after each round from a run's log, where that is whole."""
+        """Measure the main metric after each round from a run's log, where that is whole."""
         log = RoundLog(folder)
         whole = folder.settings.averages and log.oldest == 1
-        return [self._accuracy(log, number) for number in range(log.rounds + 1)] if whole else []
+        return [self._measure(log, number) for number in range(log.rounds + 1)] if whole else []
 
     def tracing(self, curve: Curve) -> Callable[[RunFolder], None]:
         """Make a watcher that fills `curve` in as a run that keeps no log trains."""
 
         def watch(folder: RunFolder) -> None:
             if folder.settings.averages:
-                curve.append(self._accuracy(RoundLog(folder), len(curve)))
+                curve.append(self._measure(RoundLog(folder), len(curve)))
 
         return watch
 
-    def _accuracy(self, log: RoundLog, number: int) -> float:
+    def _measure(self, log: RoundLog, number: int) -> float:
         state_dicts.load(self._model, log.checkpoint(number).weights, log.layout)
-        return accuracy(self._model, self._few)
+        task = self.folder.config.task
+        return inference.metrics(task, self._model, self._few).get(task.main_metric, 0.0)
 
     def evaluator(self, before: nn.Module | None) -> Evaluator:
         settings = self.folder.settings
         case = scenario(settings, self.folder.config.data)
         aimed = any(settings.scenario.client in (t.clients or ()) for t in self.targets)
         unseen = case.taught(self.test) if aimed else self.test
-        if self.forgotten:  # or else the attack would be telling classes apart, not members
+        task = self.folder.config.task
+        if self.forgotten and not task.schema.not_a_classifier:  # or else the attack would be telling classes apart
             unseen = unseen.without((), set(unseen.y.tolist()).difference(self.forgotten.y.tolist()))
         lr = settings.local.lr if settings.local.optimizer == "sgd" else 0.05
         unseen = sample(unseen, MEASURED_ROWS)
-        return Evaluator(self.test, self.retained, self.forgotten, unseen, case.probe(self.test), before, lr)
+        return Evaluator(task, self.test, self.retained, self.forgotten, unseen, case.probe(self.test), before, lr)

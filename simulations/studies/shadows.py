@@ -9,9 +9,8 @@ import numpy as np
 import torch
 
 from fedunlearn.core import seeding
-from fedunlearn.core.inference import logits
 from fedunlearn.core.rows import Rows
-from fedunlearn.evaluation.attacks import likelihood_ratios, margins, membership
+from fedunlearn.evaluation.attacks import fits, likelihood_ratios, membership
 from fedunlearn.simulations.audit.retraining import Retrainer
 from fedunlearn.simulations.run import Run
 from fedunlearn.storage.request import Target
@@ -38,7 +37,7 @@ def ulira(
             for position, method in enumerate(methods):
                 copy = Run(shutil.copytree(folder.path, Path(scratch, str(position))))
                 forget(copy, method)
-                seen[method].append(margins(logits(copy.model(), rows.x), rows.y))
+                seen[method].append(fits(copy.folder.config.task, copy.model(), rows))
     truth = torch.from_numpy(member)
     ratios = {method: likelihood_ratios(torch.stack(values), truth) for method, values in seen.items()}
     return {method: membership(values[truth], values[~truth])[0] for method, values in ratios.items()}

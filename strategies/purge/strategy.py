@@ -41,6 +41,7 @@ class Distillation(RunStrategy):
 
     @classmethod
     def check(cls, manifest: Manifest) -> None:
+        manifest.config.data.require_classifier('strategy = "purge"')
         checks.check_teachers(manifest)
         checks.check_transfer(manifest)
 

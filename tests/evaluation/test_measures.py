@@ -2,15 +2,16 @@ import pytest
 import torch
 from torch import nn
 
+from fedunlearn.core.schema import Schema
 from fedunlearn.evaluation import attacks
-from fedunlearn.evaluation.attacks import margins
-from fedunlearn.evaluation.verdicts import kl
+from fedunlearn.tasks.classification import Classification
 
 
 def test_kl_and_margins_have_their_textbook_values():
     p, q = torch.tensor([[0.5, 0.25, 0.25]]), torch.tensor([[0.1, 0.6, 0.3]])
-    assert kl(q.log(), p.log()) == pytest.approx(float((p * (p / q).log()).sum()))
-    assert margins(q.log(), torch.tensor([1])).item() == pytest.approx(torch.tensor(0.6 / 0.4).log().item())
+    task = Classification(Schema(classes=(0, 1, 2), shape=(1,), kind="float"))
+    assert task.divergence(q.log(), p.log()) == pytest.approx(float((p * (p / q).log()).sum()))
+    assert task.fit(q.log(), torch.tensor([1])).item() == pytest.approx(torch.tensor(0.6 / 0.4).log().item())
 
 
 @pytest.mark.parametrize(("leak", "low", "high"), [(0.0, 0.42, 0.58), (2.0, 0.85, 1.0)])

@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from fedunlearn.core import metrics
 from fedunlearn.evaluation.results import Study
 from fedunlearn.methods.table import STRATEGIES
 
@@ -50,9 +51,10 @@ def curves(axes: Axes, study: Study) -> None:
     )
     for position, number in enumerate(rounds):
         axes.axvline(number, color="black", linewidth=0.8, label=None if position else "request")
-    axes.set(xlabel="round", ylabel="test accuracy")
+    axes.set(xlabel="round", ylabel=f"test {metrics.title(study.main_metric)}")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    if study.main_metric in metrics.SHARES:
+        axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     axes.legend(loc="lower center")
 
 

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from jinja2 import Environment, StrictUndefined
 
+from fedunlearn.core import metrics
 from fedunlearn.evaluation import tables
-from fedunlearn.evaluation.evaluator import METRICS
+from fedunlearn.evaluation.evaluator import judged
 from fedunlearn.evaluation.report import charts
 from fedunlearn.evaluation.report.template import PAGE
 from fedunlearn.evaluation.results import Study, Trial
@@ -25,6 +26,7 @@ def write_report(study: Study, path: Path) -> None:
     listing = [[r.id, str(seed), r.action, str(r.target), str(r.method), r.guarantee or ""] for seed, r in receipts]
     page = environment.from_string(PAGE).render(
         study=study,
+        main_metric=metrics.title(study.main_metric),
         verdict=verdict(study),
         summary=tables.summary(study),
         charts=charts.draw(study),
@@ -48,7 +50,8 @@ def _measures(study: Study) -> Table:
         suffix = f" ({outside} outside)" if outside else ""
         return f"{statistics.fmean(f.value for f in found):.3g}{suffix}" if found else ""
 
-    rows = [[metric.title, *(cell(name, trials) for trials in methods.values())] for name, metric in METRICS.items()]
+    kinds = judged(study.main_metric)
+    rows = [[metric.title, *(cell(name, trials) for trials in methods.values())] for name, metric in kinds.items()]
     return [["measure", *methods], *(row for row in rows if any(row[1:]))]
 
 

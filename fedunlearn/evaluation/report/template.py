@@ -56,8 +56,8 @@ is what such a retrain could show. A cross lies outside it.</figcaption></figure
 <p class="aside">"Cannot tell" means that the model from before the request passes that test too.</p>
 {{ table(measures, "Each measure") }}
 <h2>Who is affected</h2>
-<p class="aside">Accuracy less the retrain's, in points.</p>
-<h3>By class, on test rows</h3>{{ table(by_class, "By class") }}
+<p class="aside">The gap to the retrain's {{ main_metric }}, in points.</p>
+{% if by_class[1:] %}<h3>By class, on test rows</h3>{{ table(by_class, "By class") }}{% endif %}
 <h3>By retained client, on its own rows</h3>{{ table(by_client, "By client") }}
 <h2>Receipts</h2>
 {{ table(receipts, "Receipts") }}

@@ -6,6 +6,7 @@ from importlib import metadata
 from typing import Any
 
 from fedunlearn.core.schema import Schema
+from fedunlearn.standalone import answers
 
 SCRIPT = '''"""Predicts with the model in this folder. See README.md, or run it with --help."""
 
@@ -36,27 +37,27 @@ A later erasure from that run does not reach this copy. Its holder must then del
 
 ```sh
 pip install -r requirements.txt
-python predict.py {argument}
+python predict.py {argument}{out}
 ```
 
-It prints each row's label and the probability of each class, as CSV. `--help` lists the other inputs and options.
+It gives {gives}. `--help` lists the other inputs and options.
 
 ```python
 from predict import Predictor  # with this folder on sys.path
 
 answers = Predictor().predict({value})
-print(answers.labels, answers.probabilities)
+print(answers.labels, answers.values)
 ```
 
 ## The model
 
 {takes}
 
-Its classes, in the order of the probabilities:
+Its {outputs}, in the order of `values`:
 
-    {classes}
+    {names}
 
-`model.pt2` maps encoded rows to probabilities, and `standalone/` is the code that read and encoded the training data.
+`model.pt2` maps encoded rows to those values, and `standalone/` is the code that read and encoded the training data.
 Torch may run code while it loads a model, so use an export only from someone whom you trust.
 {pretrained}"""
 SUPPRESSED = """
@@ -86,7 +87,11 @@ def page(about: Mapping[str, Any], schema: Schema, suppressed: bool, encoders: i
         takes = f"It takes an array of {schema.kind} values, whose rows have the shape {schema.shape}."
     pretrained = PRETRAINED * (encoders > 0) + MEMBERS.format(encoders) * (encoders > 1)
     notes = {"suppressed": SUPPRESSED * suppressed, "pretrained": pretrained}
-    return PAGE.format(**about, **notes, argument=argument, value=value, takes=takes, classes=_line(schema.classes))
+    form = answers.FORMS[schema.task]
+    notes |= {"gives": form.meaning, "out": "" if ".csv" in form.suffixes else " --out answers.npy"}
+    notes["outputs"] = "classes" if schema.classes else "targets"
+    notes["names"] = _line(schema.classes or [target.name for target in schema.targets])
+    return PAGE.format(**about, **notes, argument=argument, value=value, takes=takes)
 
 
 def requirements(schema: Schema, pretrained: bool) -> str:

@@ -58,6 +58,10 @@ class FedUPUnlearner(Unlearner[Averaging]):
     promise = "suppressed"
 
     def inspect(self, model: nn.Module, schema: Schema, settings: Settings) -> dict[str, Any]:
+        if reason := schema.not_a_classifier:
+            if settings.fedup.split or settings.fedup.upload == "after-training":
+                schema.require_classifier("fedup")
+            return {"unsplittable": reason}
         try:
             find_split(model, example(schema), settings.fedup.split, "fedup.split")
         except Refused as problem:
