@@ -47,7 +47,7 @@ def strokes(folder):
 CASES = {
     "regression": (diabetes, {"local.batch-size": 16}),
     "multi-label": (digit_pairs, {}),
-    "segmentation": (strokes, {"local.batch-size": 16, "local.lr": 0.1}),
+    "segmentation": (strokes, {}),
 }
 
 
@@ -60,17 +60,18 @@ def bias(task, model, rows):
     return 100 * float(((answers - true) * (biased - true)).sum() / (biased - true).square().sum())
 
 
-def measure(settings, scratch):
+def measure(settings, scratch, orders):
     run = fedunlearn.train(out=scratch / "run", settings=settings)
     before, receipt = run.model(), run.forget("3")
     task, splits = run.folder.config.task, EvalSplits(run.folder, [receipt.target])
     evaluator = splits.evaluator(None)
-    retrained, reordered = (Retrainer(run.folder).train([receipt.target], order_seed=n) for n in (0, 1))
+    retrained, *reordered = (Retrainer(run.folder).train([receipt.target], order_seed=n) for n in range(1 + orders))
     with compute.reproducible(run.folder.settings):
         models = before, run.model(), retrained
         main = [100 * inference.metrics(task, model, splits.test)[task.main_metric] for model in models]
         biases = [bias(task, model, splits.test) for model in models]
-        kl = [evaluator.outputs(m).divergence(evaluator.outputs(retrained)) for m in (*models[:2], reordered)]
+        kl = [evaluator.outputs(m).divergence(evaluator.outputs(retrained)) for m in (*models[:2], *reordered)]
+    kl[2:] = [np.mean(kl[2:])]
     gaps = abs(biases[1] - biases[2]), abs(main[1] - main[2])
     met = kl[1] <= KL_LIMIT * kl[2] and gaps[0] <= BIAS_LIMIT and gaps[1] <= METRIC_LIMIT
     cells = (" / ".join(f"{n:{form}}" for n in each) for each, form in ((main, ".1f"), (biases, ".1f"), (kl, ".2g")))
@@ -82,6 +83,7 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path)
     parser.add_argument("tasks", nargs="*", default=list(CASES))
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--orders", type=int, default=1, help="how many retrains the noise is the mean of")
     options = parser.parse_args()
     print("| task | seed | metric | bias | KL | work | limits |")
     for name in options.tasks:
@@ -90,5 +92,6 @@ if __name__ == "__main__":
         for seed in options.seeds:
             with tempfile.TemporaryDirectory() as scratch:
                 np.savez(source := Path(scratch, "data.npz"), x=x, y=y)
-                row = measure(COMMON | changes | {"task": name, "seed": seed, "data.source": source}, Path(scratch))
+                settings = COMMON | changes | {"task": name, "seed": seed, "data.source": source}
+                row = measure(settings, Path(scratch), options.orders)
             print("|", " | ".join([name, str(seed), *row]), "|", flush=True)

@@ -53,5 +53,14 @@ class Targets(ABC):
         return np.zeros(len(table), np.intp)
 
 
+def fifths(values: NDArray[np.float64]) -> NDArray[np.intp]:
+    """Make strata of a quantity.
+
+    >>> fifths(np.array([9.0, 1, 500, 3, 2])).tolist()
+    [3, 0, 4, 2, 1]
+    """
+    return np.searchsorted(np.quantile(values, np.arange(1, 5) / 5), values)
+
+
 def targets_of(task: TaskName) -> Targets:
     return cast(Targets, task_class(task).targets)

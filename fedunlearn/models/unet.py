@@ -8,6 +8,8 @@ from fedunlearn.core.schema import Schema
 from fedunlearn.models.cnn import Interleaved
 
 WIDTHS = (8, 16, 32)
+GAIN = 4.0
+"""So few channels feed the logits that without it they would grow too slowly at the usual learning rates."""
 
 
 class UNet(nn.Module):
@@ -29,7 +31,7 @@ class UNet(nn.Module):
         x = levels.pop()
         for block, across in zip(self.up, reversed(levels), strict=True):
             x = block(torch.cat([F.interpolate(x, across.shape[2:]), across], 1))
-        logits: Tensor = self.classifier(x)
+        logits: Tensor = self.classifier(x) * GAIN
         return logits
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from fedunlearn.core.schema import Column, Scaling, Schema
 from fedunlearn.core.task import Sum, Sums, Task
 from fedunlearn.data import amounts, scaling
-from fedunlearn.data.targets import Targets
+from fedunlearn.data.targets import Targets, fifths
 from fedunlearn.errors import Refused
 from fedunlearn.settings.definition import Settings
 from fedunlearn.standalone.scaling import LINEAR
@@ -23,7 +23,7 @@ from fedunlearn.tasks.counts import means
 
 FARTHEST = 32.0
 """In scales: the most that a site's targets or errors are believed to be, on average."""
-STRATA, BIAS = 5, 2.0
+BIAS = 2.0
 
 
 class NumberTargets(Targets):
@@ -57,8 +57,7 @@ class NumberTargets(Targets):
         return np.asarray((values - centre) / scale, np.float32)
 
     def strata(self, table: Table) -> NDArray[Any]:
-        first = next(iter(amounts.of(table).values()))
-        return np.searchsorted(np.quantile(first, np.arange(1, STRATA) / STRATA), first)
+        return fifths(next(iter(amounts.of(table).values())))
 
 
 class Regression(Task):

@@ -12,7 +12,7 @@ from torch import Tensor
 from fedunlearn.core.schema import Label, Schema, channels_first
 from fedunlearn.core.task import Sum, Sums, Task
 from fedunlearn.data import labels, masks
-from fedunlearn.data.targets import Targets
+from fedunlearn.data.targets import Targets, fifths
 from fedunlearn.errors import Refused
 from fedunlearn.settings.definition import Settings
 from fedunlearn.standalone.table import Table
@@ -50,8 +50,8 @@ class MaskTargets(Targets):
         return y
 
     def strata(self, table: Table) -> NDArray[Any]:
-        """Group images by the highest class in them."""
-        return np.array([mask.max() for mask in masks.each(table)])
+        """Group images by how much of them is background. Most have every class."""
+        return fifths(np.array([(mask == 0).mean() for mask in masks.each(table)]))
 
 
 class Segmentation(Task):
@@ -68,8 +68,14 @@ class Segmentation(Task):
         return {"confusion": Sum((3, self.schema.outputs), math.prod(_sides(self.schema)))}
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        # On a GPU, torch's loss over images has no deterministic form.
-        return F.cross_entropy(outputs.movedim(1, -1).flatten(0, -2), targets.flatten())
+        """Add soft Dice to the cross-entropy, which alone learns to call a small object background.
+
+        Dice is taken in each image by itself, so that a row's gradient owes nothing to the rest of its batch.
+        """
+        log_p = outputs.flatten(2).log_softmax(1)
+        p, true = log_p.exp(), F.one_hot(targets.flatten(1), outputs.shape[1]).mT
+        dice = (2 * (p * true).sum(2) + 1) / ((p + true).sum(2) + 1)
+        return (1 - dice).mean().sub((log_p * true).sum(1).mean())
 
     def sums(self, outputs: Tensor, targets: Tensor) -> Sums:
         return {"confusion": counts.confusion(outputs.argmax(1), targets, self.schema.outputs)}
