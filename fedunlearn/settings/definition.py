@@ -12,7 +12,7 @@ from fedunlearn.core.task_names import DEFAULT_TASK, TaskName
 from fedunlearn.errors import Refused
 from fedunlearn.methods.table import MethodSettings
 from fedunlearn.settings.data import Data
-from fedunlearn.settings.hooks import Hooks
+from fedunlearn.settings.hooks import HookSettings
 from fedunlearn.settings.model import Model
 
 
@@ -54,7 +54,7 @@ class Settings(MethodSettings):
     local: Local = Local()
     server: Server = Server()
     log: Log = Log()
-    hooks: Hooks = Hooks()
+    hooks: HookSettings = HookSettings()
     scenario: ScenarioSettings = ScenarioSettings()
 
     @property

@@ -57,7 +57,7 @@ def _callback(name: str | None) -> str | None:
     return name
 
 
-class Hooks(Section):
+class HookSettings(Section):
     callback: Annotated[Text, AfterValidator(_callback), MAY_CHANGE] = None
     webhook: Annotated[Text, AfterValidator(_webhook), MAY_CHANGE] = None
     secret_file: Annotated[Location, MAY_CHANGE] = None

@@ -13,7 +13,7 @@ from fedunlearn.evaluation import tables
 from fedunlearn.evaluation.report.page import write_report
 from fedunlearn.evaluation.results import Seed, Study
 from fedunlearn.settings import loading
-from fedunlearn.settings.hooks import Hooks
+from fedunlearn.settings.hooks import HookSettings
 from fedunlearn.simulations.backends.cluster import joined_ray, real_home, restore_home
 from fedunlearn.simulations.backends.table import find
 from fedunlearn.simulations.studies.seed_comparison import SeedComparison
@@ -45,7 +45,7 @@ def compare(
     """
     out = Path(out).resolve()
     wanted = loading.load(Path(experiment) if experiment else None, settings or {}, None, Path.cwd())
-    wanted = replace(wanted, settings=wanted.settings.model_copy(update={"hooks": Hooks()}))  # its runs are trials
+    wanted = replace(wanted, settings=wanted.settings.model_copy(update={"hooks": HookSettings()}))  # they are trials
     find(engine)
     if seeds < 1 or shadows % 2 or 0 != shadows < 4:
         raise Refused("a comparison needs one seed or more, and shadow runs in pairs: none, or four or more.")

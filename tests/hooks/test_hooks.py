@@ -45,7 +45,9 @@ def receiver():
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             status = server.statuses.pop(0) if server.statuses else server.otherwise
-            body = self.rfile.read(int(self.headers["content-length"]))
+            length = int(self.headers.get("content-length", 1))
+            if len(body := self.rfile.read(length)) < length:  # its sender was ended
+                return
             server.calls.append((status, self.path, body, dict(self.headers)))
             self.send_response(status)
             self.send_header("location", "/elsewhere")
