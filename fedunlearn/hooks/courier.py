@@ -21,6 +21,8 @@ from fedunlearn.system import plugins
 from fedunlearn.system.console import event, log_to_stderr, logger, structure_log
 
 POLL_SECONDS = 0.25
+STORE_SECONDS = 5.0
+"""How long rounds may be told before the cursor is stored. Each write to the ledger delays the loop's own."""
 FIRST_PAUSE, LONGEST_PAUSE = 0.25, 300.0
 LAST_TRIES = 3
 """How often a hook may fail once the run's own work has ended."""
@@ -38,7 +40,7 @@ def serve(folder: RunFolder, hook: str, finishing: threading.Event) -> bool:
         if not lock.is_locked and not _takes(lock):  # the courier of an earlier command is still at work
             continue
         try:
-            catch_up = catch_up or _open(folder, hook)
+            catch_up = catch_up or _open(folder, hook, finishing)
             more, failures, last_failures = catch_up(), 0, 0
         except (Exception, SystemExit) as error:
             _report(hook, error, first=not failures)
@@ -65,7 +67,7 @@ def _report(hook: str, error: BaseException, first: bool) -> None:
     logger.warning("hooks.%s failed, and will be tried again: %s", hook, reason, exc_info=trace, extra=fields)
 
 
-def _open(folder: RunFolder, hook: str) -> CatchUp:
+def _open(folder: RunFolder, hook: str, finishing: threading.Event) -> CatchUp:
     if hook == "tensorboard":
         from fedunlearn.hooks.board import Board
 
@@ -73,21 +75,24 @@ def _open(folder: RunFolder, hook: str) -> CatchUp:
     if hook == "webhook":
         from fedunlearn.hooks.webhook import Poster
 
-        return Telling(folder, hook, Poster(folder))
+        return Telling(folder, hook, Poster(folder), finishing)
     if folder.manifest.deployed and not folder.manifest.wrapped:  # the run's home there is what sites are given
         sys.path.append(str(folder.path.parent))
-    return Telling(folder, hook, plugins.load(folder.settings.hooks.callback or "", folder.config.home))
+    return Telling(folder, hook, plugins.load(folder.settings.hooks.callback or "", folder.config.home), finishing)
 
 
 class Telling:
     """Hands events to a receiver in order. The cursor moves past one only when the receiver has taken it."""
 
-    def __init__(self, folder: RunFolder, hook: str, receiver: Callable[[events.Event], object]) -> None:
-        self._folder, self._hook, self._receiver = folder, hook, receiver
-        self._cursor = events.Cursor.stored(folder, hook)
+    def __init__(
+        self, folder: RunFolder, hook: str, receiver: Callable[[events.Event], object], finishing: threading.Event
+    ) -> None:
+        self._folder, self._hook, self._receiver, self._finishing = folder, hook, receiver, finishing
+        self._cursor = self._stored = events.Cursor.stored(folder, hook)
+        self._due = time.monotonic() + STORE_SECONDS
 
     def __call__(self) -> bool:
-        """Tell events for a moment, and store the cursor once: each write to the ledger delays the loop's own."""
+        """Tell events for a moment. The rest are read again, as an erasure may have changed them by then."""
         start, deadline = self._cursor, time.monotonic() + POLL_SECONDS
         try:
             for each, cursor in events.after(self._folder, start):
@@ -96,8 +101,10 @@ class Telling:
                 if time.monotonic() > deadline:
                     break
         finally:
-            if self._cursor != start:
+            pressing = self._finishing.is_set() or self._cursor.receipt != self._stored.receipt
+            if self._cursor != self._stored and (pressing or time.monotonic() > self._due):
                 self._cursor.store(self._folder, self._hook)
+                self._stored, self._due = self._cursor, time.monotonic() + STORE_SECONDS
         return self._cursor != start
 
 

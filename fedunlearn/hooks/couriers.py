@@ -16,6 +16,8 @@ from fedunlearn.system.console import event, logger
 
 NAMES = ("callback", "webhook", "tensorboard")
 STDERR = 2
+NICENESS = 10
+"""Where cores are short, the run's own work goes first."""
 UNFINISHED = "hooks.%s has not had every event. It gets the rest when this run next trains, forgets or serves."
 
 
@@ -52,6 +54,7 @@ def _courier(folder: RunFolder, name: str) -> Iterator["subprocess.Popen[bytes]"
         command, 0, env=environment, stdin=subprocess.PIPE, stdout=STDERR, process_group=0
     ) as process:
         try:
+            os.setpriority(os.PRIO_PROCESS, process.pid, os.nice(0) + NICENESS)
             yield process
         finally:
             if process.poll() is None:
