@@ -16,7 +16,7 @@ from fedunlearn.data.files import read_inputs
 from fedunlearn.errors import Refused
 from fedunlearn.service.federation import POLL_SECONDS, Federation, RelatedAction
 from fedunlearn.service.listener import listening
-from fedunlearn.serving import output
+from fedunlearn.serving import copies, output
 from fedunlearn.serving.certificate.page import certificate
 from fedunlearn.serving.served import current
 from fedunlearn.serving.verification import Claim, Verification, verify_run
@@ -30,6 +30,7 @@ from fedunlearn.storage.forget_request import ForgetRequest
 from fedunlearn.storage.history import ModelHistory, Whereabouts
 from fedunlearn.storage.request import Found, Request, Target
 from fedunlearn.storage.status import Status
+from fedunlearn.storage.versions import ModelCopy
 from fedunlearn.strategies.admission import Admission
 from fedunlearn.strategies.backend import Backend, NobodyOnline
 from fedunlearn.strategies.loop import Loop
@@ -158,7 +159,8 @@ class Run(Federation):
     def export(self, path: str | Path) -> None:
         """Write `.safetensors` weights, or a `.pt2` program that `torch.export.load` opens without FedUnlearn."""
         self._check_output(Path(path), ".safetensors", ".pt2")
-        output.export(Path(path), current(self.folder), self.folder.config.data)
+        output.export(Path(path), model := current(self.folder), self.folder.config.data)
+        copies.record(self.folder, model, ModelCopy(kind="export", by=_user(), place=str(Path(path).resolve())))
 
     def _check_output(self, path: Path, *suffixes: str) -> None:
         output.check_target(path, *suffixes)

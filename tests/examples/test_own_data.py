@@ -19,11 +19,13 @@ def predictions(folder):
         return list(csv.DictReader(file))
 
 
-def test_hospitals_forget_a_patient_and_a_hospital_and_still_tell_high_risk_from_low(tmp_path, capsys):
+def test_hospitals_forget_a_patient_of_three_get_a_certificate_and_still_tell_high_risk_from_low(tmp_path, capsys):
     example("hospitals")["main"](tmp_path)
-    high, low = (float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()[-2:])
-    assert high > 0.9 > 0.1 > low
-    assert fedunlearn.Run(tmp_path / "run").status().clients["St. Mary's"] == "forgotten"
+    said = capsys.readouterr().out
+    high, low = (float(line.split()[-1]) for line in said.splitlines()[-2:])
+    assert high > 0.9 > 0.1 > low and said.count("of the patient's visits") == 3 and "Withdraw" in said
+    page = (tmp_path / "certificate.html").read_text()
+    assert "DSR-2027-014" in page and "ward-model" in page and "480217" not in page
 
 
 def test_offices_forget_one_of_them_and_still_name_new_images(tmp_path):

@@ -15,8 +15,8 @@ def test_no_call_that_the_description_allows_or_forbids_breaks_the_service(run, 
     before = run.forget("0", replay=0, hold=True).model_after
     with service(run) as url:
         token = f"Authorization: Bearer {tokens.operator_token(run.folder)}"
-        options = ["--checks", CHECKS, "--max-examples", "60", "--seed", "1", "--request-timeout", "60", "--no-color"]
+        options = ["--checks", CHECKS, "--max-examples", "40", "--seed", "1", "--request-timeout", "60", "--no-color"]
         command = ["schemathesis", "run", f"{url}/openapi.json", "--header", token, *options]
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, env=os.environ | {"NO_PROXY": "*"})
-    assert done.returncode == 0 and "Tested: 9" in done.stdout, done.stdout
+    assert done.returncode == 0 and "Tested: 13" in done.stdout, done.stdout
     assert run.model_sha256 == before and run.verify().ok

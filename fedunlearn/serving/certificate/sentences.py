@@ -109,7 +109,8 @@ class Account:
             yield "Other records about the same people, at this site or another, were not looked for."
         if any(own.outcome != "never-trained-on" for own in self._work):
             yield NOT_PROMISED[request.guarantee]
-        yield from request.qualifications or ()
+        if notes := " ".join(request.qualifications or ()):
+            yield f"The receipt, which calls a site a client and a record a row, adds this. {notes}"
 
     def remains(self) -> Iterator[str]:
         target, ids = self.request.target, {request.id for request in self._work}

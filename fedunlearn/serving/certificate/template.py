@@ -19,6 +19,7 @@ dl { display: grid; grid-template-columns: 9rem 1fr; gap: .05rem .8rem; }
 dt, .issued { color: #555; }
 dd { margin: 0; }
 code { font: .88em ui-monospace, monospace; }
+p code { display: inline-block; }
 .summary { font-size: 1.15rem; margin-top: .7rem; }
 .warning { border: 2px solid #1a1a1a; padding: .4rem .7rem; margin-top: .6rem; font-weight: 600; }
 @media (max-width: 30rem) { dl { grid-template-columns: 1fr; } }
