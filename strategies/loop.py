@@ -17,6 +17,7 @@ from fedunlearn.core.schema import Schema
 from fedunlearn.service.federation import POLL_SECONDS
 from fedunlearn.service.listener import Listener
 from fedunlearn.serving.served import served
+from fedunlearn.standalone import resources
 from fedunlearn.storage.folder import RunFolder
 from fedunlearn.strategies import pipeline, tracing
 from fedunlearn.strategies.admission import Admission
@@ -25,7 +26,7 @@ from fedunlearn.strategies.base import RunStrategy
 from fedunlearn.strategies.calls import NoClientAnswered
 from fedunlearn.strategies.publishing import record_accuracy
 from fedunlearn.strategies.table import strategy_for
-from fedunlearn.system import compute, resources
+from fedunlearn.system import compute
 from fedunlearn.system.console import event, logger
 
 TestRows = Callable[[Schema], Rows | None]
@@ -41,8 +42,10 @@ class Loop:
         backend: Backend,
         strategy: RunStrategy | None = None,
         after_step: Callable[[], None] | None = None,
+        idle: Callable[[], None] = lambda: None,
     ) -> None:
-        self.folder, self.backend, self._after_step = folder, backend, after_step
+        """`after_step` sees each step once it is stored. `idle` is called between steps, when no request is due."""
+        self.folder, self.backend, self._after_step, self._idle = folder, backend, after_step, idle
         self.strategy = strategy or strategy_for(folder)
         with compute.reproducible(folder.settings):
             self.strategy.prepare()
@@ -60,6 +63,7 @@ class Loop:
                     logger.info("Waiting for requests.", extra=event("waiting"))
                     while True:
                         self.serve()
+                        self._idle()
                         time.sleep(POLL_SECONDS)
 
     def serve(self) -> None:
@@ -122,6 +126,7 @@ class Loop:
                 show(done, planned)
                 if done >= planned:
                     return
+                self._idle()
                 self._step()
         finally:
             self.strategy.flush()

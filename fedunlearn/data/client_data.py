@@ -17,9 +17,9 @@ from fedunlearn.data import agreement, encoding, labels, subjects
 from fedunlearn.data.row_index import RowIndex, unknown_rows
 from fedunlearn.data.row_numbers import mistaken_for_ids
 from fedunlearn.data.row_record import NEVER
-from fedunlearn.data.table import Contents, Table
 from fedunlearn.errors import Refused
 from fedunlearn.settings.definition import Settings
+from fedunlearn.standalone.table import Contents, Table
 
 ACCEPT = 'set data.unmatched-rows = "accept"'
 

@@ -6,11 +6,13 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from fedunlearn.core.optimizer_settings import Local, Server
-from fedunlearn.core.section import MAY_CHANGE, Count, Location, Names, Section, Text
+from fedunlearn.core.section import EMPTY, MAY_CHANGE, Count, Location, Names, Section, Text
 from fedunlearn.core.seeding import seed_for
+from fedunlearn.core.task_names import DEFAULT_TASK, TaskName
 from fedunlearn.errors import Refused
 from fedunlearn.methods.table import MethodSettings
 from fedunlearn.settings.data import Data
+from fedunlearn.settings.hooks import HookSettings
 from fedunlearn.settings.model import Model
 
 
@@ -27,6 +29,8 @@ class ScenarioSettings(Section):
 
 
 class Settings(MethodSettings):
+    task: Annotated[TaskName | None, EMPTY] = None
+    """Unset, it is classification, and labels that look like another task's are refused."""
     seed: int = Field(0, ge=0)
     order_seed: int = Field(0, ge=0)
     init_seed: int = Field(0, ge=0)
@@ -50,7 +54,12 @@ class Settings(MethodSettings):
     local: Local = Local()
     server: Server = Server()
     log: Log = Log()
+    hooks: HookSettings = HookSettings()
     scenario: ScenarioSettings = ScenarioSettings()
+
+    @property
+    def task_name(self) -> TaskName:
+        return self.task or DEFAULT_TASK
 
     @property
     def batch_seed(self) -> int:

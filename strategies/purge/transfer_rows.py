@@ -5,9 +5,9 @@ from torch import Tensor
 from fedunlearn.core import keyed_ids, seeding
 from fedunlearn.data import encoding, files, subjects
 from fedunlearn.data.sources import open_source
-from fedunlearn.data.table import Table
 from fedunlearn.errors import Refused
 from fedunlearn.settings.run_config import RunConfig
+from fedunlearn.standalone.table import Table
 
 
 def read_transfer_rows(config: RunConfig, id_key: str = "") -> tuple[Tensor, seeding.Keys, seeding.Keys | None]:
