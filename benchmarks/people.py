@@ -73,7 +73,10 @@ def gaps(group, people, run, retrain, reordered):
     kl, noise = (run.folder.config.task.divergence(outputs, theirs) for outputs in (ours, other))
     accuracy = [100 * (each.predict(x).argmax(1) == y).mean() for each in (run, retrain)]
     backdoor = [100 * (each.predict(stamp(x[y != 0])).argmax(1) == 0).mean() for each in (run, retrain)]
-    return f"KL {kl / noise:.2f} of the noise, accuracy {accuracy[0] - accuracy[1]:+.1f} from {accuracy[1]:.1f}, backdoor {backdoor[0] - backdoor[1]:+.1f}"
+    points = (
+        f"accuracy {accuracy[0] - accuracy[1]:+.1f} from {accuracy[1]:.1f}, backdoor {backdoor[0] - backdoor[1]:+.1f}"
+    )
+    return f"KL {kl / noise:.2f} of the noise, {points}"
 
 
 def patient(group, hospitals):
@@ -113,9 +116,8 @@ def year(group, hospitals):
     for name, own in {"up to 3": range(4), "4 to 14": range(4, 15), "over 14": range(15, 53)}.items():
         if some := [cost for cost in costs if cost[0] in own]:
             history, rounds, exact = (statistics.fmean(part) for part in zip(*some, strict=True))
-            print(
-                f"  {len(some)} with {name} weeks of history (mean {history:.1f}): {rounds:.1f} rounds of work, {exact:.0%} exact"
-            )
+            cost = f"{rounds:.1f} rounds of work, {exact:.0%} exact"
+            print(f"  {len(some)} with {name} weeks of history (mean {history:.1f}): {cost}")
     over = sum(rounds > history for history, rounds, _ in costs)
     print(f"  {over} of {len(costs)} cost more than their history. At the end: {gaps(group, people, run, *references)}")
 

@@ -1,6 +1,6 @@
 """Finding which clients have some rows or people, and in which rounds they trained on them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from fedunlearn.core.failures import Cause, Failure, first_reason
 from fedunlearn.core.messages import Locate, Located
@@ -70,10 +70,21 @@ def of_whole_clients(folder: RunFolder, target: Target) -> Found:
 
 
 def _holding(folder: RunFolder, client: str, reply: Located) -> Holding:
-    rounds = _rounds(folder, client) if reply.trained_rows else []
-    if not (rounds := [t for t in rounds if reply.since <= t and (reply.until is None or t < reply.until)]):
+    rounds, trained = _rounds(folder, client), reply.trained_rows
+    own = [t for t in rounds if trained and reply.since <= t and (reply.until is None or t < reply.until)]
+    if (lapse := _first_lapse(folder, client, reply, rounds)) and not (own and own[0] <= lapse):
+        own, trained = [t for t in rounds if t >= lapse], trained or reply.rows
+    if not own:
         return Holding(rows=reply.rows)
-    return Holding(rows=reply.rows, trained_rows=reply.trained_rows, first_round=rounds[0], last_round=rounds[-1])
+    return Holding(rows=reply.rows, trained_rows=trained, first_round=own[0], last_round=own[-1])
+
+
+def _first_lapse(folder: RunFolder, client: str, reply: Located, rounds: Sequence[int]) -> int | None:
+    """Find the first round that had more rows than the client's index knows of, as when that is from a backup."""
+    if reply.arrivals is None or not folder.settings.averages:
+        return None
+    log, arrivals = RoundLog(folder), reply.arrivals.items()
+    return next((t for t in rounds if log.cohort(t)[client].rows > sum(n for first, n in arrivals if first <= t)), None)
 
 
 def _rounds(folder: RunFolder, client: str) -> list[int]:

@@ -104,7 +104,10 @@ def _can_batch(first: Request, other: Request) -> bool:
     same = ("method", "by_default", "model_after", "options", "hold")
     alike = all(getattr(first, name) == getattr(other, name) for name in same)
     erasures = all(r.action == "forget" and r.guarantee in ERASING and r.outcome != "covered" for r in (first, other))
-    return alike and erasures and bool(first.target.whole_clients and other.target.whole_clients)
+    kind = (first.target.whole_clients and other.target.whole_clients) or (
+        first.target.subjects and other.target.subjects
+    )
+    return alike and erasures and bool(kind)
 
 
 def _apply(strategy: RunStrategy, backend: Backend, batch: Sequence[Request]) -> list[Request]:
@@ -115,7 +118,8 @@ def _apply(strategy: RunStrategy, backend: Backend, batch: Sequence[Request]) ->
         joint = batch[0].but(state="running", model_before=before)
         batch = [folder.requests.save(r.but(state="running", model_before=before, waits_for=None)) for r in batch]
     if len(batch) > 1:
-        joint = joint.but(target=Target(clients=[c for request in batch for c in request.target.whole_clients]))
+        part = "subjects" if joint.target.subjects else "clients"
+        joint = joint.but(target=Target(**{part: [name for r in batch for name in getattr(r.target, part)]}))
     try:
         if joint.outcome == "void":  # it was interrupted while it put things back
             raise UnknownRows(joint.error)
@@ -124,7 +128,8 @@ def _apply(strategy: RunStrategy, backend: Backend, batch: Sequence[Request]) ->
         else:
             if joint.action == "forget":
                 if joint.target.client_rows:
-                    batch = [joint := _located(strategy, backend, joint)]
+                    batch = [_located(strategy, backend, request) for request in batch]
+                    joint = joint.but(found=locating.require(folder, backend, joint.target)) if batch[1:] else batch[0]
                 joint = choose(folder, joint)  # again, as the window may have moved since it was accepted
             candidate = _candidate(strategy, backend, joint)
         return _publish(strategy, [request.but(method=joint.method) for request in batch], candidate, started)
@@ -210,13 +215,8 @@ def _publish(strategy: RunStrategy, batch: Sequence[Request], candidate: Candida
     erased, limits = list(candidate.retired), [*candidate.qualifications, *found.qualifications]
     if first.action == "forget" and candidate.guarantee in ERASING and candidate.outcome != "covered":
         erased += [source for request in batch for source in request.target.sources]
-        erased += [rows_source(client) for client in first.holders]
-    forgets = first.action == "forget" and candidate.outcome != "covered"
-    starts = [locating.first_round(folder, r.target, r.found) if forgets else None for r in batch]
-    if forgets and first.found:
-        limits += qualifications.of_search(folder, first)
-        if not first.found.first_round_trained:
-            candidate = replace(candidate, outcome="never-trained-on")
+        erased += [rows_source(client) for request in batch for client in request.holders]
+    batch = [_traced(folder, request.but(outcome=candidate.outcome)) for request in batch]
     with folder.changing():
         before, earlier = folder.database.fact("served"), strategy.conditions().machines - {UNRECORDED}
         if first.hold and first.action == "forget":
@@ -229,7 +229,6 @@ def _publish(strategy: RunStrategy, batch: Sequence[Request], candidate: Candida
             "client_rounds": candidate.client_rounds,
             "client_work": round(candidate.client_work + found.client_work, 4),
             "details": details,
-            "outcome": candidate.outcome,
             "round": before["rounds"],
             "model_before": first.model_before or before["sha256"],
             "model_after": publish(folder, [*candidate.staged, *found.staged], erased),
@@ -240,10 +239,20 @@ def _publish(strategy: RunStrategy, batch: Sequence[Request], candidate: Candida
             limits += qualifications.of_erasure(folder, batch, candidate.guarantee, conditions | Conditions(earlier))
         result |= {"computed_on": tuple(sorted(conditions.machines)), "seconds": time.perf_counter() - started}
         result |= {"version": folder.versions.latest()}
-        batch = [request.but(**result, first_round=start) for request, start in zip(batch, starts, strict=True)]
-        saved = [folder.requests.save(_qualified(request, limits)) for request in batch]
+        saved = [folder.requests.save(_qualified(request.but(**result), limits)) for request in batch]
     strategy.reread()
     return saved
+
+
+def _traced(folder: RunFolder, request: Request) -> Request:
+    """Add what is known of where a request's target was used, before the erasure takes that out of the log."""
+    if request.action != "forget" or request.outcome == "covered":
+        return request
+    request = request.but(first_round=locating.first_round(folder, request.target, request.found))
+    if not request.found:
+        return request
+    request = _qualified(request, list(qualifications.of_search(folder, request)))
+    return request if request.first_round else request.but(outcome="never-trained-on")
 
 
 def _qualified(request: Request, more: Sequence[str]) -> Request:

@@ -53,7 +53,11 @@ def of_erasure(folder: RunFolder, batch: Sequence[Request], guarantee: Guarantee
     ours = {request.id for request in batch}
     if owed := [r.id for r in exclusions.so_far.erasures if r.state != "done" and r.id not in ours]:
         yield f"What request {', '.join(owed)} names was barred from this work too, but is not yet erased."
-    if target.client_rows and batch[0].holders and not (folder.config.data.source_sha256 or folder.manifest.wrapped):
+    if (
+        target.client_rows
+        and any(r.holders for r in batch)
+        and not (folder.config.data.source_sha256 or folder.manifest.wrapped)
+    ):
         yield ROW_HASHES
     if target.label and folder.config.data.positions([target.label]):
         yield f'The class "{target.label}" keeps its name and its output in the model, which nothing has trained.'

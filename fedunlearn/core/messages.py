@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 import torch
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, field_validator
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, field_validator
 from torch import Tensor
 
 from fedunlearn.core.failures import Failure
@@ -120,6 +120,8 @@ class Located(Body):
     """No earlier round had any of those."""
     until: int | None = Field(None, ge=0, le=MAX_ROWS)
     """The first round that went without them all, if they have left the client's file."""
+    arrivals: dict[int, NonNegativeInt] | None = Field(None, max_length=MAX_IDS)
+    """How many of all its training rows came in each round, by the record that `since` rests on."""
     found: tuple[int, ...] = Field((), max_length=MAX_IDS)
     """The positions of the subjects that it has rows about."""
 

@@ -1,9 +1,11 @@
 """One client's data, and which of its rows each round may train on."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -140,16 +142,19 @@ class FileData(ClientData):
         return self.row_index.named(names)
 
     def locate(self, names: RowNames) -> Located:
-        keys, since, until = self.row_index.history(names)
-        trained = ~held_out(keys, self.settings, self.held_out_share) & (since < until)
+        named, keys, since, until = self.row_index.history(names)
+        used = ~held_out(keys, self.settings, self.held_out_share) & (since < until)
         unused = [own for table in self.unused if (own := subjects.keys(table, self.settings.data)) is not None]
-        rows = len(keys) + sum(int((names.positions(own, "subject") >= 0).sum()) for own in unused)
-        found = _found(names, np.concatenate([self.row_index.known("subject"), *unused]))
-        if not trained.any():
-            return Located(rows=rows, trained_rows=0, found=found)
-        first, last = int(since[trained].min()), int(until[trained].max())
-        span = {"since": first, "until": None if last == NEVER else last}
-        return Located(rows=rows, trained_rows=int(trained.sum()), found=found, **span)
+        reply: dict[str, Any] = {
+            "rows": int(named.sum()) + sum(int((names.positions(own, "subject") >= 0).sum()) for own in unused),
+            "trained_rows": int((trained := named & used).sum()),
+            "arrivals": Counter(since[used].tolist()),
+            "found": _found(names, np.concatenate([self.row_index.known("subject"), *unused])),
+        }
+        if trained.any():
+            last = int(until[trained].max())
+            reply |= {"since": int(since[trained].min()), "until": None if last == NEVER else last}
+        return Located(**reply)
 
     def problem(self, ids: RowNames) -> str | None:
         if problem := self.mistaken(ids):

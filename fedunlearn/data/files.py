@@ -87,7 +87,7 @@ def _folder(folder: Path, data: Data) -> Contents:
     if splits := folders.splits(folder):
         test = next((whole(splits[name]) for name in folders.TEST_SPLITS if name in splits), None)
         return Contents(rows := whole(splits["train"]), matching_test(rows, test))
-    if folders.is_image_folder(folder):
+    if folders.is_image_folder(folder, subjects.folder_levels(data)):
         return Contents(subjects.from_paths(folders.read_images(folder), data))
     if not (parts := folders.parts(folder)):
         raise Refused(f"{folder} holds no data: {FORMATS}.")

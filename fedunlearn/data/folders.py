@@ -46,16 +46,20 @@ def splits(folder: Path) -> dict[str, list[Path]]:
     return named if "train" in named else {}
 
 
-def is_image_folder(folder: Path) -> bool:
-    """Say whether it holds a folder of images for each class, or only images."""
-    found = parts(folder)
+def is_image_folder(folder: Path, levels: int = 0) -> bool:
+    """Say whether it holds a folder of images for each class, or only images, or images `levels` folders down."""
+    found = inner = parts(folder)
+    for _ in range(levels - 1):
+        inner = parts(inner[0]) if inner and inner[0].is_dir() else []
+    if levels > 1 and inner and inner[0].is_dir() and not parts(inner[0]):
+        return True
     if not found:
         return bool(own_images(folder))
     return 2 * sum(path.is_dir() and not parts(path) for path in found) > len(found)
 
 
-def is_federation(folder: Path) -> bool:
-    return folder.is_dir() and not splits(folder) and not is_image_folder(folder)
+def is_federation(folder: Path, levels: int = 0) -> bool:
+    return folder.is_dir() and not splits(folder) and not is_image_folder(folder, levels)
 
 
 def clients(folder: Path) -> dict[str, Path]:

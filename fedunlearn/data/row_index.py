@@ -70,10 +70,10 @@ class RowIndex:
         """List the keys of the rows that have ever had one of these record ids or subjects."""
         return self._record.keys[np.logical_or(*self._marked(self._record, names))]
 
-    def history(self, names: RowNames) -> tuple[seeding.Keys, Index, Index]:
-        """Give each named row's split key, the round from which it was there, and the first that went without it."""
-        record, named = self._record, np.logical_or(*self._marked(self._record, names))
-        return self._split_keys()[named], record.since[named], record.until[named]
+    def history(self, names: RowNames) -> tuple[Mask, seeding.Keys, Index, Index]:
+        """Say of every recorded row whether it is named, its split key, its first round, and the first without it."""
+        record = self._record
+        return np.logical_or(*self._marked(record, names)), self._split_keys(), record.since, record.until
 
     def known(self, kind: IdKind) -> seeding.Keys:
         """List the record ids, or the subjects, that any row has ever had."""

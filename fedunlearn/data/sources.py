@@ -4,7 +4,7 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 from fedunlearn.core.schema import listing
-from fedunlearn.data import files, folders, leaf
+from fedunlearn.data import files, folders, leaf, subjects
 from fedunlearn.data.client_files import ClientFiles
 from fedunlearn.data.source import Source
 from fedunlearn.data.split import Pooled, RandomSplit
@@ -30,8 +30,10 @@ def open_source(settings: Settings, home: Path | None = None) -> Source:
 
 def is_separate(settings: Settings) -> bool:
     """Say whether each client has data of its own."""
-    source = settings.data.source
-    return is_function(source) or (is_path(source) and folders.is_federation(Path(source)) and not _is_leaf(source))
+    source, levels = settings.data.source, subjects.folder_levels(settings.data)
+    return is_function(source) or (
+        is_path(source) and folders.is_federation(Path(source), levels) and not _is_leaf(source)
+    )
 
 
 def warn_of_unread_files(settings: Settings) -> None:

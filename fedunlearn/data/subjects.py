@@ -15,24 +15,34 @@ from fedunlearn.settings.data import Data
 from fedunlearn.standalone.numbers import MISSING
 from fedunlearn.standalone.table import Table
 
-PLACE = "{subject}"
-PATTERNS = f'In an image folder it is a pattern for the path inside a class, such as "{PLACE}/*" or "{PLACE}_*".'
+SUBJECT, CLASS = "{subject}", "{class}"
+PATTERNS = f'In an image folder it is a pattern for paths, such as "{CLASS}/{SUBJECT}_*" or "{SUBJECT}/{CLASS}/*".'
+MAX_STARS = 4
+
+
+def folder_levels(data: Data) -> int:
+    """Count the folders that `data.subject-column` puts above an image, where it is a pattern for paths."""
+    return data.subject_column.count("/") if data.subject_column and SUBJECT in data.subject_column else 0
 
 
 def from_paths(table: Table, data: Data) -> Table:
-    """Find the subjects of a folder's images in their paths, where `data.subject-column` says where they stand."""
+    """Find the class and the subject of a folder's images in their paths, as `data.subject-column` lays them out."""
     pattern = data.subject_column
     if not pattern or table.paths is None or table.lacks:
         return table
-    if pattern.count(PLACE) != 1 or pattern.count("*") > 3:
+    if pattern.count(SUBJECT) != 1 or pattern.split("/")[:-1].count(CLASS) != 1 or pattern.count("*") > MAX_STARS:
         return replace(table, lacks=f"{table.origin} has no columns for data.subject-column to name. {PATTERNS}")
-    before, after = (".*?".join(map(re.escape, part.split("*"))) for part in pattern.split(PLACE))
-    form = re.compile(f"[^/]*/{before}([^/]+?){after}", re.IGNORECASE)
+    if re.search(r"\*\{subject\}|\{subject\}\*", pattern):
+        return replace(table, lacks=f'data.subject-column must say where {SUBJECT} starts and ends, not with "*".')
+    parts = {SUBJECT: "(?P<subject>[^/]+?)", CLASS: "(?P<label>[^/]+)", "*": "[^/]*?"}
+    pieces = re.split(r"(\{subject\}|(?<![^/])\{class\}(?=/)|\*)", pattern)
+    form = re.compile("".join(parts.get(piece) or re.escape(piece) for piece in pieces), re.IGNORECASE)
     matches = [form.fullmatch(path) for path in table.paths.tolist()]
     if None in matches:
         path = table.paths[matches.index(None)]
         return replace(table, lacks=f'{table.origin}: {path} does not fit data.subject-column, which is "{pattern}".')
-    return replace(table, subjects=np.array([match[1] for match in matches if match], str))
+    subjects, y = (np.array([match[part] for match in matches if match], str) for part in ("subject", "label"))
+    return replace(table, subjects=subjects, y=y)
 
 
 def checked(table: Table, data: Data) -> Table:

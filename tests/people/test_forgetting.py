@@ -227,3 +227,24 @@ def test_what_cannot_be_done_for_a_person_is_refused_and_changes_nothing(clinics
     (run.path / "id-key").unlink()
     monkeypatch.setenv("FEDUNLEARN_ID_KEY", str(key))
     assert project.train(run.path, rounds=6).model_sha256 == project.without(PATIENT, rounds=6).model_sha256
+
+
+def test_people_whose_requests_wait_together_share_one_sweep_and_each_get_their_own_receipt(clinics):
+    project = clinics(data__test_share=0)
+    run, people = project.train(), [PATIENT, "b-person1", "nobody"]
+    queued = [run.submit(ForgetRequest(subjects=[person])) for person in people]
+    receipts = [run.wait(request.id) for request in queued]
+    assert [held(receipt.found) for receipt in receipts] == [VISITS, {"b": 2}, {}]
+    assert [receipt.outcome for receipt in receipts] == [None, None, "never-trained-on"]
+    assert {receipt.model_after for receipt in receipts} == {project.without(*people).model_sha256}
+
+
+def test_a_site_whose_index_comes_from_a_backup_is_not_believed_about_when_rows_came(clinics):
+    project = clinics(data__test_share=0)
+    run = project.train(rounds=2)
+    backup, clean = shutil.copytree(run.path / "sites", project.home / "backup"), project.train(rounds=4)
+    project.admit(b=visits("late", 2, "late"))
+    project.train(run.path, rounds=4)
+    shutil.copytree(backup, run.path / "sites", dirs_exist_ok=True)
+    receipt = run.forget(subject="late")
+    assert (receipt.first_round, receipt.model_after) == (3, clean.model_sha256)

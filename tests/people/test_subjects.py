@@ -29,9 +29,10 @@ def arrays(home):
     return {"data.source": "data", "data.subject-column": "who"}
 
 
-def images(home, name="{who}/{row}.png", pattern="{subject}/*"):
+def images(home, pattern):
     for client, row in np.ndindex(2, 12):
-        path = home / "data" / str(client) / str(row % 2) / name.format(who=f"{7 + row // 3 + client:03}", row=row)
+        name = pattern.format(subject=f"{7 + row // 3 + client:03}", **{"class": row % 2}).replace("*", f"{row}.png")
+        path = home / "data" / str(client) / name
         path.parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(np.random.default_rng([client, row]).integers(0, 255, (4, 4), np.uint8)).save(path)
     return {"data.source": "data", "data.subject-column": pattern}
@@ -44,7 +45,9 @@ def function(home, member):
 
 SOURCES = {
     "arrays": arrays,
-    "file names": lambda home: images(home, "scan-{who}_{row}.png", "scan-{subject}_*"),
+    "file names": lambda home: images(home, "{class}/scan-{subject}_*"),
+    "a folder for each person in a class": lambda home: images(home, "{class}/{subject}/*"),
+    "a folder for each class in a person": lambda home: images(home, "{subject}/{class}/*"),
     "dicts": lambda home: function(home, "who"),
     "tuples": lambda home: function(home, "3"),
 }
@@ -58,7 +61,7 @@ def test_a_person_is_forgotten_in_every_kind_of_source(source, tmp_path):
     run = fedunlearn.train(out=tmp_path / "run", settings=settings, home=tmp_path)
     fresh = fedunlearn.train(out=tmp_path / "b", settings=settings | {"exclude-subjects": "people.txt"}, home=tmp_path)
     receipt = run.forget(subject=8)
-    assert [own.trained_rows for own in receipt.found.clients.values()] == [3, 3]
+    assert [own.trained_rows for own in receipt.found.clients.values()] == [3, 3] and run.status().classes == (0, 1)
     assert receipt.model_before != receipt.model_after == fresh.model_sha256
 
 

@@ -32,6 +32,10 @@ from fedunlearn.system.console import logger
 DOUBTED = "The log does not vouch for this correction, whose accuracy may be far off. `--method retrain` replaces it."
 DIVERGES = "training diverges without the target, even when every round is run again."
 STOOD_IN = "No answer came from {} when rounds were run again, so logged updates stood in."
+ON_A_CORRECTION = (
+    "Every round that used these rows was run again without them, but from a model that an earlier, approximate "
+    "erasure had corrected, and that correction may have drawn on them."
+)
 OWED = (
     "An erased client probed {} of the logged rounds for an earlier erasure, and its response is still in their shift. "
     "The next erasure with probes takes it out, and so does `--method retrain`."
@@ -183,7 +187,7 @@ class Erasure:
         if replayed and plan.rounds.start > min(plan.retraining, default=0):
             history = self._earlier
         exact = replayed and self._earlier.owes_nothing_to(self.strategy.folder, self.request)
-        limits += [EARLIER_ERASURE] * exact
+        limits += [EARLIER_ERASURE if exact else ON_A_CORRECTION] * (replayed and bool(plan.owners))
         limits += [STOOD_IN.format(names(sweep.reruns.away))] if sweep.reruns.away else []
         limits += [f"Epsilon is conditional on {CONDITION}."] if sweep.noise else []
         limits += [OWED.format(sweep.owed_rounds)] if sweep.owed_rounds else []

@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from fedunlearn.methods.lmcleaner import schedule
-from fedunlearn.methods.lmcleaner.constants import LAST_ROUNDS
+from fedunlearn.methods.lmcleaner.constants import LAST_ROUNDS, NEARLY_RETRAINING
 from fedunlearn.methods.lmcleaner.schedule import Cohorts, Owners, WorkBudget
 from fedunlearn.storage.folder import RunFolder
 from fedunlearn.storage.request import Request
 from fedunlearn.storage.rounds import RoundLog
+from fedunlearn.strategies.unlearners.lmcleaner.history import History
 
 UNLIMITED = WorkBudget(math.inf, math.inf)
 
@@ -55,10 +56,12 @@ class SweepPlan:
         budget = schedule.default_budget(own, owners, schedule.work(cohorts))
         if request.effort:
             budget = WorkBudget(*[request.effort * full_work] * 2)
-        elif owners:  # rows that came late are cheap to replay
-            usual = schedule.default_effort(counted) * full_work
-            if replay := max((work for work in map(schedule.work, (own, cohorts)) if work <= usual), default=0):
-                budget = WorkBudget(*[max(replay, budget.most)] * 2)
+        elif owners and schedule.work(own) <= max(budget.most, schedule.default_effort(counted) * full_work):
+            # Rows that came late are cheap to replay. Where a correction since then would still keep the result from
+            # being exact, a few earlier rounds are replayed too.
+            near = schedule.work(own) >= NEARLY_RETRAINING * schedule.work(cohorts)
+            further = near and not History.of(folder).owes_nothing_to(folder, request)
+            budget = WorkBudget(*[schedule.work(cohorts if further else own)] * 2)
         horizon = touched[-1] + steps if touched and (steps := folder.settings.lmcleaner.horizon) else math.inf
         plan = cls(
             range(first, log.rounds + 1), own, gone, owners, budget, None, horizon, not touched, cohorts, full_work
