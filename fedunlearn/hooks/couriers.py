@@ -16,20 +16,20 @@ from fedunlearn.system.console import event, logger
 
 NAMES = ("callback", "webhook", "tensorboard")
 STDERR = 2
-NICENESS = 10
+NICENESS = 5
 """Where cores are short, the run's own work goes first."""
 UNFINISHED = "hooks.%s has not had every event. It gets the rest when this run next trains, forgets or serves."
 
 
 @contextmanager
-def running(folder: RunFolder) -> Iterator[None]:
+def running(folder: RunFolder, niceness: int = NICENESS) -> Iterator[None]:
     """Serve the hooks that the run's settings name, during the block and for up to `hooks.wait` seconds after it."""
     hooks = folder.settings.hooks
     with ExitStack() as stack:
         couriers = {}
         for name in (name for name in NAMES if getattr(hooks, name)):
             try:
-                couriers[name] = stack.enter_context(_courier(folder, name))
+                couriers[name] = stack.enter_context(_courier(folder, name, niceness))
             except OSError as error:
                 logger.warning("hooks.%s could not be started: %s.", name, error.strerror)
         try:
@@ -42,19 +42,19 @@ def running(folder: RunFolder) -> Iterator[None]:
 
 def catch_up(folder: RunFolder) -> None:
     """Give the hooks what they have not had, for up to `hooks.wait` seconds."""
-    with running(folder):
+    with running(folder, niceness=0):
         pass
 
 
 @contextmanager
-def _courier(folder: RunFolder, name: str) -> Iterator["subprocess.Popen[bytes]"]:
+def _courier(folder: RunFolder, name: str, niceness: int) -> Iterator["subprocess.Popen[bytes]"]:
     command = [sys.executable, "-P", "-u", "-m", "fedunlearn.hooks.courier", str(folder.path), name]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     with subprocess.Popen(
         command, 0, env=environment, stdin=subprocess.PIPE, stdout=STDERR, process_group=0
     ) as process:
         try:
-            os.setpriority(os.PRIO_PROCESS, process.pid, os.nice(0) + NICENESS)
+            os.setpriority(os.PRIO_PROCESS, process.pid, os.nice(0) + niceness)
             yield process
         finally:
             if process.poll() is None:
