@@ -148,6 +148,8 @@ def test_a_hugging_face_model_needs_only_its_folder(kind, photos, reviews, train
     transformers = pytest.importorskip("transformers")
     base, words = tmp_path / "base", ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "very", "awful", "superb"]
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    sizes["initializer_range"] = 0.5  # so that the adapters have much to change
+    torch.manual_seed(0)
     if kind == "text":
         transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **sizes)).save_pretrained(base)
         transformers.BertTokenizer(vocab={word: n for n, word in enumerate(words)}).save_pretrained(base)
@@ -159,7 +161,7 @@ def test_a_hugging_face_model_needs_only_its_folder(kind, photos, reviews, train
     run, data = train(model__name=f"hf:{base}", model__tune="adapters", **settings), tmp_path / settings["data__source"]
     run.export(folder := tmp_path / "export")
     wanted, tuned = run.predict(data), run.model().encoder.body(x).last_hidden_state
-    assert not transformers.AutoModel.from_pretrained(base)(x).last_hidden_state.allclose(tuned, atol=1e-5)
+    assert not transformers.AutoModel.from_pretrained(base)(x).last_hidden_state.allclose(tuned, atol=1e-3)
     base.rename(tmp_path / "gone")
     assert transformers.AutoModel.from_pretrained(folder)(x).last_hidden_state.allclose(tuned, atol=1e-5)
     assert np.allclose(Predictor(folder).predict(data).probabilities, wanted, atol=1e-5)
