@@ -14,6 +14,7 @@ from fedunlearn.deployment.folder import Deployment
 from fedunlearn.errors import FedUnlearnError, Refused
 from fedunlearn.flower.unpublished import gate
 from fedunlearn.flower.unpublished.link import Link
+from fedunlearn.hooks import couriers
 from fedunlearn.service.listener import listening
 from fedunlearn.storage import receipts
 from fedunlearn.storage.folder import Busy, RunFolder, is_run
@@ -48,7 +49,8 @@ def main(link: Grid, context: Context) -> None:
             if deployment.takes_new_sites():
                 sites.on_change = backend.extend_roster
                 sites.reread()
-            _train_and_serve(Loop(folder, backend))
+            with couriers.running(folder):
+                _train_and_serve(Loop(folder, backend))
 
 
 def _train_and_serve(loop: Loop) -> None:

@@ -15,6 +15,7 @@ from fedunlearn.errors import Refused
 from fedunlearn.flower.records import tensors_of, to_json
 from fedunlearn.flower.unpublished import frames, older_api
 from fedunlearn.flower.view import NodeView
+from fedunlearn.hooks import couriers
 from fedunlearn.service.federation import POLL_SECONDS
 from fedunlearn.service.listener import listening
 from fedunlearn.storage.app import RUN_VARIABLE
@@ -105,8 +106,10 @@ class Session:
         """Take the run, serve whatever is waiting, and bring the strategy to the end of the log."""
         initial = None if arrays is None else tensors_of(arrays)
         self.folder = folder = opening.open_folder(self.out, self._wanted, initial, sorted(self._names.online()))
+        hooks = self._stack.enter_context(ExitStack())  # they finish once the lock is free again
         self._stack.enter_context(folder.locked())
         starting.resume(folder, self._wanted)
+        hooks.enter_context(couriers.running(folder))
         key = copies.own(self._strategy)[0]
         if _first_states.get(key, ("", None))[0] != folder.config.run:
             _first_states[key] = folder.config.run, copies.duplicate(self._strategy, self._names.grid)

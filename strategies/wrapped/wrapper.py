@@ -13,12 +13,14 @@ from flwr.serverapp.strategy import Result, Strategy
 
 from fedunlearn.errors import Refused
 from fedunlearn.flower.unpublished import frames, older_api
+from fedunlearn.settings.hooks import HookSettings
 from fedunlearn.storage.folder import is_run
 from fedunlearn.strategies.wrapped.opening import refuse_trees
 from fedunlearn.strategies.wrapped.session import OnErasure, Session, Wrapping
 from fedunlearn.system.console import log_to_stderr
 
-SETTABLE = ("seed", "serve", "serve-certificate", "serve-key", "threads", "log.precision", "log.window")
+SETTABLE = ["seed", "serve", "serve-certificate", "serve-key", "threads", "log.precision", "log.window"]
+SETTABLE += [f"hooks.{name}" for name in HookSettings().model_dump()]
 CALLS = ("configure_train", "aggregate_train", "configure_evaluate", "aggregate_evaluate")
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from flwr.serverapp.strategy import FedAvg
 from standardwebhooks.webhooks import Webhook, WebhookVerificationError
 
 import fedunlearn
@@ -22,6 +23,7 @@ from fedunlearn.hooks import caller, events
 from fedunlearn.settings.loading import parse
 from fedunlearn.storage.forget_request import ForgetRequest
 from tests.hospitals import files_with
+from tests.strategies.wrapped import apps
 
 SECRET = f"whsec_{base64.b64encode(bytes(range(32))).decode()}"
 PAGE = (Path(__file__).parents[2] / "docs/hooks.md").read_text()
@@ -165,6 +167,14 @@ def test_tensorboard_reads_the_ledger_s_figures_and_none_from_before_an_erasure(
     after, never = curves(), train(exclude="1", **TINY).folder
     assert after["train/loss"] == [(n, pytest.approx(events.round_figures(never, n)["loss"])) for n in (1, 2, 3)]
     assert after["train/loss"] != before["train/loss"] and after["request/client_work"] == [(1, 1.0)]
+
+
+def test_a_wrapped_app_has_hooks(receiver, tmp_path):
+    settings = {"hooks.webhook": receiver.url, "hooks.wait": 200}
+    apps.start(fedunlearn.wrap(FedAvg(), tmp_path, settings=settings), apps.nodes(), 2)
+    apps.queue(tmp_path, "4")
+    apps.start(fedunlearn.wrap(FedAvg(), tmp_path), apps.nodes(), 3)
+    assert [event["type"] for event in receiver.taken()] == [events.ROUND, events.ROUND, "request.done", events.ROUND]
 
 
 def test_the_runs_of_a_comparison_fire_no_hook(receiver, tmp_path):
