@@ -8,27 +8,31 @@ import pytest
 
 import fedunlearn
 from fedunlearn import Refused
+from fedunlearn.storage.forget_request import ForgetRequest
+from tests.hospitals import files_with
 
 pytestmark = pytest.mark.timeout(1500)
 
 SITES = ANN, BOB = "ann", "bob"
+PATIENT = "MRN-480217"
 
 
 def as_table(path):
     with np.load(path) as file, path.with_suffix(".csv").open("w", newline="") as table:
         rows = zip(file["id"], file["x"].reshape(-1, 64), file["y"], strict=True)
-        csv.writer(table).writerows([["id", *(f"p{n}" for n in range(64)), "label"], *([i, *x, y] for i, x, y in rows)])
+        lines = ([i, f"MRN-{480000 + int(i[3:]) % 233}", *x, y] for i, x, y in rows)  # three rows at each site
+        csv.writer(table).writerows([["id", "mrn", *(f"p{n}" for n in range(64)), "label"], *lines])
     path.unlink()
     return path.with_suffix(".csv")
 
 
-def test_a_class_and_rows_are_forgotten_within_each_sites_own_privacy_limits(cluster, deal, tmp_path):
+def test_a_class_a_person_and_rows_are_forgotten_within_each_sites_own_privacy_limits(cluster, deal, tmp_path):
     x, y = deal(*SITES)
     _, bobs = (as_table(tmp_path / "data" / f"{site}.npz") for site in SITES)
     good = bobs.read_bytes()
     bobs.write_bytes(good.replace(b"row701,", b"row700,"))
     settings = {"rounds": 4, "local.lr": 0.1, "local.epochs": 3, "data.id-column": "id", "data.label": "label"}
-    settings |= {"data.test-share": 0}
+    settings |= {"data.test-share": 0, "data.subject-column": "mrn"}
     cluster.init(SITES, **settings, fedup__budget=1000)
     cluster.start_server()
     cluster.start_site(ANN)
@@ -52,14 +56,22 @@ def test_a_class_and_rows_are_forgotten_within_each_sites_own_privacy_limits(clu
     assert cluster.status().model_sha256 == trained and (predicted() == before).all()
 
     cluster.kill(BOB)
+    found = cluster.service(lambda service: service.locate(subject=PATIENT))
+    assert (found.clients[ANN].rows, list(found.unanswered), len(found.versions)) == (3, [BOB], 4)
+    waiting = cluster.service(lambda service: service.wait(service.submit(ForgetRequest(subjects=[PATIENT])).id))
+    assert waiting.state == "queued" and BOB in waiting.waits_for and cluster.status().model_sha256 == trained
     cluster.start_site(BOB, "--privacy-budget=5")
-    cluster.until(lambda: len(cluster.events("server", "connected")) == 3)
+    cluster.until(lambda: cluster.status().requests[-1].finished)
+    page = cluster.service(lambda service: service.certificate(waiting.id))
+    assert "3 records at &#34;bob&#34;" in page and "exactly" in page and PATIENT not in page
+    assert {*files_with(PATIENT, tmp_path)} == {"ann.csv", "bob.csv"}
     with pytest.raises(Refused, match='no row "row9999"'):
         cluster.service(lambda service: service.forget(ANN, samples=["row9999"]))
     (tmp_path / "rows.txt").write_text("".join(f"row{n}\n" for n in range(100)))
     rows = ("--client", ANN, "--samples", "rows.txt", "--method", "retrain", "--json")
     assert cluster.command("forget", cluster.url, *rows)["guarantee"] == "exact"
-    settings |= {"data.source": "data", "exclude-samples": f"{ANN}:rows.txt"}
+    (tmp_path / "people.txt").write_text(PATIENT)
+    settings |= {"data.source": "data", "exclude-samples": f"{ANN}:rows.txt", "exclude-subjects": "people.txt"}
     simulated = fedunlearn.train(out=tmp_path / "without", settings=settings, home=tmp_path)
     assert trained != cluster.status().model_sha256 == simulated.model_sha256
 
