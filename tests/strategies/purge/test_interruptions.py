@@ -39,7 +39,7 @@ def kill(writes, path, settings):
     assert process.exitcode == -signal.SIGKILL
 
 
-@pytest.mark.parametrize(("writes", "most_slices"), [(17, 27), (43, 8)], ids=["among teachers", "among students"])
+@pytest.mark.parametrize(("writes", "most_slices"), [(18, 27), (44, 8)], ids=["among teachers", "among students"])
 def test_a_killed_run_resumes_from_its_checkpoints(
     purge_settings, copy, tensors_on_disk, tmp_path, monkeypatch, writes, most_slices
 ):

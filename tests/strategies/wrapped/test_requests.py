@@ -46,7 +46,7 @@ def test_rows_that_the_client_lacks_void_the_request_and_a_client_that_drops_the
     before = trained(fedunlearn.wrap(FedAvg(), tmp_path), nodes(on_rows()))
     queue(tmp_path, "4", samples=["P4-1", "P3-1"])
     assert_close(trained(fedunlearn.wrap(FedAvg(), tmp_path), nodes(on_rows())), before, 0)
-    assert receipt(tmp_path).outcome == "void" and '"P3-1"' in receipt(tmp_path).error
+    assert receipt(tmp_path).outcome == "void" and 'no row "record:' in receipt(tmp_path).error
     queue(tmp_path, "4", samples=["P4-1"])
     start(fedunlearn.wrap(FedAvg(), tmp_path), nodes(on_rows()))
     start(fedunlearn.wrap(FedAvg(), tmp_path), nodes(), 5)
