@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedunlearn.clients.budget import PrivacyBudget
+from fedunlearn.clients.budget import PrivacyBudget, is_private, is_real
 from fedunlearn.clients.site import Site
 from fedunlearn.core import seeding
 from fedunlearn.core.features import find_split
@@ -25,14 +25,11 @@ def release(site: Site, task: Centroids) -> Released:
         aside = own.take(np.isin(own.ids, task.aside))
         rows, classes = joined([rows.without(task.aside), replace(aside, y=aside.y + classes)]), 2 * classes
     exact = summarise(split.features(rows.x), rows.y, classes, asked.centroids)
-    # A real site has limits of its own. The server knows the run's seed, and could subtract noise drawn from it.
-    real = "privacy-budget" in site.node
-    limits = [site.node[f"privacy-{name}"] for name in ("budget", "epsilon", "delta")] if real else None
-    budget = PrivacyBudget(site.folder, *map(float, limits or (asked.budget, asked.epsilon, asked.delta)))
-    spend = budget.spend(asked.epsilon, asked.delta)
+    spend = PrivacyBudget.of(site, (asked.budget, asked.delta)).spend(asked.epsilon, asked.delta)
+    secret = is_real(site) or is_private(site)  # the server knows the run's seed, and could subtract noise from it
     seeded = seeding.generator(site.settings.seed, "privacy", site.id, spend.number)
-    noised = privatise(exact, GaussianMechanism(spend.multiplier, secrets.token_bytes if real else seeded.bytes))
-    return Released(**vars(noised), multiplier=spend.multiplier, spent=spend.total_epsilon, seeded=not real)
+    noised = privatise(exact, GaussianMechanism(spend.multiplier, secrets.token_bytes if secret else seeded.bytes))
+    return Released(**vars(noised), multiplier=spend.multiplier, spent=spend.total_epsilon, seeded=not secret)
 
 
 HANDLERS = {Centroids: release}

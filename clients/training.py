@@ -2,22 +2,27 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+import secrets
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
+from fedunlearn.clients import budget
 from fedunlearn.clients.site import Site
 from fedunlearn.core import lazy, seeding, state_dicts
 from fedunlearn.core.failures import Cause, Failure
 from fedunlearn.core.messages import Body, CheckRows, Described, Evaluate, Evaluated, Redescribe, Train, Trained
-from fedunlearn.core.optimizers import optimizer
+from fedunlearn.core.optimizers import Update, optimizer
 from fedunlearn.core.rows import Rows
 from fedunlearn.core.tensors import seeded
 from fedunlearn.data.client_data import FileData
 from fedunlearn.errors import FedUnlearnError
+from fedunlearn.settings.definition import Settings
 from fedunlearn.system import compute, plugins
+
+USE_PRIVACY = "Set privacy.noise in place of local.train."
 
 
 @dataclass(frozen=True)
@@ -45,15 +50,18 @@ class Batches:
 
 
 def train(site: Site, task: Train) -> Trained:
-    rows, local = site.rows(task.round, task.again), site.settings.local
-    if not rows:
-        raise Failure("it has no rows to train on", Cause.NO_ROWS)
+    budget.refuse_if_private(site, "plain training")
+    rows, local = rows_for(site, task), site.settings.local
     loaded, batches = site.loaded(task.weights), Batches(site, rows, task.round)
     own = plugins.load(local.train, site.config.home) if local.train else None
     model = loaded.model.train() if own or not loaded.model.training else loaded.model
     criterion = site.config.loss()
-    with seeded(seeding.seed_for(site.settings.batch_seed, "dropout", task.round, site.id)):
+    seed = seeding.seed_for(site.settings.batch_seed, "dropout", task.round, site.id)
+    # A user's function may draw noise, which the server could take off again if it knew the seed.
+    with seeded(secrets.randbits(63) if own and budget.is_real(site) else seed):
         loss = own(model, batches, local) if own else descend(loaded, batches, criterion, task.epochs or local.epochs)
+    if own and not task.again and any(hasattr(p, "summed_grad") for p in loaded.parameters):
+        raise FedUnlearnError(f'"{local.train}" uses Opacus, whose noise would be seeded and unbooked. {USE_PRIVACY}')
     if loss is None:
         raise FedUnlearnError(f'"{local.train}" must return its mean training loss')
     if not math.isfinite(loss):
@@ -62,21 +70,36 @@ def train(site: Site, task: Train) -> Trained:
     return Trained(weights=weights, rows=len(rows), loss=float(loss), **site.conditions(rows, task.round, task.again))
 
 
+def rows_for(site: Site, task: Train) -> Rows:
+    if not (rows := site.rows(task.round, task.again)):
+        raise Failure("it has no rows to train on", Cause.NO_ROWS)
+    return rows
+
+
+def local_update(loaded: state_dicts.FlatModel, settings: Settings) -> Update:
+    """Make a round's optimiser. FedProx also pulls each step back towards the global model."""
+    parameters, update = loaded.parameters, optimizer(loaded.parameters, settings.local)
+    if settings.strategy != "fedprox":
+        return update
+    anchors = [p.detach().clone() for p in parameters]
+
+    def pulled(gradients: Sequence[Tensor | None]) -> None:
+        pulls = (settings.server.mu * (p.detach() - anchor) for p, anchor in zip(parameters, anchors, strict=True))
+        update([pull if g is None else pull + g for g, pull in zip(gradients, pulls, strict=True)])
+
+    return pulled
+
+
 def descend(
     loaded: state_dicts.FlatModel, batches: Batches, criterion: Callable[[Tensor, Tensor], Tensor], epochs: float
 ) -> float:
-    """Train, and return the mean loss. FedProx also pulls each step back towards the global model."""
+    """Train, and return the mean loss."""
     settings, model, parameters = batches.site.settings, loaded.model, loaded.parameters
-    anchors = [p.detach().clone() for p in parameters] if settings.strategy == "fedprox" else []
-    update, total, seen = optimizer(parameters, settings.local), torch.zeros((), device=parameters[0].device), 0
+    update, total, seen = local_update(loaded, settings), torch.zeros((), device=parameters[0].device), 0
     endless = itertools.chain.from_iterable(itertools.repeat(batches))
     for x, y in itertools.islice(endless, math.ceil(epochs * len(batches))):
         loss = criterion(forward(model, x), y)
-        gradients = torch.autograd.grad(loss, parameters, allow_unused=True)
-        if anchors:
-            pulls = (settings.server.mu * (p.detach() - anchor) for p, anchor in zip(parameters, anchors, strict=True))
-            gradients = tuple(pull if g is None else pull + g for g, pull in zip(gradients, pulls, strict=True))
-        update(gradients)
+        update(torch.autograd.grad(loss, parameters, allow_unused=True))
         total.add_(loss.detach(), alpha=len(y))
         seen += len(y)
     return float(total) / seen
@@ -94,6 +117,8 @@ def describe(site: Site, task: Redescribe) -> Described:
 
 
 def evaluate(site: Site, task: Evaluate) -> Evaluated:
+    if budget.insists(site):  # the server's settings say which rows are held out
+        return Evaluated(rows=0, sums={})
     return site.evaluate(site.model(task.weights))
 
 

@@ -15,8 +15,10 @@ from fedunlearn.core.tensors import empty
 from fedunlearn.core.trajectory import ClientStats, TrainState
 from fedunlearn.errors import FedUnlearnError, Refused
 from fedunlearn.methods.aggregators import has_momentum
+from fedunlearn.methods.dp_sgd import TrainPrivately
 from fedunlearn.methods.table import STRATEGIES
 from fedunlearn.models.building import build, rebuild, rebuild_as_started
+from fedunlearn.models.validation import check_private
 from fedunlearn.settings.run_config import RunConfig
 from fedunlearn.storage import disk
 from fedunlearn.storage.conditions import Conditions
@@ -25,9 +27,10 @@ from fedunlearn.storage.manifest import Manifest
 from fedunlearn.storage.rounds import Round, RoundLog
 from fedunlearn.strategies import calls, sampling
 from fedunlearn.strategies.backend import Backend
-from fedunlearn.strategies.base import RunStrategy
+from fedunlearn.strategies.base import RerunFindings, RunStrategy
 from fedunlearn.strategies.calls import Answers, Call, NoClientAnswered
 from fedunlearn.strategies.publishing import publish
+from fedunlearn.strategies.spending import Spending, with_later_rounds
 from fedunlearn.system import compute, plugins, resources
 from fedunlearn.system.background import Background
 from fedunlearn.system.console import logger
@@ -45,6 +48,7 @@ class Averaging(RunStrategy):
         super().__init__(folder)
         self.log = RoundLog(folder, compute.device(folder.settings))
         self._failed_rounds, self._writer = 0, Background()
+        self._spending = Spending(folder)
         self._unwritten: tuple[int, TrainState] | None = None
         """The number and the end of the round that is being written."""
 
@@ -59,7 +63,10 @@ class Averaging(RunStrategy):
 
         A logged round is run by `clients`, or else by all who answered in it.
         """
-        return self.collect(number, start, epochs, clients).then(partial(self.aggregate, start))
+        call = self.collect(number, start, epochs, clients)
+        if self.folder.settings.privacy.noise and number <= self.log.rounds:
+            call = with_later_rounds(call, self.log)
+        return call.then(partial(self.aggregate, start))
 
     def rewind(self) -> None:
         """Get ready for a new pass over logged rounds."""
@@ -67,6 +74,12 @@ class Averaging(RunStrategy):
     def retrains_from(self, clean: int) -> int:
         """Name the checkpoint that retraining must start from, given the last that the target had no part in."""
         return clean
+
+    def begin_request(self) -> None:
+        self._spending = Spending(self.folder)
+
+    def findings(self) -> RerunFindings:
+        return self._spending.findings()
 
     def aggregate(self, start: TrainState, done: Round) -> Round:
         """Give a round the end that its updates lead to."""
@@ -85,6 +98,7 @@ class Averaging(RunStrategy):
 
         def gather(answers: Answers[Trained]) -> Round:
             replies = (answers.explained() if again else answers).usable
+            self._spending.record(answers, again)
             cohort = {client: ClientStats(reply.rows, reply.loss) for client, reply in replies.items()}
             updates, weights = empty((len(cohort), log.layout.size), log.device), start.weights.to(log.device)
             for update, reply in zip(updates, replies.values(), strict=True):
@@ -96,7 +110,8 @@ class Averaging(RunStrategy):
             absent = picked.difference(cohort, answers.failed).union(failed)
             return Round(number, cohort, updates, start, failed, replace(calls.conditions(replies), absent=absent))
 
-        task = Train(round=number, again=again, epochs=epochs, weights=start.weights)
+        kind = TrainPrivately if settings.privacy.noise else Train
+        task = kind(round=number, again=again, epochs=epochs, weights=start.weights)
         asked = sorted(picked if again else picked & exclusions.eligible)
         return calls.call(folder, dict.fromkeys(asked, task), self._check_shape).then(gather)
 
@@ -119,6 +134,8 @@ class Averaging(RunStrategy):
         if manifest.excluded_transfer_rows:
             own = " or ".join(f'"{name}"' for name in STRATEGIES)
             raise Refused(f"exclude-transfer-rows needs strategy = {own}: no other has transfer rows.")
+        if settings.privacy.noise:
+            check_private(settings.model.name, rebuild(manifest.config), manifest.config.layout)
         if settings.local.train and (settings.local.loss or settings.strategy == "fedprox"):
             raise Refused("local.train does the whole of local training, so put the loss and any proximal term in it.")
 

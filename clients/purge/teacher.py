@@ -6,6 +6,7 @@ import torch
 from safetensors.torch import load
 from torch import Tensor
 
+from fedunlearn.clients import budget
 from fedunlearn.clients.purge.checkpoints import Checkpoints
 from fedunlearn.clients.site import Site
 from fedunlearn.core import inference
@@ -20,6 +21,7 @@ from fedunlearn.system import compute
 
 
 def teach(site: Site, task: Teach) -> Taught:
+    budget.refuse_if_private(site, "a teacher's labels")
     site.check_rows(task.named_rows)
     settings, classes = site.settings.purge, len(site.config.data.classes)
     rows = site.rows(1, task.again)
@@ -48,6 +50,7 @@ def teach(site: Site, task: Teach) -> Taught:
 
 
 def score(site: Site, task: Score) -> Evaluated:
+    budget.refuse_if_private(site, "an ensemble's score")
     model = ensemble.assemble(partial(rebuild, site.config), load(task.ensemble.numpy().tobytes()))
     return site.evaluate(model.to(compute.device(site.settings)))
 

@@ -81,9 +81,10 @@ def site(
     data: Annotated[Path, Option(metavar="FILE", help="This site's own rows.")],
     key: Annotated[Path | None, Option(metavar="FILE", help="Its private key. [default: BUNDLE/node.key]")] = None,
     state: Annotated[Path | None, Option(metavar="DIR", help="Kept across restarts. [default: BUNDLE/state]")] = None,
-    privacy_budget: Annotated[float, Option(help="The most ε that it will ever spend on centroids.")] = 16.0,
-    privacy_epsilon: Annotated[float, Option(help="The largest ε of one release.")] = 8.0,
+    privacy_budget: Annotated[float, Option(help="The most ε that it will ever spend, on any run.")] = 16.0,
+    privacy_epsilon: Annotated[float, Option(help="The largest ε of one release or round.")] = 8.0,
     privacy_delta: Annotated[float, Option(help="The largest δ.")] = 1e-5,
+    private_only: Annotated[bool, Option("--private-only", help="Refuse to train without privacy noise.")] = False,
 ) -> None:
     """Run a site: train on its own data for the server, and reconnect after any crash."""
     from fedunlearn.deployment.bundle import NODE_KEY
@@ -91,6 +92,7 @@ def site(
     from fedunlearn.deployment.site import SitePaths, run
 
     limits = {"privacy-budget": privacy_budget, "privacy-epsilon": privacy_epsilon, "privacy-delta": privacy_delta}
+    limits["private-only"] = private_only
     paths = (bundle, data, key or bundle / NODE_KEY, state or bundle / "state")
     run(SitePaths(*(path.absolute() for path in paths)), PrivacyLimits.checked("options", limits))
 

@@ -18,6 +18,8 @@ class Cause(IntEnum):
     """A request names rows that the client does not have, so it is void."""
     DIVERGED = 103
     """The weights are at fault, and not the client."""
+    NO_BUDGET = 110
+    """The client's privacy limits do not allow the work."""
 
 
 UNQUOTED = {

@@ -64,6 +64,7 @@ class PrivacyLimits(Config):
     privacy_budget: float = Field(gt=0)
     privacy_epsilon: float = Field(gt=0)
     privacy_delta: float = Field(gt=0, lt=1)
+    private_only: bool = False
 
 
 def address(host: object, port: int) -> str:

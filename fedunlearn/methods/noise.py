@@ -11,6 +11,12 @@ from torch import Tensor
 Entropy = Callable[[int], bytes]
 
 
+def uniform(count: int, entropy: Entropy) -> Tensor:
+    """Draw numbers strictly between 0 and 1, in float64."""
+    bits = np.frombuffer(entropy(8 * count), np.uint64) >> np.uint64(12)
+    return torch.from_numpy((bits + 0.5) / 2.0**52)
+
+
 @dataclass(frozen=True)
 class GaussianMechanism:
     """Noise whose standard deviation is `multiplier` times the L2 sensitivity. `privacy` finds the multiplier."""
@@ -20,6 +26,5 @@ class GaussianMechanism:
 
     def noise(self, shape: torch.Size, sensitivity: float) -> Tensor:
         """Draw noise of this shape, in float64."""
-        bits = np.frombuffer(self.entropy(8 * shape.numel()), np.uint64) >> np.uint64(12)
-        normal: Tensor = torch.special.ndtri(torch.from_numpy((bits + 0.5) / 2.0**52))
+        normal: Tensor = torch.special.ndtri(uniform(shape.numel(), self.entropy))
         return self.multiplier * sensitivity * normal.view(shape)

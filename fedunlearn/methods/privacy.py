@@ -2,14 +2,17 @@
 
 A Gaussian mechanism with multiplier `σ` is exactly `1/σ`-GDP, and such mechanisms compose exactly, by adding
 `1/σ²`. So Opacus's (ε, δ) curve for GDP is tight at every ε, where the textbook formula needs ε < 1.
-This holds without subsampling, and only where the sensitivity is a true bound.
+This holds without subsampling, and only where the sensitivity is a true bound. Steps on sampled rows are composed
+by Opacus's Rényi accountant, which is a safe bound and not a tight one.
 """
 
 import logging
 import math
-from collections.abc import Callable, Iterable
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from fedunlearn.errors import Refused
 
@@ -17,6 +20,14 @@ MAX_EPSILON = 500.0
 """Past this, `exp(ε)` times a normal tail leaves the range of a float."""
 
 _MARGIN = 1 + 1e-9  # covers the rounding in the curve itself, on the safe side
+
+
+class Steps(NamedTuple):
+    """Gaussian mechanisms, each on a sample that takes any row with probability `rate`."""
+
+    multiplier: float
+    rate: float
+    number: int
 
 
 def check_budget(epsilon: float, delta: float) -> None:
@@ -59,6 +70,30 @@ def total_epsilon(multipliers: Iterable[float], delta: float) -> float:
     return _MARGIN * _least(lambda epsilon: _delta(min(epsilon, MAX_EPSILON), mu) <= delta, enough)
 
 
+def sampled_epsilon(history: Iterable[Steps], delta: float) -> float:
+    """Bound the ε at δ of all these steps together, for one row added or removed.
+
+    >>> round(sampled_epsilon([Steps(multiplier=1.1, rate=0.01, number=1000)], 1e-5), 2)
+    1.71
+    """
+    _check_delta(delta)
+    with importing_opacus():
+        from opacus.accountants import RDPAccountant
+        from opacus.accountants.analysis.rdp import get_privacy_spent
+    orders = (*RDPAccountant.DEFAULT_ALPHAS, 128, 256)
+    total = sum(steps.number * _renyi(steps.multiplier, steps.rate, orders) for steps in history)
+    with warnings.catch_warnings(action="ignore"):  # that more orders might give a tighter bound
+        return max(float(get_privacy_spent(orders=orders, rdp=total, delta=delta)[0]), 0.0)
+
+
+@cache
+def _renyi(multiplier: float, rate: float, orders: tuple[float, ...]) -> Any:
+    """Compute one step's Rényi divergences. The accountant itself would do so again for each round."""
+    with importing_opacus():
+        from opacus.accountants.analysis.rdp import compute_rdp
+    return compute_rdp(q=rate, noise_multiplier=multiplier, steps=1, orders=orders)
+
+
 def _check_delta(delta: float) -> None:
     if not 0 < delta < 1:
         raise Refused(f"delta must lie strictly between 0 and 1, not {delta}. 1e-5 is usual.")
@@ -75,17 +110,23 @@ def _delta(epsilon: float, mu: float) -> float:
 
 @cache
 def _curve() -> Any:
-    """Import Opacus's curve, which takes over a second.
+    with importing_opacus():
+        from opacus.accountants.analysis.gdp import delta_eps_mu
+    return delta_eps_mu
+
+
+@contextmanager
+def importing_opacus() -> Iterator[None]:
+    """Surround an import of Opacus, which takes over a second, and so is left until it is needed.
 
     It calls `logging.basicConfig` unless the root has a handler.
     """
     root, stand_in = logging.getLogger(), logging.NullHandler()
     root.addHandler(stand_in)
     try:
-        from opacus.accountants.analysis.gdp import delta_eps_mu
+        yield
     finally:
         root.removeHandler(stand_in)
-    return delta_eps_mu
 
 
 def _least(suffices: Callable[[float], bool], high: float) -> float:

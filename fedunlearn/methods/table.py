@@ -27,7 +27,12 @@ UNLEARNERS = (
     "strategies.unlearners.rivals.fedquit:FedQUIT",
 )
 """The methods, in the order in which a request that names none tries them."""
-HANDLERS = ("clients.lmcleaner:HANDLERS", "clients.fedup:HANDLERS", "clients.purge.teacher:HANDLERS")
+HANDLERS = (
+    "clients.private_training:HANDLERS",
+    "clients.lmcleaner:HANDLERS",
+    "clients.fedup:HANDLERS",
+    "clients.purge.teacher:HANDLERS",
+)
 """The work that methods add to a client's."""
 OVERLAY = "serving.fedup:Overlay"
 """What may lie on top of an averaged model's weights."""

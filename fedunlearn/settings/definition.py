@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, ValidationInfo, field_validator
 
 from fedunlearn.core.optimizer_settings import Local, Server
+from fedunlearn.core.privacy_settings import Privacy
 from fedunlearn.core.section import MAY_CHANGE, Count, Location, Names, Section, Text
 from fedunlearn.core.seeding import seed_for
 from fedunlearn.errors import Refused
-from fedunlearn.methods.table import MethodSettings
+from fedunlearn.methods.table import STRATEGIES, MethodSettings
 from fedunlearn.settings.data import Data
 from fedunlearn.settings.model import Model
 
@@ -47,9 +48,19 @@ class Settings(MethodSettings):
     data: Data = Data()
     model: Model = Model()
     local: Local = Local()
+    privacy: Privacy = Privacy()
     server: Server = Server()
     log: Log = Log()
     scenario: ScenarioSettings = ScenarioSettings()
+
+    @field_validator("privacy")
+    @classmethod
+    def _covers_training(cls, privacy: Privacy, info: ValidationInfo) -> Privacy:
+        if privacy.noise and (strategy := info.data.get("strategy")) in STRATEGIES:
+            raise ValueError(f'strategy = "{strategy}" trains in its own way, which no noise covers')
+        if privacy.noise and info.data.get("local", Local()).train:
+            raise ValueError("local.train replaces the training that would be private. Use local.loss, or leave it out")
+        return privacy
 
     @property
     def batch_seed(self) -> int:

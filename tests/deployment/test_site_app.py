@@ -5,12 +5,15 @@ import torch
 from flwr.app import Context, Message, RecordDict
 
 from fedunlearn.clients.site_app import app
-from fedunlearn.core.messages import Assignment, Train, Trained
+from fedunlearn.core.messages import Assignment, Evaluate, Evaluated, Train, Trained
 from fedunlearn.core.omitted import NOTHING
 from fedunlearn.deployment import model_code
 from fedunlearn.flower import wire
 from fedunlearn.flower.unpublished.frames import allow_messages
+from fedunlearn.methods.dp_sgd import TrainedPrivately, TrainPrivately
 from fedunlearn.methods.fedup.messages import Centroids, Released
+from fedunlearn.methods.lmcleaner.messages import MeasureDivergence
+from fedunlearn.methods.purge.messages import Teach
 from fedunlearn.settings.loading import Experiment
 from fedunlearn.storage.rounds import RoundLog
 
@@ -28,8 +31,9 @@ def ask(run, deal, tmp_path):
 
     def ask(task, state="state", swap=("", ""), **limits):
         node = {"client-id": "ann", "data": str(tmp_path / "data" / "ann.npz"), "state": str(tmp_path / state)}
-        node |= {"runs": "mlp", "code": str(tmp_path), "privacy-budget": 16.0, "privacy-delta": 1e-5}
-        node |= {"privacy-epsilon": limits.get("epsilon", 8.0)}
+        node |= {"code": str(tmp_path), "privacy-budget": 16.0, "privacy-delta": 1e-5}
+        node |= {"privacy-epsilon": limits.get("epsilon", 8.0), "private-only": limits.get("private_only", False)}
+        node |= {"runs": "mlp,tests.models:own_noise"}
         message = instruction(run, task)
         message.content["config"] = wire.text_record(wire.text(message.content, "config").replace(*swap))
         return app(message, Context(0, 1, node, RecordDict(), {}))
@@ -52,6 +56,28 @@ def test_a_new_run_does_not_bring_a_new_budget(ask, weights, run):
     runs = (("", ""), (run.folder.config.run, "another"))
     first, second = (wire.decode(ask(Centroids(weights=weights), swap=swap).content, Released) for swap in runs)
     assert second.spent > first.spent
+
+
+def test_a_sites_own_limits_hold_for_private_training(ask, weights):
+    task, lax = TrainPrivately(round=1, weights=weights, epochs=0.1), '"noise":{},"clip":1.0,"budget":999.0,"delta":0.5'
+    swap = '"noise":null,"clip":1.0,"budget":16.0,"delta":0.00001', lax.format(1.0)
+    trained = wire.decode(ask(task, swap=swap).content, TrainedPrivately)
+    assert trained.loss is None and trained.spent > 1
+    assert "at most epsilon 8" in ask(task, swap=(swap[0], lax.format(0.2))).error.reason
+    assert "past its budget of 16" in ask(task.model_copy(update={"ahead": 10_000}), swap=swap).error.reason
+
+
+def test_a_private_only_site_sends_nothing_of_its_rows_without_noise(ask, weights):
+    plain = Train(round=1, weights=weights), MeasureDivergence(weights=weights, other=weights), Teach(x=weights)
+    for task in (*plain, TrainPrivately(round=1, weights=weights)):
+        assert "privacy.noise" in ask(task, private_only=True).error.reason
+    assert not wire.decode(ask(Evaluate(weights=weights), private_only=True).content, Evaluated).sums
+
+
+def test_the_server_cannot_repeat_the_draws_of_a_sites_own_training(ask, weights):
+    swap = '"train":null', '"train":"tests.models:own_noise"'
+    first, second = (wire.decode(ask(Train(round=1, weights=weights), swap=swap).content, Trained) for _ in range(2))
+    assert not torch.equal(first.weights, second.weights)
 
 
 @pytest.mark.parametrize("setting", ['"name":"mlp"', '"teacher-models":[]', '"loss":null', '"train":null'])

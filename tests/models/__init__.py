@@ -77,3 +77,17 @@ def say_where(model, batches, local):
     """The loss that it reports is its process's id."""
     plain_sgd(model, batches, local)
     return os.getpid() % 10**6
+
+
+def linear():
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, 10))
+
+
+def bare_statistics():
+    return nn.Sequential(nn.Flatten(), nn.BatchNorm1d(64, affine=False), nn.Linear(64, 10))
+
+
+def own_noise(model, batches, local):
+    for parameter in model.parameters():
+        parameter.data += torch.randn_like(parameter)
+    return 0.0

@@ -6,7 +6,7 @@ Each row's features are cut to a direction `z` of length 1, so the clipping norm
 
 A group is a class, or a part of one. Every group is released, whether or not the client has rows in it. The
 guarantee is (ε, δ)-differential privacy for one row replaced by any other, given the feature extractor. It
-covers this release alone: training updates are not private.
+covers this release alone, and not training.
 """
 
 import math

@@ -33,6 +33,7 @@ CONDITIONAL = (
     "Epsilon covers the released centroids alone, given the feature extractor. That was trained on the same rows with "
     "no noise, so the model is not differentially private."
 )
+WITH_TRAINING = "Epsilon is that of one release of centroids. `status` shows each client's total, with its training."
 MISSING = "The filter was fitted without {}, from which no centroids came."
 SEEDED = "The noise came from the run's seed, as this is a simulation, so it hides nothing from whoever has the run."
 
@@ -118,19 +119,19 @@ class FedUPUnlearner(Unlearner[Averaging]):
 def _refit(strategy: Averaging, backend: Backend, marks: Sequence[Artefact], new: Target | None = None) -> Candidate:
     """Fit a filter for `marks`. Where none can be had, classes are still masked, and the rest shows as stale."""
     folder, number = strategy.folder, strategy.log.rounds
-    details = _privacy(folder)
+    details, scope = _privacy(folder), WITH_TRAINING if folder.settings.privacy.noise else CONDITIONAL
     if not marks:
         return Candidate("suppressed", report=FilterReport(**details))
     if number < folder.settings.rounds:  # the next round would outdate a release, and budgets pay for few
         note = "Training goes on, so the filter is fitted when it ends. Until then only classes are masked."
-        return Candidate("suppressed", report=FilterReport(**details, note=note), qualifications=[CONDITIONAL])
+        return Candidate("suppressed", report=FilterReport(**details, note=note), qualifications=[scope])
     split = _split(folder)
     got = gather(folder, backend, split)
     classes = folder.config.data.classes
     found = mixture.estimate(*got.pools(folder), len(classes))
     details |= {"releases": len(got.releases), "releases_asked_for": got.asked, "missing": sorted(got.missing)}
     seeded = any(release.notes["seeded"] for release in got.releases.values())
-    limits = [CONDITIONAL, *[SEEDED] * seeded, *[MISSING.format(names(got.missing))] * bool(got.missing)]
+    limits = [scope, *[SEEDED] * seeded, *[MISSING.format(names(got.missing))] * bool(got.missing)]
     if found is None:
         why = f"too few centroids came: {first_reason(got.missing)}" if got.missing else "the noise hides every class"
         if new and not new.label and not got.staged:

@@ -117,7 +117,8 @@ class Erasure:
 
     def _checked(self, sweep: Sweep) -> dict[str, Any]:
         """Check a sweep, and report only what was measured. Where every round was real, there is nothing to doubt."""
-        ending, details = sweep.ending, dict[str, Any](checked=sweep.exact or sweep.ending is not None)
+        ending = None if self.log.settings.privacy.noise else sweep.ending  # private clients give no loss and no KL
+        details = dict[str, Any](checked=sweep.exact or ending is not None)
         if self._rejected:
             details["note"] = f"The correction failed its check, so {sweep.real_rounds} rounds were run again."
         if sweep.probes.agreements:

@@ -110,6 +110,8 @@ class Rival(Unlearner[Averaging]):
             return "it is for comparisons in a simulation, and erases nothing."
         if self.needs_leaver and len(request.target.whole_clients) != 1:
             return "it forgets one whole client."
+        if self.needs_leaver and folder.settings.privacy.noise:
+            return "it has the leaving client train without noise, and this run is private."
         return "it needs a trained run with its whole round log." if log.oldest > 1 or not log.rounds else None
 
     def asks(self, folder: RunFolder, request: Request) -> Mapping[str, range]:
