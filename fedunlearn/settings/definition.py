@@ -7,8 +7,9 @@ from pydantic import Field, ValidationInfo, field_validator
 
 from fedunlearn.core.optimizer_settings import Local, Server
 from fedunlearn.core.privacy_settings import Privacy
-from fedunlearn.core.section import MAY_CHANGE, Count, Location, Names, Section, Text
+from fedunlearn.core.section import EMPTY, MAY_CHANGE, Count, Location, Names, Section, Text
 from fedunlearn.core.seeding import seed_for
+from fedunlearn.core.task_names import DEFAULT_TASK, TaskName
 from fedunlearn.errors import Refused
 from fedunlearn.methods.table import STRATEGIES, MethodSettings
 from fedunlearn.settings.data import Data
@@ -28,6 +29,8 @@ class ScenarioSettings(Section):
 
 
 class Settings(MethodSettings):
+    task: Annotated[TaskName | None, EMPTY] = None
+    """Unset, it is classification, and labels that look like another task's are refused."""
     seed: int = Field(0, ge=0)
     order_seed: int = Field(0, ge=0)
     init_seed: int = Field(0, ge=0)
@@ -61,6 +64,10 @@ class Settings(MethodSettings):
         if privacy.noise and info.data.get("local", Local()).train:
             raise ValueError("local.train replaces the training that would be private. Use local.loss, or leave it out")
         return privacy
+
+    @property
+    def task_name(self) -> TaskName:
+        return self.task or DEFAULT_TASK
 
     @property
     def batch_seed(self) -> int:
