@@ -38,7 +38,7 @@ class BagOfWords(nn.Module):
     def __init__(self, schema: Schema) -> None:
         super().__init__()
         self.words = Words(schema)
-        self.classifier = nn.Linear(WIDTH, len(schema.classes))
+        self.classifier = nn.Linear(WIDTH, schema.outputs)
 
     def forward(self, ids: Tensor) -> Tensor:
         logits: Tensor = self.classifier(pooled(self.words(ids), ids))
@@ -54,7 +54,7 @@ class Transformer(nn.Module):
         self.places = nn.Parameter(torch.randn(schema.shape[0], WIDTH) * 0.01)
         self.attend, self.merge = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH, bias=False)
         self.feed = nn.Sequential(nn.Linear(WIDTH, 2 * WIDTH), nn.GELU(), nn.Linear(2 * WIDTH, WIDTH, bias=False))
-        self.classifier = nn.Linear(WIDTH, len(schema.classes))
+        self.classifier = nn.Linear(WIDTH, schema.outputs)
 
     def forward(self, ids: Tensor) -> Tensor:
         x = self.words(ids) + self.places

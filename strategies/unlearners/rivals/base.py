@@ -96,6 +96,7 @@ class Rival(Unlearner[Averaging]):
     promise = "none"
     needs_leaver = False
     """Whether it has the leaving client work, and so forgets one whole client only."""
+    needs_classes = False
 
     @abstractmethod
     def forget(self, lab: Lab) -> Tensor:
@@ -108,6 +109,8 @@ class Rival(Unlearner[Averaging]):
         log = RoundLog(folder)
         if folder.manifest.deployed or not request.asked_by.startswith("user:"):
             return "it is for comparisons in a simulation, and erases nothing."
+        if self.needs_classes and (reason := folder.config.data.not_a_classifier):
+            return reason
         if self.needs_leaver and len(request.target.whole_clients) != 1:
             return "it forgets one whole client."
         if self.needs_leaver and folder.settings.privacy.noise:

@@ -13,7 +13,7 @@ from fedunlearn.strategies.unlearners.rivals.base import Lab, Rival
 @dataclass
 class FedOSD(Rival):
     name = "fedosd"
-    needs_leaver = True
+    needs_leaver = needs_classes = True
     step: float = 1.0
     """The unlearning rounds' learning rate, as a share of training's."""
     unlearning: float = 1 / 6

@@ -14,7 +14,7 @@ from fedunlearn.strategies.unlearners.rivals.base import Lab, Rival
 @dataclass
 class FedQUIT(Rival):
     name = "fedquit"
-    needs_leaver = True
+    needs_leaver = needs_classes = True
     lr: float = 3e-3
     recovery: float = 1 / 3
 

@@ -19,7 +19,7 @@ EPOCHS, CLIP = 5, 5.0
 @dataclass
 class PGA(Rival):
     name = "pga"
-    needs_leaver = True
+    needs_leaver = needs_classes = True
     lr: float = 0.01
     stop: float = 20.0
     """The squared distance from the client's own last model at which the ascent ends. The authors use 2.2."""
