@@ -15,7 +15,7 @@ Role = Literal["number", "category", "text", "identifier", "empty", "ignored"]
 
 WORDS = 8192
 """How many token ids words are hashed to."""
-VERSION, ROLES_VERSION = 3, 2
+VERSION, ROLES_VERSION = 4, 2
 """The `encoder_version` and the `roles_version` of a new run."""
 
 

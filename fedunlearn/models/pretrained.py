@@ -14,7 +14,7 @@ from fedunlearn.core.schema import Schema
 from fedunlearn.core.tensors import seeded
 from fedunlearn.data.encoding import example
 from fedunlearn.errors import Refused
-from fedunlearn.models import pixels_version_2, tuning
+from fedunlearn.models import adapters_version_3, pixels_version_2, tuning
 from fedunlearn.settings.model import Model
 from fedunlearn.system import hub
 
@@ -123,10 +123,12 @@ def pretrained(settings: Model, schema: Schema) -> Callable[[], nn.Module]:
 
     def make() -> nn.Module:
         tuning.choose(encoder.body, settings)
+        if schema.encoder_version < 4:
+            adapters_version_3.rename(encoder.body)
         if isinstance(pooler := getattr(body, "pooler", None), nn.Module):
             pooler.requires_grad_(False)  # its output is not used
         try:
-            return Pretrained(encoder, example(schema), len(schema.classes))
+            return Pretrained(encoder, example(schema), schema.outputs)
         except (RuntimeError, IndexError, ValueError, TypeError, AttributeError) as error:
             raise Refused(f'"{name}" cannot encode rows of shape {schema.shape}: {error}') from error
 

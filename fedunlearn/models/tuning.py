@@ -1,34 +1,23 @@
-"""Choosing which parts of a pretrained encoder train: none, low-rank adapters, its last layers, or all."""
+"""Choosing which parts of a pretrained model train: none, low-rank adapters, its last layers, or all."""
 
-from torch import Tensor, nn
+import warnings
+from typing import Any
+
+from torch import nn
 
 from fedunlearn.errors import Refused
 from fedunlearn.settings.model import Model
 
-ADAPTED = ("query", "value", "q_lin", "v_lin", "q_proj", "v_proj", "q", "v", "c_attn", "qkv")
+QUERIES_AND_VALUES = ("query", "value", "q_lin", "v_lin", "q_proj", "v_proj", "q", "v", "c_attn", "qkv")
 """Attention's query and value projections, as the common architectures name them."""
 
 
-class Adapted(nn.Module):
-    """LoRA (Hu et al., 2021): a frozen layer plus a low-rank one that starts at zero."""
-
-    def __init__(self, frozen: nn.Module, inputs: int, outputs: int, rank: int) -> None:
-        super().__init__()
-        self.frozen = frozen
-        self.down, self.up = nn.Linear(inputs, rank, bias=False), nn.Linear(rank, outputs, bias=False)
-        nn.init.zeros_(self.up.weight)
-
-    def forward(self, x: Tensor) -> Tensor:
-        total: Tensor = self.frozen(x) + self.up(self.down(x))
-        return total
-
-
-def choose(encoder: nn.Module, settings: Model) -> None:
-    encoder.requires_grad_(settings.tune == "all")
+def choose(body: nn.Module, settings: Model) -> None:
+    body.requires_grad_(settings.tune == "all")
     if settings.tune == "adapters":
-        _adapt(encoder, settings)
+        _add_adapters(body, settings)
     if settings.tune == "layers":
-        stacks = [module for module in encoder.modules() if isinstance(module, nn.ModuleList)]
+        stacks = [module for module in body.modules() if isinstance(module, nn.ModuleList)]
         stack = max(stacks, key=lambda layers: sum(p.numel() for p in layers.parameters()), default=nn.ModuleList())
         if settings.layers > len(stack):
             raise Refused(f'model.layers is {settings.layers}, but "{settings.pretrained}" has {len(stack)} layers.')
@@ -36,13 +25,35 @@ def choose(encoder: nn.Module, settings: Model) -> None:
             layer.requires_grad_(True)
 
 
-def _adapt(encoder: nn.Module, settings: Model) -> None:
-    targets = [(name, layer) for name, layer in encoder.named_modules() if name.rpartition(".")[2] in ADAPTED]
+def adapters(model: nn.Module) -> dict[str, Any]:
+    """Find peft's layers, by name, those of an earlier run too."""
+    layers = {name: getattr(module, "peft_layer", module) for name, module in model.named_modules()}
+    return {name: layer for name, layer in layers.items() if hasattr(layer, "lora_A")}
+
+
+def merged(body: nn.Module) -> nn.Module:
+    """Fold any adapters into the layers that they adapt, in place. The model is then of its own architecture again."""
+    for name, layer in adapters(body).items():
+        layer.merge()
+        body.set_submodule(name, layer.get_base_layer())
+    vars(body).pop("peft_config", None)
+    return body
+
+
+def _add_adapters(body: nn.Module, settings: Model) -> None:
+    """Add LoRA (Hu et al., 2021): beside each frozen layer, a low-rank one that starts at zero."""
+    try:
+        import peft
+    except ImportError:
+        raise Refused('adapters need the huggingface extra: `pip install ".[huggingface]"` in a clone.') from None
+    targets = [name for name, _ in body.named_modules() if name.rpartition(".")[2] in QUERIES_AND_VALUES]
     if not targets:
         raise Refused(
             f'"{settings.pretrained}" has no attention layers to adapt. Set model.tune to "head" or "layers".'
         )
-    for name, layer in targets:
-        rows, columns = layer.get_parameter("weight").shape
-        inputs, outputs = (columns, rows) if isinstance(layer, nn.Linear) else (rows, columns)  # GPT-2's is transposed
-        encoder.set_submodule(name, Adapted(layer, inputs, outputs, settings.rank))
+    # peft's own start draws each matrix twice. Drawn once, a seed gives the start that it has in stored runs.
+    config = peft.LoraConfig(r=settings.rank, lora_alpha=settings.rank, target_modules=targets, init_lora_weights=False)
+    with warnings.catch_warnings(action="ignore"):  # that it has noticed GPT-2's transposed weights
+        peft.inject_adapter_in_model(config, body)
+    for layer in adapters(body).values():
+        nn.init.zeros_(layer.lora_B["default"].weight)

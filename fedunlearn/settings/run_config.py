@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from pydantic import BaseModel, ValidationInfo, field_validator
 
 from fedunlearn.core.layout import Layout
-from fedunlearn.core.schema import Schema
+from fedunlearn.core.schema import Schema, Tokens
 from fedunlearn.settings.definition import Settings
 from fedunlearn.system import plugins
 
@@ -28,10 +28,13 @@ class RunConfig(BaseModel, frozen=True):
     @field_validator("data")
     @classmethod
     def _with_the_model_s_processor(cls, data: Schema, info: ValidationInfo) -> Schema:
-        """Take the image processor from where the model now is: its folder may have moved, or be a site's copy."""
-        if not data.processor or "settings" not in info.data:
+        """Take the tokenizer or image processor from where the model now is: it may have moved, or be a site's copy."""
+        if "settings" not in info.data:
             return data
-        return data.model_copy(update={"processor": info.data["settings"].model.pretrained})
+        name = info.data["settings"].model.pretrained
+        if data.tokens and data.tokens.tokenizer:
+            return data.model_copy(update={"tokens": Tokens(tokenizer=name)})
+        return data.model_copy(update={"processor": name}) if data.processor else data
 
     @property
     def task(self) -> "Task":

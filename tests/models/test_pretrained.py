@@ -9,8 +9,10 @@ import torch
 from PIL import Image
 
 from fedunlearn import Refused, Run
+from fedunlearn.clients import training
 from fedunlearn.core.schema import Schema
 from fedunlearn.data.sources import open_source
+from fedunlearn.models import tuning
 from fedunlearn.models.building import build
 from fedunlearn.settings.model import Model, located
 from fedunlearn.system import hub
@@ -47,6 +49,28 @@ def test_only_what_trains_is_logged_and_a_client_can_be_forgotten(tune, sent, be
     assert run.folder.config.layout.size == HEAD + sent
     assert run.forget("1").state == "done"
     assert run.predict(["the film was awful", "very superb"]).argmax(1).tolist() == [0, 1]
+
+
+def test_a_workers_clients_share_one_copy_of_the_frozen_weights(bert, reviews, train, monkeypatch):
+    held, descend = [], training.descend
+    monkeypatch.setattr(training, "descend", lambda loaded, *rest: held.append(loaded.model) or descend(loaded, *rest))
+    run = train(model__name=bert, model__tune="adapters", **reviews | {"data__clients": 6, "rounds": 2, "workers": 1})
+    frozen = [{p.data_ptr() for p in model.parameters() if not p.requires_grad} for model in held]
+    assert len(frozen) == 12 and frozen[0] and all(places == frozen[0] for places in frozen)
+    assert len(run.folder.store.all("frozen")) == 1
+
+
+def test_adapters_are_pefts_start_at_zero_and_can_be_merged(bert, tmp_path):
+    ids = torch.from_numpy(hub.token_ids(bert[3:], ["the film was awful"], 16))
+    plain, adapted = (build(Model(name=bert, tune=tune), TEXT, tmp_path, 0).encoder for tune in ("head", "adapters"))
+    layers = tuning.adapters(adapted).values()
+    assert {type(layer).__module__ for layer in layers} == {"peft.tuners.lora.layer"}
+    assert torch.equal(adapted(ids), plain(ids))
+    for layer in layers:
+        torch.nn.init.normal_(layer.lora_B["default"].weight)
+    wanted = adapted(ids)
+    assert tuning.merged(adapted.body).state_dict().keys() == plain.body.state_dict().keys()
+    assert torch.allclose(adapted(ids), wanted, atol=1e-5) and not torch.allclose(plain(ids), wanted, atol=1e-3)
 
 
 def test_a_frozen_encoder_sees_a_row_once_and_gives_the_same_bytes_in_any_batch(bert, tmp_path):
