@@ -15,6 +15,12 @@ from tests.yardstick import Yardstick
 
 PRIVATE = {"data.clients": 8, "data.partition": "iid", "rounds": 15, "local.epochs": 1, "local.batch-size": 128}
 PRIVATE |= {"privacy.noise": 1.5, "local.lr": 1.0, "scenario.name": "backdoor", "scenario.share": 0.5, "workers": 1}
+REQUESTS = {
+    "second retrain": {"method": "retrain"},
+    "default": {},
+    "effort 0.4": {"effort": 0.4},
+    "log alone": {"replay": 0},
+}
 
 
 def epsilon(run):
@@ -31,7 +37,7 @@ def measure(settings, scratch):
 
     yield f"before: {cell(run.model())}, {epsilon(run)}"
     yield f"retrain: {cell(yardstick.reference)}"
-    for name, options in {"second retrain": {"method": "retrain"}, "default": {}, "log alone": {"replay": 0}}.items():
+    for name, options in REQUESTS.items():
         copy = fedunlearn.Run(shutil.copytree(run.path, scratch / name))
         receipt = copy.forget(run.folder.settings.scenario.client, **options)
         yield f"{name}: {cell(copy.model())}, {epsilon(copy)}, work {receipt.client_work:.2f}"
