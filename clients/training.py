@@ -13,7 +13,7 @@ from fedunlearn.clients import budget
 from fedunlearn.clients.site import Site
 from fedunlearn.core import lazy, seeding, state_dicts
 from fedunlearn.core.failures import Cause, Failure
-from fedunlearn.core.messages import Body, CheckRows, Described, Evaluate, Evaluated, Redescribe, Train, Trained
+from fedunlearn.core.messages import Described, Evaluate, Evaluated, Locate, Located, Redescribe, Train, Trained
 from fedunlearn.core.optimizers import Update, optimizer
 from fedunlearn.core.rows import Rows
 from fedunlearn.core.tensors import seeded
@@ -105,9 +105,9 @@ def descend(
     return float(total) / seen
 
 
-def check_rows(site: Site, task: CheckRows) -> Body:
-    site.check_rows(task.ids)
-    return Body()
+def locate(site: Site, task: Locate) -> Located:
+    site.check_rows(task.names)
+    return site.data.locate(task.names)
 
 
 def describe(site: Site, task: Redescribe) -> Described:
