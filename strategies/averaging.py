@@ -20,6 +20,7 @@ from fedunlearn.methods.table import STRATEGIES
 from fedunlearn.models.building import build, rebuild, rebuild_as_started
 from fedunlearn.models.validation import check_private
 from fedunlearn.settings.run_config import RunConfig
+from fedunlearn.standalone import resources
 from fedunlearn.storage import disk
 from fedunlearn.storage.conditions import Conditions
 from fedunlearn.storage.folder import RunFolder
@@ -31,7 +32,7 @@ from fedunlearn.strategies.base import RerunFindings, RunStrategy
 from fedunlearn.strategies.calls import Answers, Call, NoClientAnswered
 from fedunlearn.strategies.publishing import publish
 from fedunlearn.strategies.spending import Spending, with_later_rounds
-from fedunlearn.system import compute, plugins, resources
+from fedunlearn.system import compute, plugins
 from fedunlearn.system.background import Background
 from fedunlearn.system.console import logger
 

@@ -21,10 +21,10 @@ from fedunlearn.data.source import (
     test_file,
     with_row_indexes,
 )
-from fedunlearn.data.table import Contents, Table
 from fedunlearn.errors import Refused
 from fedunlearn.settings.data import is_function
 from fedunlearn.settings.definition import Settings
+from fedunlearn.standalone.table import Contents, Table
 from fedunlearn.storage.folder import is_run
 
 

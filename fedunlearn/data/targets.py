@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from fedunlearn.core.schema import Label, Schema
 from fedunlearn.core.task_names import TaskName, task_class
-from fedunlearn.data.table import Table
 from fedunlearn.settings.definition import Settings
+from fedunlearn.standalone.table import Table
 
 UNLISTED = -1
 """It fills the target of a row that has a label which is not in the class list."""

@@ -14,10 +14,10 @@ from fedunlearn.core import keyed_ids
 from fedunlearn.core.keyed_ids import IdKind
 from fedunlearn.errors import Damaged, FedUnlearnError, Refused
 from fedunlearn.serving.certificate import page as certificate
+from fedunlearn.standalone import resources
 from fedunlearn.storage import receipts
 from fedunlearn.storage.folder import RunFolder
 from fedunlearn.storage.store import client_source
-from fedunlearn.system import resources
 
 RUN_CHECKS = (
     "Each receipt was signed with this key, and has not been changed.",

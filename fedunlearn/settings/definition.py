@@ -13,6 +13,7 @@ from fedunlearn.core.task_names import DEFAULT_TASK, TaskName
 from fedunlearn.errors import Refused
 from fedunlearn.methods.table import STRATEGIES, MethodSettings
 from fedunlearn.settings.data import Data
+from fedunlearn.settings.hooks import Hooks
 from fedunlearn.settings.model import Model
 
 
@@ -55,6 +56,7 @@ class Settings(MethodSettings):
     privacy: Privacy = Privacy()
     server: Server = Server()
     log: Log = Log()
+    hooks: Hooks = Hooks()
     scenario: ScenarioSettings = ScenarioSettings()
 
     @field_validator("privacy")

@@ -12,9 +12,9 @@ from torch import Tensor
 from fedunlearn.core.schema import Label, Schema
 from fedunlearn.core.task import Sum, Sums, Task
 from fedunlearn.data import labels
-from fedunlearn.data.table import Table
 from fedunlearn.data.targets import Targets
 from fedunlearn.settings.definition import Settings
+from fedunlearn.standalone.table import Table
 
 
 class ClassTargets(Targets):

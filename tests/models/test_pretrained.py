@@ -15,7 +15,7 @@ from fedunlearn.data.sources import open_source
 from fedunlearn.models import tuning
 from fedunlearn.models.building import build
 from fedunlearn.settings.model import Model, located
-from fedunlearn.system import hub
+from fedunlearn.standalone import hub
 
 transformers = pytest.importorskip("transformers")
 

@@ -6,7 +6,7 @@ import torch
 
 import fedunlearn
 from fedunlearn.models import tuning
-from fedunlearn.system import hub
+from fedunlearn.standalone import hub
 from tests.stored.archives import extract
 
 pytest.importorskip("peft")
