@@ -118,7 +118,7 @@ def describe(site: Site, task: Redescribe) -> Described:
 
 def evaluate(site: Site, task: Evaluate) -> Evaluated:
     if budget.insists(site):  # the server's settings say which rows are held out
-        return Evaluated(rows=0, sums={})
+        return Evaluated(rows=0, sums=torch.zeros(0))
     return site.evaluate(site.model(task.weights))
 
 

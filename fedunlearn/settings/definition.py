@@ -13,7 +13,7 @@ from fedunlearn.core.task_names import DEFAULT_TASK, TaskName
 from fedunlearn.errors import Refused
 from fedunlearn.methods.table import STRATEGIES, MethodSettings
 from fedunlearn.settings.data import Data
-from fedunlearn.settings.hooks import Hooks
+from fedunlearn.settings.hooks import HookSettings
 from fedunlearn.settings.model import Model
 
 
@@ -56,7 +56,7 @@ class Settings(MethodSettings):
     privacy: Privacy = Privacy()
     server: Server = Server()
     log: Log = Log()
-    hooks: Hooks = Hooks()
+    hooks: HookSettings = HookSettings()
     scenario: ScenarioSettings = ScenarioSettings()
 
     @field_validator("privacy")
