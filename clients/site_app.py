@@ -61,11 +61,8 @@ def _describe(message: Message, context: Context) -> Described:
 def _work(task: type[ClientTask[Any]], message: Message, context: Context) -> Body:
     node = context.node_config
     config, given = read(task, message.content, str(node["client-id"]))
-    tokenizer = config.data.tokens.tokenizer if config.data.tokens else ""
     if unknown := config.settings.site_code.difference(BUILT_IN, comma_list(str(node["runs"]))):
         raise Refused(f'its bundle does not list "{min(unknown)}", so it will not run that.')
-    if tokenizer not in ("", config.settings.model.pretrained):
-        raise Refused(f'the tokenizer "{tokenizer}" is not its model\'s, so it will not load that.')
     file, state, code = (Path(str(node[name])) for name in ("data", "state", "code"))
     config = _with_own_code(config, code)
     with compute.reproducible(config.settings):
@@ -80,7 +77,6 @@ def _with_own_code(config: RunConfig, code: Path) -> RunConfig:
     fields: dict[str, Any] = config.model_dump() | {"home": code}
     if pretrained_folder(config.settings):
         fields["settings"]["model"]["name"] = f"{HUB}{code / PRETRAINED}"
-        fields["data"]["tokens"] = config.data.tokens and {"tokenizer": str(code / PRETRAINED)}
     return RunConfig.model_validate(fields)
 
 

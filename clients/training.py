@@ -16,7 +16,7 @@ from fedunlearn.core.failures import Cause, Failure
 from fedunlearn.core.messages import Described, Evaluate, Evaluated, Locate, Located, Redescribe, Train, Trained
 from fedunlearn.core.optimizers import Update, optimizer
 from fedunlearn.core.rows import Rows
-from fedunlearn.core.tensors import seeded
+from fedunlearn.core.tensors import flatten, seeded
 from fedunlearn.data.client_data import FileData
 from fedunlearn.errors import FedUnlearnError
 from fedunlearn.settings.definition import Settings
@@ -118,7 +118,7 @@ def describe(site: Site, task: Redescribe) -> Described:
 
 def evaluate(site: Site, task: Evaluate) -> Evaluated:
     if budget.insists(site):  # the server's settings say which rows are held out
-        return Evaluated(rows=0, sums=torch.zeros(0))
+        return Evaluated(rows=0, sums=flatten(site.config.task.zeros().values()))
     return site.evaluate(site.model(task.weights))
 
 

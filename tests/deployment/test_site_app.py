@@ -71,7 +71,7 @@ def test_a_private_only_site_sends_nothing_of_its_rows_without_noise(ask, weight
     plain = Train(round=1, weights=weights), MeasureDivergence(weights=weights, other=weights), Teach(x=weights)
     for task in (*plain, TrainPrivately(round=1, weights=weights)):
         assert "privacy.noise" in ask(task, private_only=True).error.reason
-    assert not wire.decode(ask(Evaluate(weights=weights), private_only=True).content, Evaluated).sums
+    assert not wire.decode(ask(Evaluate(weights=weights), private_only=True).content, Evaluated).sums.any()
 
 
 def test_the_server_cannot_repeat_the_draws_of_a_sites_own_training(ask, weights):
