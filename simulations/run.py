@@ -4,9 +4,8 @@ import getpass
 import time
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from torch import nn
 
@@ -22,6 +21,7 @@ from fedunlearn.service.listener import listening
 from fedunlearn.serving import copies, output
 from fedunlearn.serving.certificate.page import certificate
 from fedunlearn.serving.exporting.folder import export_folder
+from fedunlearn.serving.generation import generate
 from fedunlearn.serving.served import current
 from fedunlearn.serving.verification import Claim, Verification, verify_run
 from fedunlearn.simulations.app_run import check_app, run_app
@@ -165,16 +165,20 @@ class Run(Federation):
         return current(self.folder).module()
 
     @library_call()
-    def predict(self, data: str | Path | ArrayLike, out: str | Path | None = None) -> NDArray[np.float32]:
+    def predict(self, data: str | Path | ArrayLike, out: str | Path | None = None) -> NDArray[Any]:
         """Predict for a data file or an array, and save the answers to any `out`.
 
-        They are probabilities, with the sorted classes along the second axis, or a regression's numbers in their units.
+        They are probabilities, with the sorted classes along the second axis; a regression's numbers in their units;
+        or the text that a language model writes after each prompt.
         """
         config = self.folder.config
         if out:
             self._check_output(Path(out), *answers.suffixes(config.data))
         table = read_inputs(data, config.settings, config.data)
-        found = inference.predictions(config.task, self.model(), encoding.features(table, config.data)).numpy()
+        if config.data.generates:
+            found = generate(self.model(), table, config.data)
+        else:
+            found = inference.predictions(config.task, self.model(), encoding.features(table, config.data)).numpy()
         if out:
             answers.Predictions(found, config.data, None if table.numbered else table.ids).save(Path(out))
         return found

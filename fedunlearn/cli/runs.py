@@ -88,7 +88,7 @@ def predict(
     data: Annotated[str, Argument(help="A data file. Labels are not needed.")],
     out: Annotated[Path, Option(metavar="FILE", help="An .npy or .csv file to write.")],
 ) -> None:
-    """Write the served model's answer for each row: probabilities, or a regression's numbers."""
+    """Write the served model's answer for each row: probabilities, a regression's numbers, or generated text."""
     print(f"Wrote predictions for {len(fedunlearn.Run(run).predict(data, out))} rows to {out}.")
 
 

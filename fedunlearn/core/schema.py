@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from pydantic import BaseModel, Field
 
-from fedunlearn.core.task_names import DEFAULT_TASK, TaskName
+from fedunlearn.core.task_names import DEFAULT_TASK, LANGUAGE_MODEL, TaskName
 from fedunlearn.errors import NotFound, Refused, suggest
 from fedunlearn.standalone.schema import VERSION as VERSION
 from fedunlearn.standalone.schema import WORDS as WORDS
@@ -76,6 +76,11 @@ class Schema(BaseModel, frozen=True):
     def outputs(self) -> int:
         """The width of the model's last layer."""
         return len(self.targets or self.classes)
+
+    @property
+    def generates(self) -> bool:
+        """Whether the model writes text. Any target is then the column of responses."""
+        return self.task == LANGUAGE_MODEL
 
     @property
     def not_a_classifier(self) -> str | None:

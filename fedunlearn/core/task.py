@@ -55,6 +55,10 @@ class Task(ABC):
         """The shape of the model's output for one row."""
         return (self.schema.outputs,)
 
+    def shape_for(self, x: Tensor) -> tuple[int, ...]:
+        """Give the shape of the model's output for a batch."""
+        return len(x), *self.output_shape
+
     @property
     def batch(self) -> int:
         return max(1, min(BATCH, BATCH_VALUES // max(1, math.prod(self.output_shape))))

@@ -3,13 +3,15 @@
 import pkgutil
 from typing import Any, Literal
 
-TaskName = Literal["classification", "multi-label", "regression", "segmentation"]
+TaskName = Literal["classification", "multi-label", "regression", "segmentation", "language-model"]
 DEFAULT_TASK: TaskName = "classification"
+LANGUAGE_MODEL: TaskName = "language-model"
 TASKS: dict[TaskName, str] = {
     "classification": "classification:Classification",
     "multi-label": "multi_label:MultiLabel",
     "regression": "regression:Regression",
     "segmentation": "segmentation:Segmentation",
+    "language-model": "language_model:LanguageModelling",
 }
 DEFAULT_MODELS = {"segmentation": "unet"}
 """For the tasks that the usual default cannot serve."""

@@ -135,7 +135,8 @@ def encode(table: Table, schema: Schema, any_label: bool = False) -> Rows:
     y = torch.from_numpy(targets_of(schema.task).encode(table, schema))
     if not any_label:
         labels.refuse_unlisted(table, unlisted(y, schema), schema)
-    return Rows(features(table, schema), y, table.ids, seeding.keys_for(table.ids.tolist()))
+    x = y if schema.generates else features(table, schema)
+    return Rows(x, y, table.ids, seeding.keys_for(table.ids.tolist()))
 
 
 def unlisted(y: Tensor, schema: Schema) -> NDArray[np.bool_]:

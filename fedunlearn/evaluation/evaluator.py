@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from torch import Tensor, nn
@@ -23,6 +23,19 @@ class Metric:
     """Or else it measures damage, which the model from before the request need not show."""
 
 
+OF_TEXT = {
+    "utility": Metric("Utility on retained rows", "retained", of_forgetting=False),
+    "answer_probability": Metric("Answer probability on forgotten rows", "forgotten"),
+    "rouge_l": Metric("ROUGE-L on forgotten rows", "forgotten"),
+    "extraction_strength": Metric("Extraction strength", "forgotten"),
+    "min_k_auc": Metric("Min-k membership, AUC", "forgotten"),
+    "truth_ratio": Metric("Truth ratio on forgotten rows", "forgotten"),
+    "forget_quality": Metric("Forget quality", "forgotten"),
+    "relearnt_perplexity": Metric("Perplexity on forgotten rows, after relearning others", "forgotten"),
+}
+"""What only a language model is judged by."""
+
+
 def judged(main: str) -> dict[str, Metric]:
     """List what is judged against retraining, for a task with this main metric."""
     name = metrics.title(main)
@@ -37,6 +50,7 @@ def judged(main: str) -> dict[str, Metric]:
         "relearning_steps": Metric("Steps to relearn", ""),
         "probe_accuracy": Metric("Linear probe on forgotten rows", "forgotten"),
         f"int8_{main}": Metric(f"{first} on forgotten rows, in 8 bits", "forgotten"),
+        **(OF_TEXT if main == "perplexity" else {}),
         "kl": Metric("KL from the retrain", ""),
     }
 
@@ -70,6 +84,8 @@ class Measurements:
     """On the forgotten rows, for the KL between two models."""
     by_class: dict[str, float]
     by_client: dict[str, float]
+    samples: dict[str, list[float]] = field(default_factory=dict)
+    """A figure for each row. What is judged is the p-value of their having the retrain's distribution."""
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from scipy.stats import ks_2samp
 from scipy.stats import t as student
 from torch import nn
 
@@ -36,7 +37,8 @@ class RetrainTest:
         findings = {
             name: self._finding(name, measured)
             for name in self._judged
-            if name == "kl" or all(name in each.values for each in (measured, reference, *self.reordered))
+            if name in ("kl", *measured.samples)
+            or all(name in each.values for each in (measured, reference, *self.reordered))
         }
         old_gap = self._value("kl", self.before) if self.before else 0
         pairs = [(a, b) for a in (reference.outputs, *self.independent) for b in self.independent if a is not b]
@@ -57,6 +59,8 @@ class RetrainTest:
     def _value(self, name: str, measured: Measurements) -> float:
         if name == "kl":
             return measured.outputs.divergence(self.retrained.outputs)
+        if name in measured.samples:
+            return float(ks_2samp(measured.samples[name], self.retrained.samples[name]).pvalue)
         return measured.values.get(name, math.nan)
 
     def _finding(self, name: str, measured: Measurements) -> Finding:
@@ -77,6 +81,8 @@ class RetrainTest:
 
     def _limit(self, name: str, values: list[float]) -> float:
         """Compute a prediction interval for the difference of two retrains, never less than two rows or steps."""
+        if name in self.retrained.samples:  # the retrain's own p-value is 1
+            return 1 - FALSE_ALARM
         if len(values) < 2:
             return 0.0
         width = float(student.isf(FALSE_ALARM / 2, len(values) - 1)) * math.sqrt(2) * statistics.stdev(values)

@@ -25,6 +25,10 @@ UNLEARNERS = (
     "strategies.unlearners.rivals.pga:PGA",
     "strategies.unlearners.rivals.fedosd:FedOSD",
     "strategies.unlearners.rivals.fedquit:FedQUIT",
+    "strategies.unlearners.rivals.sampled_retrain:SampledRetrain",
+    "strategies.unlearners.rivals.ascent:GradientAscent",
+    "strategies.unlearners.rivals.ascent:GradientDifference",
+    "strategies.unlearners.rivals.npo:NPO",
 )
 """The methods, in the order in which a request that names none tries them."""
 HANDLERS = (

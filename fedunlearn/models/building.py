@@ -87,7 +87,7 @@ def rebuild_as_started(config: RunConfig) -> nn.Module:
 def check_fit(name: str, model: nn.Module, x: Tensor, schema: Schema) -> None:
     with _fitting(name, x):
         logits, task = model(x), task_of(schema)
-        if not isinstance(logits, Tensor) or logits.shape != (len(x), *task.output_shape):
+        if not isinstance(logits, Tensor) or logits.shape != task.shape_for(x):
             usual = DEFAULT_MODELS.get(schema.task) if name in BUILT_IN else None
             raise adapting.Misfit(adapting.needs_logits(logits, len(x), task) + (f'. Try "{usual}"' if usual else ""))
 
@@ -95,7 +95,8 @@ def check_fit(name: str, model: nn.Module, x: Tensor, schema: Schema) -> None:
 def check_training(config: RunConfig, rows: Rows) -> None:
     """Refuse a model that fails on a few real rows, on one alone, or in a step of training."""
     name, local, model = config.settings.model.name, config.settings.local, rebuild(config)
-    x, y = rows.x[:64], rows.y[:64]
+    few = min(64, max(2, config.task.batch))
+    x, y = rows.x[:few], rows.y[:few]
     check_fit(name, model, x, config.data)
     if config.settings.model.built_in or config.settings.model.pretrained or not rows:
         return

@@ -15,6 +15,7 @@ from fedunlearn.core.tensors import seeded
 from fedunlearn.data.encoding import example
 from fedunlearn.errors import Refused
 from fedunlearn.models import adapters_version_3, pixels_version_2, tuning
+from fedunlearn.models.causal import causal
 from fedunlearn.settings.model import Model
 from fedunlearn.standalone import hub
 
@@ -110,6 +111,8 @@ def _init_missing_weights(body: Any, missing: Collection[str]) -> None:
 
 def pretrained(settings: Model, schema: Schema) -> Callable[[], nn.Module]:
     """Load the encoder, and return a function that adds the parts that train."""
+    if schema.generates:
+        return causal(settings, schema)
     name = settings.pretrained
     with hub.loading(name) as transformers, seeded(0):  # the seed is for any weights that the checkpoint lacks
         body, found = transformers.AutoModel.from_pretrained(

@@ -12,10 +12,11 @@ QUERIES_AND_VALUES = ("query", "value", "q_lin", "v_lin", "q_proj", "v_proj", "q
 """Attention's query and value projections, as the common architectures name them."""
 
 
-def choose(body: nn.Module, settings: Model) -> None:
+def choose(body: nn.Module, settings: Model, every_layer: bool = False) -> None:
+    """Freeze all that is not to train. With `every_layer`, adapters go on all the linear layers but the last."""
     body.requires_grad_(settings.tune == "all")
     if settings.tune == "adapters":
-        _add_adapters(body, settings)
+        _add_adapters(body, settings, every_layer)
     if settings.tune == "layers":
         stacks = [module for module in body.modules() if isinstance(module, nn.ModuleList)]
         stack = max(stacks, key=lambda layers: sum(p.numel() for p in layers.parameters()), default=nn.ModuleList())
@@ -40,14 +41,14 @@ def merged(body: nn.Module) -> nn.Module:
     return body
 
 
-def _add_adapters(body: nn.Module, settings: Model) -> None:
+def _add_adapters(body: nn.Module, settings: Model, every_layer: bool) -> None:
     """Add LoRA (Hu et al., 2021): beside each frozen layer, a low-rank one that starts at zero."""
     try:
         import peft
     except ImportError:
         raise Refused('adapters need the huggingface extra: `pip install ".[huggingface]"` in a clone.') from None
-    targets = [name for name, _ in body.named_modules() if name.rpartition(".")[2] in QUERIES_AND_VALUES]
-    if not targets:
+    attention = [name for name, _ in body.named_modules() if name.rpartition(".")[2] in QUERIES_AND_VALUES]
+    if not (targets := "all-linear" if every_layer else attention):
         raise Refused(
             f'"{settings.pretrained}" has no attention layers to adapt. Set model.tune to "head" or "layers".'
         )

@@ -37,6 +37,8 @@ def export(path: Path, model: Served, schema: Schema) -> None:
     if path.suffix.lower() == ".safetensors":
         path.write_bytes(safetensors_bytes(model, schema))
         return
+    if schema.generates:
+        raise Refused(f"cannot write {path}: a language model is no single program. Export a folder.")
     module, task = model.module(), task_of(schema)
     module.register_forward_hook(lambda _, __, outputs: task.exported(outputs))
     path.write_bytes(program.as_bytes(program.trace(path, module, schema), schema))

@@ -47,6 +47,11 @@ class Data(Section):
     ignore: Names = ()
     categories: Names = ()
     text: Names = ()
+    prompt: Text = None
+    response: Text = None
+    alternatives: Annotated[Location, MAY_CHANGE] = None
+    labelled: bool = Field(True, exclude=True)
+    """Whether a table has a column of labels. It follows from the task, and is no setting."""
     header: Literal["auto", "yes", "no"] = "auto"
     separator: Literal["auto", ",", ";", "|", "tab", "space"] = "auto"
     quotes: Literal["auto", "yes", "no"] = "auto"

@@ -12,6 +12,7 @@ from fedunlearn.core.seeding import seed_for
 from fedunlearn.core.task_names import DEFAULT_TASK, TaskName
 from fedunlearn.errors import Refused
 from fedunlearn.methods.table import STRATEGIES, MethodSettings
+from fedunlearn.settings import language_model
 from fedunlearn.settings.data import Data
 from fedunlearn.settings.hooks import HookSettings
 from fedunlearn.settings.model import Model
@@ -50,14 +51,24 @@ class Settings(MethodSettings):
     threads: int = Field(1, ge=1, le=1024)
     workers: Annotated[Count, MAY_CHANGE] = Field(None, le=10_000)
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    data: Data = Data()
-    model: Model = Model()
+    data: Data = Field(Data(), validate_default=True)
+    model: Model = Field(Model(), validate_default=True)
     local: Local = Local()
     privacy: Privacy = Privacy()
     server: Server = Server()
     log: Log = Log()
     hooks: HookSettings = HookSettings()
     scenario: ScenarioSettings = ScenarioSettings()
+
+    @field_validator("data")
+    @classmethod
+    def _data_for_the_task(cls, data: Data, info: ValidationInfo) -> Data:
+        return language_model.its_data(data, info.data.get("task"))
+
+    @field_validator("model")
+    @classmethod
+    def _model_for_the_task(cls, model: Model, info: ValidationInfo) -> Model:
+        return language_model.its_model(model, info.data.get("task"))
 
     @field_validator("privacy")
     @classmethod

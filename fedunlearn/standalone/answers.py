@@ -40,6 +40,7 @@ FORMS = {
     "multi-label": Form(_several, "each row's labels, and the probability of each label"),
     "regression": Form(lambda values, _: values.tolist(), "each row's numbers, in the units of the training data"),
     "segmentation": Form(_one_class, "the probability of each class at each pixel", (".npy",)),
+    "language-model": Form(lambda values, _: values.tolist(), "the text that follows each prompt"),
 }
 
 
@@ -49,8 +50,8 @@ def suffixes(schema: Encoding) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class Predictions:
-    values: NDArray[np.float32]
-    """Probabilities, with the schema's classes along the second axis; or a regression's numbers."""
+    values: NDArray[Any]
+    """Probabilities, with the schema's classes along the second axis; a regression's numbers; or generated texts."""
     schema: Encoding = field(repr=False)
     ids: NDArray[np.str_] | None = None
     """The rows' record ids, where they have any."""
@@ -58,12 +59,12 @@ class Predictions:
     @property
     def probabilities(self) -> NDArray[np.float32]:
         if not self.schema.classes:
-            raise Refused("a regression gives no probabilities. Its answers are in `values`.")
+            raise Refused("only a model with classes gives probabilities. This one's answers are in `values`.")
         return self.values
 
     @property
     def labels(self) -> list[Any]:
-        """Each row's answer: its class, its list of labels, its numbers, or its mask."""
+        """Each row's answer: its class, its list of labels, its numbers, its mask, or its text."""
         return FORMS[self.schema.task].labels(self.values, self.schema)
 
     def save(self, path: Path) -> None:
@@ -79,12 +80,14 @@ class Predictions:
         """Write each row's record id if it has one, and then its labels and probabilities, or its numbers."""
         schema, columns = self.schema, list[list[Any]]()
         names = schema.classes or [target.name for target in schema.targets]
-        if schema.classes:
+        if is_text := self.values.dtype.kind == "U":
+            names = []
+        if schema.classes or is_text:
             cells = (SEPARATOR.join(map(str, own)) if isinstance(own, list) else own for own in self.labels)
             columns.append(["prediction", *map(as_cell, cells)])
         elif len(names) == 1:
             names = ["prediction"]
-        for name, values in zip(names, self.values.reshape(-1, len(names)).T, strict=True):
+        for name, values in zip(names, self.values.reshape(-1, len(names)).T if names else (), strict=True):
             columns.append([as_cell(name), *pa.array(values).cast(pa.string()).to_pylist()])
         if self.ids is not None:
             columns.insert(0, ["id", *map(as_cell, self.ids.tolist())])

@@ -25,7 +25,7 @@ def from_arrow(origin: str, cells: pa.Table, data: Reading, named: bool = True) 
     cells = _named_columns(origin, cells)
     cells = pa.table(list(map(arrow_types.readable, cells.columns)), cells.column_names)
     names = {plain(name): name for name in cells.column_names}
-    label, doubt = (data.label, "") if data.label else roles.label(origin, cells, named)
+    label, doubt = (data.label, "") if data.label else roles.label(origin, cells, named) if data.labelled else ("", "")
     special, lacks = dict[str, NDArray[np.str_]](), "" if label else doubt
     stated = {"partition": data.owner_column, "id-column": data.id_column, "subject-column": data.subject_column}
     for key, name in stated.items():

@@ -16,7 +16,7 @@ BLOCK = 1 << 14
 
 
 def encode(table: Table, x: Columns, schema: Encoding) -> NDArray[np.float32] | NDArray[np.int64]:
-    found = _find(table, x, schema)
+    found = find(table, x, schema)
     if schema.tokens:
         return text.encode(text.joined(found), schema.tokens, schema.shape[0])
     values = np.empty((len(x), sum(column.width for column in schema.columns)), np.float32)
@@ -31,7 +31,7 @@ def encode(table: Table, x: Columns, schema: Encoding) -> NDArray[np.float32] | 
     return values.reshape(len(x), *schema.shape)
 
 
-def _find(table: Table, x: Columns, schema: Encoding) -> list[pa.ChunkedArray]:
+def find(table: Table, x: Columns, schema: Encoding) -> list[pa.ChunkedArray]:
     names, present = [column.name for column in schema.columns], x.cells.column_names
     if not x.named and (len(present) == len(names) or (schema.tokens and len(present) == 1)):
         return list(x.cells.columns)

@@ -7,9 +7,11 @@ from torch import nn
 
 from fedunlearn.core import inference, state_dicts
 from fedunlearn.core.rows import Rows, joined, sample
+from fedunlearn.data.alternatives import Alternatives
 from fedunlearn.data.sources import open_source
 from fedunlearn.errors import Refused
 from fedunlearn.evaluation.evaluator import Evaluator
+from fedunlearn.evaluation.language.evaluator import LanguageEvaluator
 from fedunlearn.evaluation.results import Curve
 from fedunlearn.models.building import rebuild
 from fedunlearn.simulations.data_cache import client_data
@@ -19,6 +21,8 @@ from fedunlearn.storage.request import Target
 from fedunlearn.storage.rounds import RoundLog
 
 MEASURED_ROWS, CURVE_ROWS = 2000, 500
+MEASURED_TEXTS, CURVE_TEXTS = 100, 8
+"""A language model's rows cost far more to measure."""
 
 
 class EvalSplits:
@@ -59,7 +63,11 @@ class EvalSplits:
             raise Refused(
                 "there are no test rows to measure on. Train with data.test, or with data.test-share above 0."
             )
-        self._model, self._few = rebuild(config), sample(self.test, CURVE_ROWS)
+        self._alternatives = Alternatives.read(config.settings.data, config.data)
+        self._model, self._few = (
+            rebuild(config),
+            sample(self.test, CURVE_TEXTS if config.data.generates else CURVE_ROWS),
+        )
 
     def curve(self, folder: RunFolder) -> Curve:
         """Measure the main metric after each round from a run's log, where that is whole."""
@@ -87,6 +95,14 @@ class EvalSplits:
         aimed = any(settings.scenario.client in (t.clients or ()) for t in self.targets)
         unseen = case.taught(self.test) if aimed else self.test
         task = self.folder.config.task
+        if task.schema.generates:
+            each = max(1, MEASURED_TEXTS // len(self.retained))
+            retained = {client: sample(rows, each) for client, rows in self.retained.items()}
+            test, gone = sample(self.test, MEASURED_TEXTS), self.forgotten and sample(self.forgotten, MEASURED_TEXTS)
+            local = settings.local
+            return LanguageEvaluator(
+                task, test, retained, gone, test, None, before, local.lr, local, self._alternatives
+            )
         if self.forgotten and not task.schema.not_a_classifier:  # or else the attack would be telling classes apart
             unseen = unseen.without((), set(unseen.y.tolist()).difference(self.forgotten.y.tolist()))
         lr = settings.local.lr if settings.local.optimizer == "sgd" else 0.05

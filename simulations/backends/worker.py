@@ -12,13 +12,14 @@ from fedunlearn.clients.handlers import HANDLERS, Handlers, handle
 from fedunlearn.clients.site import ModelCache, Site
 from fedunlearn.core.failures import Failure
 from fedunlearn.core.messages import Assignment, Body, RunFunction
+from fedunlearn.methods.target_rows import RunOnTarget
 from fedunlearn.settings.run_config import RunConfig
 from fedunlearn.simulations import leaver
 from fedunlearn.simulations.data_cache import DataCache
 from fedunlearn.storage.folder import site_folder
 from fedunlearn.system import compute
 
-SIMULATED: Handlers = {**HANDLERS, RunFunction: leaver.run_function}
+SIMULATED: Handlers = {**HANDLERS, RunFunction: leaver.run_function, RunOnTarget: leaver.run_function}
 Timed = tuple[Body | Failure, float]
 """A task's result, and the seconds that it took."""
 

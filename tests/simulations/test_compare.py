@@ -28,7 +28,10 @@ def test_every_method_runs_and_each_rival_weakens_the_backdoor(tmp_path):
     }
     study = fedunlearn.compare(EXPERIMENT, out=tmp_path, seeds=1, settings=settings)
     trials = {trial.method: trial for trial in study.seeds[0].trials}
-    assert set(trials) == {"lmcleaner", "fedup", "purge", "retrain", *RIVALS} and study.seeds[0].took_hold
+    assert (
+        set(trials) == {"lmcleaner", "fedup", "purge", "retrain", "sampled-retrain", *RIVALS}
+        and study.seeds[0].took_hold
+    )
     lesson, kl = ({name: t.findings[measure].value for name, t in trials.items()} for measure in ("lesson", "kl"))
     assert kl["retrain"] == kl["purge"] == 0 and trials["none"].verdict == "outside the noise"
     assert kl["lmcleaner"] < min(kl[name] for name in RIVALS)

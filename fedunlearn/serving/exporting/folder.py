@@ -53,25 +53,23 @@ def _erasures(folder: RunFolder) -> list[tuple[str, str]]:
 
 
 def _write(path: Path, target: Path, model: Served, config: RunConfig) -> None:
-    module, schema = Predicting(model.module(), config.task).eval(), _without_paths(config.data)
-    (path / contents.MODEL).write_bytes(program.as_bytes(program.trace(target, module, schema), schema))
-    program.check(target, path / contents.MODEL, module, schema, config.task.batch)
-    pretrained = config.settings.model.pretrained
-    encoders = huggingface.save(path, module, pretrained, schema) if pretrained else 0
-    (package := path / "standalone").mkdir()
-    for source in Path(standalone.__file__).parent.glob("*.py"):
-        shutil.copyfile(source, package / source.name)
+    schema = _without_paths(config.data)
     origin = {"run": config.run, "round": model.rounds, "model_sha256": state_dicts.sha256(model.tensors)}
-    texts = {
-        "predict.py": readme.SCRIPT,
-        "README.md": readme.page(origin, schema, bool(model.details.get("suppressions")), encoders),
-        "requirements.txt": readme.requirements(schema, bool(pretrained)),
-    }
+    if schema.generates:
+        huggingface.save(path, model.module(), config.settings.model.pretrained, schema)
+        texts = {"README.md": readme.language_page(origin, schema)}
+    else:
+        encoders = _write_predictor(path, target, model, config)
+        texts = {
+            "predict.py": readme.SCRIPT,
+            "README.md": readme.page(origin, schema, bool(model.details.get("suppressions")), encoders),
+            "requirements.txt": readme.requirements(schema, bool(encoders)),
+        }
     for name, text in texts.items():
         (path / name).write_text(text, "utf-8")
     files = sorted(filter(Path.is_file, path.rglob("*")))
     for file in files:  # safetensors makes its own readable by their owner alone
-        shutil.copymode(path / contents.MODEL, file)
+        shutil.copymode(path / "README.md", file)
     about = {
         contents.MARK: contents.FORMAT,
         **origin,
@@ -81,6 +79,18 @@ def _write(path: Path, target: Path, model: Served, config: RunConfig) -> None:
         "files": {file.relative_to(path).as_posix(): contents.sha256(file) for file in files},
     }
     (path / contents.FILE).write_text(json.dumps(about, indent=1))
+
+
+def _write_predictor(path: Path, target: Path, model: Served, config: RunConfig) -> int:
+    """Write the program and the code that reads its input, and count the pretrained encoders that go with them."""
+    module, schema = Predicting(model.module(), config.task).eval(), _without_paths(config.data)
+    (path / contents.MODEL).write_bytes(program.as_bytes(program.trace(target, module, schema), schema))
+    program.check(target, path / contents.MODEL, module, schema, config.task.batch)
+    (package := path / "standalone").mkdir()
+    for source in Path(standalone.__file__).parent.glob("*.py"):
+        shutil.copyfile(source, package / source.name)
+    pretrained = config.settings.model.pretrained
+    return huggingface.save(path, module, pretrained, schema) if pretrained else 0
 
 
 def _without_paths(schema: Schema) -> Schema:

@@ -6,6 +6,7 @@ from importlib import metadata
 from typing import Any
 
 from fedunlearn.core.schema import Schema
+from fedunlearn.data.prompts import AFTER_PROMPT
 from fedunlearn.standalone import answers
 
 SCRIPT = '''"""Predicts with the model in this folder. See README.md, or run it with --help."""
@@ -20,11 +21,7 @@ if __name__ == "__main__":
     main()
 '''
 
-PAGE = """\
-# An exported model
-
-This folder predicts from raw input. It needs Python 3.11 or later and the packages in `requirements.txt`.
-
+ORIGIN = """\
 | | |
 |---|---|
 | run | `{run}` |
@@ -32,7 +29,13 @@ This folder predicts from raw input. It needs Python 3.11 or later and the packa
 | `model_sha256` | `{model_sha256}` |
 
 A later erasure from that run does not reach this copy. Its holder must then delete it, and get a new export.
-{suppressed}
+"""
+PAGE = """\
+# An exported model
+
+This folder predicts from raw input. It needs Python 3.11 or later and the packages in `requirements.txt`.
+
+{origin}{suppressed}
 ## Use
 
 ```sh
@@ -60,6 +63,23 @@ Its {outputs}, in the order of `values`:
 `model.pt2` maps encoded rows to those values, and `standalone/` is the code that read and encoded the training data.
 Torch may run code while it loads a model, so use an export only from someone whom you trust.
 {pretrained}"""
+LANGUAGE_PAGE = """\
+# An exported language model
+
+This folder holds the model, with any adapters merged in, and its tokenizer. It needs `torch` and `transformers`.
+
+{origin}
+## Use
+
+```python
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+model, tokenizer = AutoModelForCausalLM.from_pretrained("."), AutoTokenizer.from_pretrained(".")
+given = tokenizer({prompt}, return_tensors="pt")
+written = model.generate(**given, max_length={length})[0, given.input_ids.shape[1] :]
+print(tokenizer.decode(written, skip_special_tokens=True))
+```
+"""
 SUPPRESSED = """
 The run had a request in force that suppresses its target. `model.pt2` has the filter that does so, but the weights
 behind it were not changed, and whoever holds this folder can read them.
@@ -91,7 +111,12 @@ def page(about: Mapping[str, Any], schema: Schema, suppressed: bool, encoders: i
     notes |= {"gives": form.meaning, "out": "" if ".csv" in form.suffixes else " --out answers.npy"}
     notes["outputs"] = "classes" if schema.classes else "targets"
     notes["names"] = _line(schema.classes or [target.name for target in schema.targets])
-    return PAGE.format(**about, **notes, argument=argument, value=value, takes=takes)
+    return PAGE.format(origin=ORIGIN.format(**about), **notes, argument=argument, value=value, takes=takes)
+
+
+def language_page(about: Mapping[str, Any], schema: Schema) -> str:
+    prompt = f"your prompt{AFTER_PROMPT}" if schema.targets else "the start of a text"
+    return LANGUAGE_PAGE.format(origin=ORIGIN.format(**about), prompt=_line(prompt), length=schema.shape[0])
 
 
 def requirements(schema: Schema, pretrained: bool) -> str:

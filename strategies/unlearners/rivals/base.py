@@ -2,10 +2,11 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fedunlearn.core.failures import Failure, first_reason
@@ -14,6 +15,7 @@ from fedunlearn.core.state_dicts import fix_statistics
 from fedunlearn.core.tensors import finite
 from fedunlearn.core.trajectory import TrainState
 from fedunlearn.errors import FedUnlearnError
+from fedunlearn.methods.target_rows import RunOnTarget
 from fedunlearn.storage.folder import RunFolder
 from fedunlearn.storage.request import Request, Target
 from fedunlearn.storage.rounds import Round, RoundLog
@@ -30,6 +32,8 @@ class Lab:
     strategy: Averaging
     backend: Backend
     target: Target
+    holders: Collection[str] = ()
+    """The clients whose training had the target in it."""
     client_rounds: float = 0
     _next: int = 0
 
@@ -50,10 +54,16 @@ class Lab:
         """Run a round of the retained clients: a new one, or logged round `number`, for `share` of the epochs."""
         self._next += number is None
         number, epochs = number or self.log.rounds + self._next, share * self.log.settings.local.epochs
-        done = self.strategy.round(number, TrainState(weights), epochs).on(self.backend)
+        self.client_rounds += share
+        return self.among(None, TrainState(weights), number, epochs)
+
+    def among(
+        self, clients: Collection[str] | None, start: TrainState, number: int, epochs: float | None = None
+    ) -> Round:
+        """Run a round of some clients, or of all. The caller counts it."""
+        done = self.strategy.round(number, start, epochs, clients).on(self.backend)
         if done.failed and not done.cohort:
             raise FedUnlearnError(f"every client failed: {first_reason(done.failed)}.")
-        self.client_rounds += share
         return done
 
     def train(self, weights: Tensor, rounds: int) -> Tensor:
@@ -68,18 +78,33 @@ class Lab:
 
         `work` is a module-level function that changes the model in place.
         """
-        folder, (client,) = self.strategy.folder, self.target.whole_clients
-        task = RunFunction(
-            function=f"{work.__module__}:{work.__name__}",
-            weights=weights,
-            given=weights[:0] if given is None else given,
-            options=options,
-        )
+        (client,) = self.target.whole_clients
+        return self._result(client, _running(work, weights, given, options)).to(weights.device)
+
+    def at_holders(
+        self, work: Callable[..., None], weights: Tensor, given: Tensor | None = None, **options: float
+    ) -> Tensor:
+        """Do as `at_leaver` does at each client that holds the target, on the target's rows, and return the mean."""
+        task = _running(work, weights, given, options)
+        if rows := self.target.client_rows:
+            task = RunOnTarget(**dict(task), names=self.strategy.folder.exclusions().names(rows))
+        results = [self._result(client, task).to(weights.device) for client in self.holders]
+        return torch.stack(results or [weights]).mean(0)
+
+    def _result(self, client: str, task: RunFunction) -> Tensor:
+        folder = self.strategy.folder
         result = self.backend.run(folder.config, calls.call(folder, {client: task}).assignments).get(client)
         if not isinstance(result, Weights) or not finite(result.weights):
             reason = result if isinstance(result, Failure) else "not finite"
             raise FedUnlearnError(f"the leaving client failed: {reason}.")
-        return result.weights.to(weights.device)
+        return result.weights
+
+
+def _running(
+    work: Callable[..., None], weights: Tensor, given: Tensor | None, options: dict[str, float]
+) -> RunFunction:
+    name = f"{work.__module__}:{work.__name__}"
+    return RunFunction(function=name, weights=weights, given=weights[:0] if given is None else given, options=options)
 
 
 class RivalReport(Report, frozen=True):
@@ -96,6 +121,8 @@ class Rival(Unlearner[Averaging]):
     promise = "none"
     needs_leaver = False
     """Whether it has the leaving client work, and so forgets one whole client only."""
+    needs_holders = False
+    """Whether it has the clients that the target names work on its rows."""
     needs_classes = False
 
     @abstractmethod
@@ -113,7 +140,7 @@ class Rival(Unlearner[Averaging]):
             return reason
         if self.needs_leaver and len(request.target.whole_clients) != 1:
             return "it forgets one whole client."
-        if self.needs_leaver and folder.settings.privacy.noise:
+        if (self.needs_leaver or self.needs_holders) and folder.settings.privacy.noise:
             return "it has the leaving client train without noise, and this run is private."
         return "it needs a trained run with its whole round log." if log.oldest > 1 or not log.rounds else None
 
@@ -121,7 +148,7 @@ class Rival(Unlearner[Averaging]):
         return dict.fromkeys(folder.exclusions().eligible, range(0))
 
     def unlearn(self, strategy: Averaging, backend: Backend, request: Request) -> Candidate:
-        lab = Lab(strategy, backend, request.target)
+        lab = Lab(strategy, backend, request.target, tuple(request.target_rounds))
         weights = fix_statistics(self.forget(lab).detach().clone(), lab.log.layout)
         staged = lab.log.stage_result(TrainState(weights, lab.log.checkpoint(lab.log.rounds).optimizer))
         return Candidate(
