@@ -3,11 +3,18 @@
 import pkgutil
 from typing import Any, Literal
 
-TaskName = Literal["classification"]
+TaskName = Literal["classification", "multi-label", "regression", "segmentation", "language-model"]
 DEFAULT_TASK: TaskName = "classification"
+LANGUAGE_MODEL: TaskName = "language-model"
 TASKS: dict[TaskName, str] = {
     "classification": "classification:Classification",
+    "multi-label": "multi_label:MultiLabel",
+    "regression": "regression:Regression",
+    "segmentation": "segmentation:Segmentation",
+    "language-model": "language_model:LanguageModelling",
 }
+DEFAULT_MODELS = {"segmentation": "unet"}
+"""For the tasks that the usual default cannot serve."""
 
 
 def task_class(name: TaskName) -> Any:

@@ -25,9 +25,18 @@ UNLEARNERS = (
     "strategies.unlearners.rivals.pga:PGA",
     "strategies.unlearners.rivals.fedosd:FedOSD",
     "strategies.unlearners.rivals.fedquit:FedQUIT",
+    "strategies.unlearners.rivals.sampled_retrain:SampledRetrain",
+    "strategies.unlearners.rivals.ascent:GradientAscent",
+    "strategies.unlearners.rivals.ascent:GradientDifference",
+    "strategies.unlearners.rivals.npo:NPO",
 )
 """The methods, in the order in which a request that names none tries them."""
-HANDLERS = ("clients.lmcleaner:HANDLERS", "clients.fedup:HANDLERS", "clients.purge.teacher:HANDLERS")
+HANDLERS = (
+    "clients.private_training:HANDLERS",
+    "clients.lmcleaner:HANDLERS",
+    "clients.fedup:HANDLERS",
+    "clients.purge.teacher:HANDLERS",
+)
 """The work that methods add to a client's."""
 OVERLAY = "serving.fedup:Overlay"
 """What may lie on top of an averaged model's weights."""

@@ -10,7 +10,7 @@ from torch import nn
 
 from fedunlearn.core import state_dicts
 from fedunlearn.core.schema import Schema
-from fedunlearn.models.tuning import Adapted
+from fedunlearn.models.tuning import merged
 from fedunlearn.standalone import hub
 
 CONFIGS = ("config.json", "tokenizer_config.json", "preprocessor_config.json")
@@ -23,7 +23,7 @@ def save(folder: Path, module: nn.Module, name: str, schema: Schema) -> int:
     go into `member-2`, `member-3`, and so on.
     """
     with hub.loading(name) as transformers:
-        bodies = [_merged(body) for body in _outermost(module, transformers.PreTrainedModel)]
+        bodies = [merged(body) for body in _outermost(module, transformers.PreTrainedModel)]
         distinct = {state_dicts.sha256(body.state_dict()): body for body in bodies}
         for number, body in enumerate(distinct.values(), 1):
             _whole(transformers, name, body).save_pretrained(folder / f"member-{number}" if number > 1 else folder)
@@ -39,17 +39,6 @@ def save(folder: Path, module: nn.Module, name: str, schema: Schema) -> int:
 def _outermost(module: nn.Module, kind: type) -> Iterator[Any]:
     for child in module.children():
         yield from [child] if isinstance(child, kind) else _outermost(child, kind)
-
-
-@torch.no_grad()
-def _merged(body: Any) -> Any:
-    """Add each adapter into the layer that it adapts, so that the model has its architecture's own tensors."""
-    for name, layer in [*body.named_modules()]:
-        if isinstance(layer, Adapted):
-            change = layer.up.weight @ layer.down.weight
-            layer.frozen.get_parameter("weight").add_(change if isinstance(layer.frozen, nn.Linear) else change.T)
-            body.set_submodule(name, layer.frozen)
-    return body
 
 
 def _whole(transformers: Any, name: str, body: Any) -> Any:
