@@ -45,6 +45,9 @@ FAILED_ROUNDS = 3
 class Averaging(RunStrategy):
     """Trains in rounds under a server rule. Each round is written while the clients train the next."""
 
+    repeats_a_run = False
+    """Whether its new rounds are another run's, so that rows take part only from the round in which they came there."""
+
     def __init__(self, folder: RunFolder) -> None:
         super().__init__(folder)
         self.log = RoundLog(folder, compute.device(folder.settings))
@@ -68,6 +71,11 @@ class Averaging(RunStrategy):
         if self.folder.settings.privacy.noise and number <= self.log.rounds:
             call = with_later_rounds(call, self.log)
         return call.then(partial(self.aggregate, start))
+
+    def pick(self, number: int) -> Collection[str]:
+        """Draw a new round's clients."""
+        settings = self.folder.settings
+        return sampling.pick(self.folder.manifest.clients, settings.fraction, settings.seed, number)
 
     def rewind(self) -> None:
         """Get ready for a new pass over logged rounds."""
@@ -94,7 +102,7 @@ class Averaging(RunStrategy):
         folder, log, settings = self.folder, self.log, self.folder.settings
         again, exclusions = number <= log.rounds, folder.exclusions()
         if not again:
-            clients = sampling.pick(folder.manifest.clients, settings.fraction, settings.seed, number)
+            clients = self.pick(number)
         picked = exclusions.retained.intersection(log.cohort(number) if clients is None else clients)
 
         def gather(answers: Answers[Trained]) -> Round:
@@ -112,7 +120,7 @@ class Averaging(RunStrategy):
             return Round(number, cohort, updates, start, failed, replace(calls.conditions(replies), absent=absent))
 
         kind = TrainPrivately if settings.privacy.noise else Train
-        task = kind(round=number, again=again, epochs=epochs, weights=start.weights)
+        task = kind(round=number, again=again or self.repeats_a_run, epochs=epochs, weights=start.weights)
         asked = sorted(picked if again else picked & exclusions.eligible)
         return calls.call(folder, dict.fromkeys(asked, task), self._check_shape).then(gather)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from fedunlearn.core import metrics
 from fedunlearn.evaluation.evaluator import judged
 from fedunlearn.evaluation.results import Study, Trial
-from fedunlearn.serving.output import as_cell
+from fedunlearn.standalone.answers import as_cell
 
 Table = list[list[str]]
 """The first row is the header."""

@@ -3,7 +3,7 @@
 import secrets
 import shutil
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,11 +18,30 @@ from fedunlearn.simulations.backends.table import Engine, find
 from fedunlearn.storage.folder import SITES, RunFolder
 from fedunlearn.storage.key_files import ROW_KEY
 from fedunlearn.storage.request import Target
+from fedunlearn.storage.rounds import RoundLog
+from fedunlearn.strategies.averaging import Averaging
 from fedunlearn.strategies.loop import Loop
 from fedunlearn.system import compute
 
 Watch = Callable[[RunFolder], None]
 """Sees a run at its start and after each step."""
+
+
+class Repeating(Averaging):
+    """Trains as `original` did: each client, and each of its rows, joins in the round in which it joined there."""
+
+    repeats_a_run = True
+
+    def __init__(self, folder: RunFolder, original: RunFolder) -> None:
+        super().__init__(folder)
+        with original.database.transaction(write=False):
+            log, self._retained = RoundLog(original), original.exclusions().retained
+            self._picked = {t: own.absent.union(log.cohort(t)) for t, own in enumerate(log.conditions()) if t}
+
+    def pick(self, number: int) -> Collection[str]:
+        """The log no longer says when forgotten clients were picked, so they are drawn again."""
+        drawn = set(super().pick(number))
+        return self._picked[number].union(drawn - self._retained) if number in self._picked else drawn
 
 
 @dataclass(frozen=True)
@@ -45,7 +64,8 @@ class Retrainer:
 
     def run(self, folder: RunFolder, watch: Watch | None = None) -> None:
         with folder.locked(), find(self.engine)(folder) as backend, compute.reproducible(folder.settings):
-            loop = Loop(folder, backend, after_step=partial(watch, folder) if watch else None)
+            strategy = Repeating(folder, self.folder) if folder.settings.averages else None
+            loop = Loop(folder, backend, strategy, after_step=partial(watch, folder) if watch else None)
             if watch:
                 watch(folder)
             loop.advance_to_end()
@@ -56,6 +76,7 @@ class Retrainer:
         values["exclude"] = [*values["exclude"], *(client for t in without for client in t.whole_clients)]
         values["exclude-classes"] = [*values["exclude-classes"], *(t.label for t in without if t.label)]
         values |= {"serve": None, "rounds": self.rounds or values["rounds"]}
+        values["data.unmatched-rows"] = "accept"  # it is only measured, and goes on without rows that are gone
         rows = dict(manifest.excluded_rows)
         for target in (t for t in without if t.samples):
             for client in target.clients or ():

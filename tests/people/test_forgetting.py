@@ -9,6 +9,9 @@ import pytest
 
 import fedunlearn
 from fedunlearn import FedUnlearnError, NotFound, Refused
+from fedunlearn.core.state_dicts import sha256
+from fedunlearn.simulations.audit.retraining import Retrainer
+from fedunlearn.simulations.audit.splits import EvalSplits
 from fedunlearn.storage.forget_request import ForgetRequest
 from fedunlearn.strategies.admission import Admission
 from tests.hospitals import PURGE, files_with, rows_in
@@ -190,10 +193,10 @@ def test_a_source_that_is_split_at_random_keeps_a_person_on_one_side_and_forgets
     project = clinics(pooled=True, data__partition="iid", data__clients=4, data__ignore="site")
     run = project.train()
     people = [f"b-person{number}" for number in range(12)]
-    assert {sum(held(run.locate(subject=person)).values()) for person in people} == {0, 2}
+    rows = [held(run.locate(subject=person)).values() for person in people]
+    assert set(map(sum, rows)) == {0, 2}
     assert run.forget(subject=people).model_after == project.without(*people).model_sha256
-    trial = run.audit().seeds[0].trials[0]
-    assert trial.findings["kl"].value == 0
+    assert len(EvalSplits(run.folder, [run.status().requests[0].target]).forgotten) == sum(map(sum, rows))
 
 
 def test_what_cannot_be_done_for_a_person_is_refused_and_changes_nothing(clinics, run, snapshot, monkeypatch):
@@ -227,6 +230,15 @@ def test_what_cannot_be_done_for_a_person_is_refused_and_changes_nothing(clinics
     (run.path / "id-key").unlink()
     monkeypatch.setenv("FEDUNLEARN_ID_KEY", str(key))
     assert project.train(run.path, rounds=6).model_sha256 == project.without(PATIENT, rounds=6).model_sha256
+
+
+def test_an_audit_retrains_with_each_patient_and_hospital_from_the_round_in_which_they_came(clinics):
+    project = clinics(fraction=0.6)
+    run = project.train(rounds=2)
+    project.admit(b=visits("late", 6, "late"), f=visits("f"))
+    project.train(run.path, rounds=5)
+    target = run.forget(subject=PATIENT, method="retrain").target
+    assert sha256(Retrainer(run.folder).train([target]).state_dict()) == run.model_sha256
 
 
 def test_people_whose_requests_wait_together_share_one_sweep_and_each_get_their_own_receipt(clinics):
