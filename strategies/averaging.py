@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
+from typing import Self
 
 import torch
 
@@ -83,6 +84,11 @@ class Averaging(RunStrategy):
     def retrains_from(self, clean: int) -> int:
         """Name the checkpoint that retraining must start from, given the last that the target had no part in."""
         return clean
+
+    def viewing(self, folder: RunFolder) -> Self:
+        other = super().viewing(folder)
+        other._spending = self._spending
+        return other
 
     def begin_request(self) -> None:
         self._spending = Spending(self.folder)

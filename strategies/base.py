@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Self
 
 from fedunlearn.core import pooling
 from fedunlearn.core.messages import ClientTask, Evaluated, Located
@@ -12,6 +13,7 @@ from fedunlearn.methods import table
 from fedunlearn.models.building import rebuild
 from fedunlearn.settings.run_config import RunConfig
 from fedunlearn.storage.conditions import Conditions
+from fedunlearn.storage.folder import RunFolder
 from fedunlearn.storage.folder import RunFolder
 from fedunlearn.storage.manifest import Manifest
 from fedunlearn.storage.store import Staged
@@ -57,6 +59,10 @@ class RunStrategy(FlowerStrategy):
     @abstractmethod
     def progress(self) -> tuple[int, int]:
         """Count the steps done, and the steps planned."""
+
+    def viewing(self, folder: RunFolder) -> Self:
+        """Make a strategy for another view of the run, whose work counts among this one's findings."""
+        return type(self)(folder)
 
     def begin_request(self) -> None:
         """Start new findings."""

@@ -20,7 +20,7 @@ def erase(method: Unlearner[Any], strategy: RunStrategy, backend: Backend, reque
         view = schemas.rebuilt(folder, new)
         new = view.config.data
         if schemas.unnamed(old, new.classes) != new:  # more differs than names
-            candidate = method.start_over(type(strategy)(view), backend, request)
+            candidate = method.start_over(strategy.viewing(view), backend, request)
     if candidate is None:
         view = folder.supposing(data=schemas.unnamed(old, new.classes)) if new else folder
         candidate = method.unlearn(strategy, backend, request)

@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -87,6 +88,14 @@ def test_a_rerun_is_booked_and_its_receipt_claims_no_equal_bytes(private):
     assert receipt.guarantee == "exact" and "no other run has this model's bytes" in receipt.qualifications[0]
     assert receipt.details["privacy"] == {"updates": 9, "epsilon": epsilon(6)}
     assert spent(private) == dict.fromkeys("023", epsilon(6)) and private.verify().ok
+
+
+def test_retraining_under_a_new_schema_is_counted_too(client_files, train):
+    folder = client_files("ann", "bob", rows=10)
+    np.savez(folder / "cat.npz", x=np.ones((10, 4), np.float32), y=np.array(["rare"] * 10))
+    run = train(data__source=folder, privacy__noise=2.0, rounds=2, workers=1)
+    assert run.forget("cat", method="retrain").details["privacy"]["updates"] == 4
+    assert run.status().classes == ("sick", "well")
 
 
 def test_probes_are_booked_and_no_figure_comes_from_private_rows(private):
