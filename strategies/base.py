@@ -14,7 +14,6 @@ from fedunlearn.models.building import rebuild
 from fedunlearn.settings.run_config import RunConfig
 from fedunlearn.storage.conditions import Conditions
 from fedunlearn.storage.folder import RunFolder
-from fedunlearn.storage.folder import RunFolder
 from fedunlearn.storage.manifest import Manifest
 from fedunlearn.storage.store import Staged
 from fedunlearn.strategies import calls

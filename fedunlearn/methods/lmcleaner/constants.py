@@ -4,6 +4,8 @@
 
 MAX_EFFORT = 1 / 5
 """The default's limit, as a share of retraining's work. It pays for a probe in every round among eight clients."""
+MAX_EFFORT_FOR_TEXT = 1 / 3
+"""The limit for a language model. It memorises rows, so clients respond less alike, and a round needs two probes."""
 MAX_CLIENTS_A_ROUND = 4
 """The default's limit in a large cohort. A probe's noise does not grow with the cohort, so more would buy little."""
 FEW_CLIENTS = 7

@@ -41,12 +41,12 @@ def owed(number: int, rows: Mapping[str, int], owners: Owners) -> int:
     return sum(rows.get(client, 0) for client, rounds in owners.items() if number in rounds)
 
 
-def default_effort(cohorts: Cohorts) -> float:
+def default_effort(cohorts: Cohorts, limit: float) -> float:
     """Give the most that a request spends by default, as a share of retraining's work."""
-    return min(c.MAX_EFFORT, c.MAX_CLIENTS_A_ROUND * len(cohorts) / max(1, sum(map(len, cohorts.values()))))
+    return min(limit, c.MAX_CLIENTS_A_ROUND * len(cohorts) / max(1, sum(map(len, cohorts.values()))))
 
 
-def default_budget(cohorts: Cohorts, owners: Owners, retraining: int) -> WorkBudget:
+def default_budget(cohorts: Cohorts, owners: Owners, retraining: int, limit: float) -> WorkBudget:
     """Choose the budget of a request that sets none, where retraining costs `retraining`.
 
     `owners` run their rounds again, as their updates hold the rows that go.
@@ -59,8 +59,8 @@ def default_budget(cohorts: Cohorts, owners: Owners, retraining: int) -> WorkBud
         most = calm = min(whole, own + sum(map(probe_cost, cohorts.values())) + c.LAST_ROUNDS * whole / len(cohorts))
     else:
         others = min(c.CALM_EFFORT, c.MAX_CLIENTS_A_ROUND / size) * whole
-        calm = min(whole, own + max(others / 2, min(others, c.MAX_EFFORT * whole - own)))
-        most = max(calm, default_effort(cohorts) * whole)
+        calm = min(whole, own + max(others / 2, min(others, limit * whole - own)))
+        most = max(calm, default_effort(cohorts, limit) * whole)
     return WorkBudget(math.inf, math.inf) if most >= c.NEARLY_RETRAINING * retraining else WorkBudget(most, calm)
 
 

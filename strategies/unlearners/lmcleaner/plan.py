@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from fedunlearn.methods.lmcleaner import schedule
-from fedunlearn.methods.lmcleaner.constants import LAST_ROUNDS, NEARLY_RETRAINING
+from fedunlearn.methods.lmcleaner.constants import LAST_ROUNDS, MAX_EFFORT, MAX_EFFORT_FOR_TEXT, NEARLY_RETRAINING
 from fedunlearn.methods.lmcleaner.schedule import Cohorts, Owners, WorkBudget
 from fedunlearn.storage.folder import RunFolder
 from fedunlearn.storage.request import Request
@@ -53,10 +53,11 @@ class SweepPlan:
             schedule.work(counted),
         )
         own = {number: rows for number, rows in cohorts.items() if number >= first}
-        budget = schedule.default_budget(own, owners, schedule.work(cohorts))
+        limit = MAX_EFFORT_FOR_TEXT if folder.config.data.generates else MAX_EFFORT
+        budget = schedule.default_budget(own, owners, schedule.work(cohorts), limit)
         if request.effort:
             budget = WorkBudget(*[request.effort * full_work] * 2)
-        elif owners and schedule.work(own) <= max(budget.most, schedule.default_effort(counted) * full_work):
+        elif owners and schedule.work(own) <= max(budget.most, schedule.default_effort(counted, limit) * full_work):
             # Rows that came late are cheap to replay. Where a correction since then would still keep the result from
             # being exact, a few earlier rounds are replayed too.
             near = schedule.work(own) >= NEARLY_RETRAINING * schedule.work(cohorts)
