@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
+from fedunlearn.clients import budget
 from fedunlearn.clients.site import Site
 from fedunlearn.core import inference
 from fedunlearn.core.rows import sample
@@ -12,6 +13,7 @@ from fedunlearn.methods.lmcleaner.messages import Divergence, MeasureDivergence
 
 
 def measure_divergence(site: Site, task: MeasureDivergence) -> Divergence:
+    budget.refuse_if_private(site, "a divergence on its rows")
     rows = sample(site.kept(site.data.train), JUDGED_ROWS)
 
     def outputs(weights: Tensor) -> Iterator[Tensor]:  # the two share one model, so each batch loads its own weights

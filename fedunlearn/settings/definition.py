@@ -3,16 +3,18 @@
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, ValidationInfo, field_validator
 
 from fedunlearn.core.optimizer_settings import Local, Server
+from fedunlearn.core.privacy_settings import Privacy
 from fedunlearn.core.section import EMPTY, MAY_CHANGE, Count, Location, Names, Section, Text
 from fedunlearn.core.seeding import seed_for
 from fedunlearn.core.task_names import DEFAULT_TASK, TaskName
 from fedunlearn.errors import Refused
-from fedunlearn.methods.table import MethodSettings
+from fedunlearn.methods.table import STRATEGIES, MethodSettings
+from fedunlearn.settings import language_model
 from fedunlearn.settings.data import Data
-from fedunlearn.settings.hooks import Hooks
+from fedunlearn.settings.hooks import HookSettings
 from fedunlearn.settings.model import Model
 
 
@@ -49,13 +51,33 @@ class Settings(MethodSettings):
     threads: int = Field(1, ge=1, le=1024)
     workers: Annotated[Count, MAY_CHANGE] = Field(None, le=10_000)
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    data: Data = Data()
-    model: Model = Model()
+    data: Data = Field(Data(), validate_default=True)
+    model: Model = Field(Model(), validate_default=True)
     local: Local = Local()
+    privacy: Privacy = Privacy()
     server: Server = Server()
     log: Log = Log()
-    hooks: Hooks = Hooks()
+    hooks: HookSettings = HookSettings()
     scenario: ScenarioSettings = ScenarioSettings()
+
+    @field_validator("data")
+    @classmethod
+    def _data_for_the_task(cls, data: Data, info: ValidationInfo) -> Data:
+        return language_model.its_data(data, info.data.get("task"))
+
+    @field_validator("model")
+    @classmethod
+    def _model_for_the_task(cls, model: Model, info: ValidationInfo) -> Model:
+        return language_model.its_model(model, info.data.get("task"))
+
+    @field_validator("privacy")
+    @classmethod
+    def _covers_training(cls, privacy: Privacy, info: ValidationInfo) -> Privacy:
+        if privacy.noise and (strategy := info.data.get("strategy")) in STRATEGIES:
+            raise ValueError(f'strategy = "{strategy}" trains in its own way, which no noise covers')
+        if privacy.noise and info.data.get("local", Local()).train:
+            raise ValueError("local.train replaces the training that would be private. Use local.loss, or leave it out")
+        return privacy
 
     @property
     def task_name(self) -> TaskName:

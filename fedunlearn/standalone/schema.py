@@ -8,7 +8,7 @@ Role = Literal["number", "category", "text", "identifier", "empty", "ignored"]
 
 WORDS = 8192
 """How many token ids words are hashed to."""
-VERSION = 3
+VERSION = 4
 """The `encoder_version` of a new run."""
 
 
@@ -65,6 +65,8 @@ class Reading(Protocol):
 
     @property
     def label(self) -> str | None: ...
+    @property
+    def labelled(self) -> bool: ...
     @property
     def id_column(self) -> str | None: ...
     @property

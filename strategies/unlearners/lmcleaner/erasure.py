@@ -32,6 +32,10 @@ from fedunlearn.system.console import logger
 DOUBTED = "The log does not vouch for this correction, whose accuracy may be far off. `--method retrain` replaces it."
 DIVERGES = "training diverges without the target, even when every round is run again."
 STOOD_IN = "No answer came from {} when rounds were run again, so logged updates stood in."
+ON_A_CORRECTION = (
+    "Every round that used these rows was run again without them, but from a model that an earlier, approximate "
+    "erasure had corrected, and that correction may have drawn on them."
+)
 OWED = (
     "An erased client probed {} of the logged rounds for an earlier erasure, and its response is still in their shift. "
     "The next erasure with probes takes it out, and so does `--method retrain`."
@@ -117,7 +121,8 @@ class Erasure:
 
     def _checked(self, sweep: Sweep) -> dict[str, Any]:
         """Check a sweep, and report only what was measured. Where every round was real, there is nothing to doubt."""
-        ending, details = sweep.ending, dict[str, Any](checked=sweep.exact or sweep.ending is not None)
+        ending = None if self.log.settings.privacy.noise else sweep.ending  # private clients give no loss and no KL
+        details = dict[str, Any](checked=sweep.exact or ending is not None)
         if self._rejected:
             details["note"] = f"The correction failed its check, so {sweep.real_rounds} rounds were run again."
         if sweep.probes.agreements:
@@ -183,7 +188,7 @@ class Erasure:
         if replayed and plan.rounds.start > min(plan.retraining, default=0):
             history = self._earlier
         exact = replayed and self._earlier.owes_nothing_to(self.strategy.folder, self.request)
-        limits += [EARLIER_ERASURE] * exact
+        limits += [EARLIER_ERASURE if exact else ON_A_CORRECTION] * (replayed and bool(plan.owners))
         limits += [STOOD_IN.format(names(sweep.reruns.away))] if sweep.reruns.away else []
         limits += [f"Epsilon is conditional on {CONDITION}."] if sweep.noise else []
         limits += [OWED.format(sweep.owed_rounds)] if sweep.owed_rounds else []
