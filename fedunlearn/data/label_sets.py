@@ -18,6 +18,9 @@ def of(table: Table) -> tuple[list[Label], NDArray[np.bool_]]:
     if y.ndim > 2 or y.dtype.kind == "O":
         raise Refused(f'{table.origin} has an image for each row\'s labels. For masks, set task = "segmentation".')
     cells, which = labels.spellings(y.ravel())
+    if y.ndim == 1 and "nan" in cells:
+        place = table.place(np.argmax(which == cells.index("nan")))
+        raise Refused(f"{place} has NaN for its labels. Leave the cell empty if it has none.")
     if y.ndim == 1:
         sets = [{labels.parse(part.strip()) for part in str(cell).split(SEPARATOR)} - {""} for cell in cells]
         names = list(labels.class_list(label for own in sets for label in own))

@@ -22,8 +22,10 @@ FRACTION = re.compile(r"-?\d*[.,]\d+([eE][-+]?\d+)?")
 
 
 def required(table: Table) -> NDArray[Any]:
-    if table.y is None:
+    if table.y is None or 0 in table.y.shape[1:]:
         raise Refused(table.lacks or f"{table.origin} has no labels.")
+    if table.y.dtype.kind not in "biufUSO":
+        raise Refused(f"{table.origin}: the labels are {table.y.dtype}, not real numbers or text.")
     return table.y
 
 

@@ -20,7 +20,7 @@ def assign_rows(table: Table, pool: Positions, settings: Settings, rng: np.rando
     data = settings.data
     if data.owner_column:
         return by_owner(table, pool, data)
-    classes = targets_of(settings.task_name).strata(table)[pool]
+    classes = targets_of(settings.task_name).strata(table)[pool] if len(table) else pool
     even = data.partition == "iid"
     parts = iid(len(pool), data.clients, rng) if even else dirichlet(classes, data.clients, data.alpha, rng)
     return {str(number): pool[part] for number, part in enumerate(parts)}

@@ -96,6 +96,7 @@ def test_targets_are_read_with_their_files_decimal_mark(write):
         ("regression", ["1", "", "3"], "y", r"row 1 \(counting from 0\) has no finite number"),
         ("regression", ["1", "3", "long"], "y", r"row 2 \(counting from 0\) has text"),
         ("multi-label", ["1", "0", "2"], "y,z", r'row 2 \(counting from 0\) has neither 0 nor 1 for the label "y"'),
+        ("multi-label", ["a|b", "nan", "b"], "y", r"row 1 \(counting from 0\) has NaN"),
         ("multi-label", ["a;b", "a", "b"], "y", "another mark"),
         ("multi-label", ["1", "0", "1"], "y,zz", 'no column "zz"'),
         ("segmentation", ["1", "0", "1"], "y", "has no masks"),
@@ -104,6 +105,13 @@ def test_targets_are_read_with_their_files_decimal_mark(write):
 def test_a_bad_target_is_refused_with_its_place(write, task, cells, label, message):
     with pytest.raises(Refused, match=message):
         load(write("rows.csv", x=[0.5, 1.5, 2.5], y=cells, z=[0, 1, 1]), task, label=label)
+
+
+@pytest.mark.parametrize("task", ["regression", "segmentation"])
+def test_a_source_with_no_rows_is_refused(train, tmp_path, task):
+    np.savez(tmp_path / "none.npz", x=np.zeros((0, 4, 4)), y=np.zeros((0, 4, 4)))
+    with pytest.raises(Refused, match="no rows"):
+        train(task=task, data__source=tmp_path / "none.npz")
 
 
 def test_masks_mean_the_same_in_every_form(write, tmp_path):
