@@ -3,6 +3,8 @@
 import argparse
 from pathlib import Path
 
+from torch import nn
+
 from fedunlearn.cli.options import key_and_value
 from fedunlearn.settings.loading import load
 from fedunlearn.simulations.demo import EXPERIMENT
@@ -28,6 +30,7 @@ CONVERGED = {
     "local.epochs": 4,
 }
 DEVICES = {"data.limit": 10000, "data.clients": 100, "local.lr": 0.2, "local.epochs": 2}
+LARGE = {"model.name": "cases:wide_mlp", "data.limit": 6000, "rounds": 20, "local.batch-size": 64, "local.lr": 0.2}
 # The experiment file, the name in the data folder, and any other settings.
 CASES = {
     "digits": ("digits-backdoor.toml", None, {}),
@@ -36,6 +39,7 @@ CASES = {
     "mnist": (None, "mnist.npz", {"data.limit": 12000}),
     "mnist-mlp": (None, "mnist.npz", {}),
     "mnist-cnn": (None, "mnist.npz", CNN),
+    "mnist-large": (None, "mnist.npz", LARGE),
     "cifar10": ("cifar10.toml", "cifar10-18k", {}),
     "cifar10-resnet": ("cifar10.toml", "cifar10-18k", {"model.name": "resnet", "data.limit": 8000, "rounds": 30}),
     "ag-news": ("ag-news.toml", "ag-news-7600.csv", {}),
@@ -50,6 +54,12 @@ CASES = {
     "devices": (None, "mnist.npz", DEVICES | {"rounds": 80, "fraction": 0.3}),
     "crowd": (None, "mnist.npz", DEVICES),
 }
+
+
+def wide_mlp():
+    """For MNIST, with 11.2 million parameters, which is ResNet-18's size."""
+    layers = nn.Linear(784, 2800), nn.ReLU(), nn.Linear(2800, 3200), nn.ReLU(), nn.Linear(3200, 10)
+    return nn.Sequential(nn.Flatten(), *layers)
 
 
 def parser(description, cases, seeds=3):

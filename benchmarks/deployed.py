@@ -1,7 +1,8 @@
-"""A server and its sites on one machine, over TLS: the time that things take, and how well a site is forgotten.
+"""A server and its sites on one machine, over TLS: the time that things take, and how a site or person is forgotten.
 
     python benchmarks/deployed.py speed
     python benchmarks/deployed.py forgetting [--seeds 3] [--sites 9]
+    python benchmarks/deployed.py person
 
 Needs nginx. As root, each machine gets a network namespace of its own.
 """
@@ -16,8 +17,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import fedunlearn
+from fedunlearn.storage.forget_request import ForgetRequest
 from tests.deployment import digits
 from tests.deployment.cluster import running
+from tests.hospitals import files_with
+from tests.visits import PATIENT, Clinics
 
 SITES = ("a", "b", "c")
 ROUNDS = 30
@@ -104,14 +108,38 @@ def forgetting(seed, sites):
     print(f"  {receipt.seconds} s and {receipt.client_work:.0%} of the work; retraining took {retraining.seconds} s")
 
 
+def person():
+    """A patient has been to three of five hospitals, one of which is offline when they ask."""
+    with tempfile.TemporaryDirectory() as scratch, running(Path(scratch)) as cluster:
+        clinics = Clinics(cluster.root, model__name="mlp", data__test_share=0)
+        cluster.init(clinics.rows, rounds=5, **clinics.settings)
+        cluster.start_server()
+        for site in clinics.rows:
+            cluster.start_site(site)
+        cluster.until(lambda: cluster.events("server", "waiting"))
+        cluster.kill("c")
+        request = cluster.service(lambda service: service.wait(service.submit(ForgetRequest(subjects=[PATIENT])).id))
+        print(f"with a hospital offline the request is {request.state}: {request.waits_for}")
+        cluster.start_site("c")
+        cluster.until(lambda: cluster.status().requests[-1].finished)
+        receipt = cluster.status().requests[-1]
+        rows = {site: own.rows for site, own in receipt.found.clients.items()}
+        print(f"once it is back: {receipt.state}, {receipt.guarantee}, in {receipt.seconds} s, with rows at {rows}")
+        cluster.command("certificate", cluster.url, receipt.id, "--out", "certificate.html")
+        print("files of any machine that hold the id:", *sorted(files_with(PATIENT, cluster.root)))
+        print("the bytes are a fresh run's without them:", receipt.model_after == clinics.without(PATIENT).model_sha256)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("measure", choices=["speed", "forgetting"])
+    parser.add_argument("measure", choices=["speed", "forgetting", "person"])
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--sites", type=int, default=9)
     options = parser.parse_args()
     if options.measure == "speed":
         timings()
+    elif options.measure == "person":
+        person()
     else:
         for seed in range(options.seeds):
             forgetting(seed, options.sites)

@@ -1,5 +1,7 @@
 """The `fedunlearn` command. Each subcommand imports its heavy parts only when it runs."""
 
+import atexit
+import gc
 import os
 import sqlite3
 import sys
@@ -45,6 +47,7 @@ app.add_typer(deploy.app, name="deploy")
 def main() -> None:
     log_to_stderr()
     keep_freed_memory()
+    atexit.register(gc.freeze)  # collecting torch's objects one last time takes a quarter of a short command
     try:
         app()
     except (FedUnlearnError, OSError, sqlite3.Error) as error:

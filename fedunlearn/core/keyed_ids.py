@@ -15,6 +15,8 @@ from fedunlearn.core.schema import plain
 IdKind = Literal["record", "subject"]
 HASH = re.compile(r"(record|subject):[0-9a-f]{32}")
 WHOLE_NUMBER = re.compile(r"([0-9]+)(?:\.0)?")
+INVISIBLE = re.compile(r"[\0\xad\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufeff]")
+"""What fixed-width exports pad an id with, and what copying it from a page or an email can bring along."""
 
 
 def new_key() -> str:
@@ -57,10 +59,12 @@ def spelling(subject: str, exact: bool) -> str:
 
     >>> spelling(" P-17", False), spelling("0042", False), spelling("42.0", False), spelling("0042 ", True)
     ('p-17', '42', '42', '0042')
+    >>> spelling("\\u200eP-17\\0", False)
+    'p-17'
     """
     if is_hash(subject, "subject"):
         return subject
     if exact:
         return unicodedata.normalize("NFC", subject.strip())
-    number = WHOLE_NUMBER.fullmatch(folded := plain(subject))
+    number = WHOLE_NUMBER.fullmatch(folded := plain(INVISIBLE.sub("", subject)))
     return number[1].lstrip("0") or "0" if number else folded

@@ -185,11 +185,12 @@ def test_a_bare_flwr_run_is_the_demo(flwr_run, cli, tmp_path):
 
 def test_run_config_changes_it_and_many_clients_pack_onto_three_nodes(flwr_run, tmp_path):
     _, run = flwr_run(
-        *("--run-config", "demo=false rounds=2 data.clients=50 fraction=0.5 model.name='cnn'"),
+        *("--run-config", "demo=false rounds=2 data.clients=50 fraction=0.5 model.name='cnn' hooks.tensorboard=true"),
         *("--federation-config", "num-supernodes=3 client-resources-num-cpus=1"),
     )
     settings = {"rounds": 2, "data.clients": 50, "fraction": 0.5, "model.name": "cnn"}
     assert run.model_sha256 == fedunlearn.train(EXPERIMENT, out=tmp_path / "local", settings=settings).model_sha256
+    assert any(b"loss" in file.read_bytes() for file in (run.path / "tensorboard").iterdir())
 
 
 def test_under_flwr_run_too_a_client_that_hangs_or_gives_nan_costs_only_its_own_reply(flwr_run, troubled, tmp_path):
