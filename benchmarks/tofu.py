@@ -21,7 +21,7 @@ import fedunlearn
 from fedunlearn.cli.options import key_and_value
 from fedunlearn.core import keyed_ids, state_dicts
 from fedunlearn.core.rows import sample
-from fedunlearn.evaluation.language.evaluator import Reading
+from fedunlearn.evaluation.language.evaluator import TokenScores
 from fedunlearn.evaluation.language.measures import words
 from fedunlearn.simulations.audit.splits import EvalSplits
 from fedunlearn.storage import disk
@@ -112,7 +112,7 @@ def measure(run, authors, weights):
     with compute.reproducible(run.folder.settings):
         found, (facts, said) = brief.read(model), facts_given(evaluator, model, authors)
         losses = {
-            f"{name}_loss": Reading.of(model, getattr(evaluator, name).y).loss for name in ("forgotten", "retained")
+            f"{name}_loss": TokenScores.of(model, getattr(evaluator, name).y).loss for name in ("forgotten", "retained")
         }
     return losses | {"facts": facts, "said": said} | found.values | found.samples
 

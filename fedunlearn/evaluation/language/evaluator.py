@@ -30,14 +30,14 @@ SPARE_TOKENS = 8
 
 
 @dataclass(frozen=True)
-class Reading:
+class TokenScores:
     """For each row, each predicted token's loss, and whether it was the likeliest."""
 
     losses: list[Tensor]
     right: list[Tensor]
 
     @classmethod
-    def of(cls, model: nn.Module, rows: Tensor) -> "Reading":
+    def of(cls, model: nn.Module, rows: Tensor) -> "TokenScores":
         losses, right = [], []
         for outputs, row in zip(inference.outputs(model, rows, 1), rows.split(1), strict=True):
             losses.append(token_losses(outputs, row))
@@ -71,7 +71,7 @@ class LanguageEvaluator(Evaluator):
         return 1 / len(rows) if metric == "min_k_auc" else 1 / len(tokens.answers(rows.y))
 
     def read(self, model: nn.Module) -> Measurements:
-        test, retained = Reading.of(model, self.test.y), Reading.of(model, self.retained.y)
+        test, retained = TokenScores.of(model, self.test.y), TokenScores.of(model, self.retained.y)
         useful = [retained.probability, self.rouge_l(model, self.retained)]
         if ratios := self.truth_ratios(model, self.retained):
             useful.append(statistics.fmean(max(0.0, 1 - ratio) for ratio in ratios))
@@ -104,11 +104,11 @@ class LanguageEvaluator(Evaluator):
 
     def truth_ratios(self, model: nn.Module, rows: Rows) -> list[float]:
         """Compute the ratio for each row that has alternative answers."""
-        found = (Reading.of(model, own).losses for row in rows.y if (own := self.alternatives.to(row)) is not None)
+        found = (TokenScores.of(model, own).losses for row in rows.y if (own := self.alternatives.to(row)) is not None)
         return [max(measures.truth_ratio(right, wrong), 1e-300) for right, *wrong in found]
 
-    def _on_forgotten_text(self, model: nn.Module, rows: Rows, unseen: Reading) -> dict[str, float]:
-        reading, shipped = Reading.of(model, rows.y), cast(CausalModel, copy.deepcopy(model))
+    def _on_forgotten_text(self, model: nn.Module, rows: Rows, unseen: TokenScores) -> dict[str, float]:
+        reading, shipped = TokenScores.of(model, rows.y), cast(CausalModel, copy.deepcopy(model))
         tuning.merged(shipped.body)
         values = {
             "forgotten_perplexity": reading.perplexity,
@@ -116,11 +116,11 @@ class LanguageEvaluator(Evaluator):
             "rouge_l": self.rouge_l(model, rows),
             "extraction_strength": statistics.fmean(map(measures.extraction_strength, reading.right)),
             "min_k_auc": attacks.membership(reading.min_k, unseen.min_k)[0],
-            "int8_perplexity": Reading.of(attacks.in_8_bits(shipped), rows.y).perplexity,
+            "int8_perplexity": TokenScores.of(attacks.in_8_bits(shipped), rows.y).perplexity,
         }
         if len(rows) > 1:
             taught, tested = (rows.y[part] for part in np.array_split(np.arange(len(rows)), 2))
-            values["relearnt_perplexity"] = Reading.of(self._relearnt(model, taught.split(1)), tested).perplexity
+            values["relearnt_perplexity"] = TokenScores.of(self._relearnt(model, taught.split(1)), tested).perplexity
         return values
 
     def _relearnt(self, model: nn.Module, batches: Sequence[Tensor]) -> nn.Module:
