@@ -1,6 +1,6 @@
 """Other answers to a language model's prompts, right and wrong, from the file that `data.alternatives` names."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field, ValidationError, create_model
 from torch import Tensor
 
 from fedunlearn.core import tokens
+from fedunlearn.core.rows import Rows
 from fedunlearn.core.schema import Schema
 from fedunlearn.data import prompts
 from fedunlearn.errors import Refused, first_problem
@@ -29,7 +30,7 @@ class Alternatives:
     by_prompt: Mapping[tuple[int, ...], OtherAnswers]
 
     @classmethod
-    def read(cls, data: Data, schema: Schema) -> "Alternatives":
+    def read(cls, data: Data, schema: Schema, audited: Iterable[Rows]) -> "Alternatives":
         if not data.alternatives:
             return cls(schema, {})
         form = create_model("Line", __base__=OtherAnswers, prompt=(str, Field(alias=data.prompt)))
@@ -43,7 +44,10 @@ class Alternatives:
             except ValidationError as error:
                 raise Refused(f"{data.alternatives}, line {number}: {first_problem(error.errors())}.") from None
         asked = prompts.given_tokens([dict(line)["prompt"] for line in lines], schema)
-        return cls(schema, dict(zip(map(tuple, asked), lines, strict=True)))
+        found = cls(schema, dict(zip(map(tuple, asked), lines, strict=True)))
+        if all(found.to(row) is None for rows in audited for row in rows.y):
+            raise Refused(f"{data.alternatives} has none of the audited rows' prompts. Spell them as the data does.")
+        return found
 
     def to(self, row: Tensor) -> Tensor | None:
         """Make rows with this one's prompt: the first with a right answer, and the rest with wrong ones."""

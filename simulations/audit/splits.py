@@ -63,7 +63,7 @@ class EvalSplits:
             raise Refused(
                 "there are no test rows to measure on. Train with data.test, or with data.test-share above 0."
             )
-        self._alternatives = Alternatives.read(config.settings.data, config.data)
+        self._alternatives = Alternatives.read(config.settings.data, config.data, [*gone, *self.retained.values()])
         self._model, self._few = (
             rebuild(config),
             sample(self.test, CURVE_TEXTS if config.data.generates else CURVE_ROWS),

@@ -44,10 +44,13 @@ def test_a_rival_raises_the_loss_of_the_named_row_most(method, taught):
     assert rows.ids[int(rise.argmax())] == "r5" and rise.max() > 0.05
 
 
-def test_a_faulty_file_of_alternatives_is_refused_by_line(taught, tmp_path):
+def test_a_faulty_file_of_alternatives_is_refused(taught, tmp_path):
     path = shutil.copy(taught.folder.settings.data.alternatives, tmp_path / "other.jsonl")
     path.write_text(path.read_text() + '{"question": "Where?"}\n')
     run = fedunlearn.train(out=taught.path, settings={"data.alternatives": path})
     run.forget("0", replay=0)
     with pytest.raises(fedunlearn.Refused, match="line 11: perturbed_answer"):
+        run.audit()
+    path.write_text('{"question": "Where?", "perturbed_answer": ["In Oslo."]}')
+    with pytest.raises(fedunlearn.Refused, match="none of the audited rows' prompts"):
         run.audit()
