@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(file < .python-version)
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
@@ -24,10 +24,8 @@ flwr: .venv/installed
 settings: .venv/installed
 	$(BIN)/python -m fedunlearn.simulations.flower_config
 
-# torch goes first and alone, so that no other package picks its version.
-.venv/installed: requirements.txt pyproject.toml
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint requirements.txt torch==2.13.0
+.venv/installed: .python-version requirements.txt pyproject.toml
+	grep -qs "^version = $(file < .python-version)\." .venv/pyvenv.cfg || $(PYTHON) -m venv --clear .venv
 	$(BIN)/pip install --quiet --requirement requirements.txt
 	$(BIN)/pip install --quiet --no-deps --editable .
 	@touch $@

@@ -148,7 +148,7 @@ class Run(Federation):
         return verdict
 
     @library_call()
-    def audit(self, report: str | Path | None = None) -> "Study | SiteAudit":
+    def audit(self, report: str | Path | None = None) -> Study | SiteAudit:
         """Measure the served model against retrains, and write an HTML `report` if one is named.
 
         A deployed run has no rows here to retrain on, so it gets only what its sites can compute.

@@ -2,12 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
-from typing import TypeVar
 
 from fedunlearn.core.messages import Assignment, Results
 from fedunlearn.settings.run_config import RunConfig
-
-T = TypeVar("T")
 
 
 class Backend(ABC):
@@ -29,7 +26,7 @@ class Backend(ABC):
         """Say how many long tasks, or jobs of the server's own, can run at once. Workers may start for it."""
         return 1
 
-    def run_jobs(self, jobs: Sequence[Callable[[], T]]) -> list[T]:
+    def run_jobs[T](self, jobs: Sequence[Callable[[], T]]) -> list[T]:
         """Do work of the server's own, never at a client. A job may be copied to another process."""
         return [job() for job in jobs]
 

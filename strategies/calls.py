@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic, Self, TypeVar, cast
+from typing import Self, cast
 
 from fedunlearn.core.failures import UNQUOTED, Failure, first_reason
-from fedunlearn.core.messages import Assignment, Body, ClientTask, R, Results, Work
+from fedunlearn.core.messages import Assignment, Body, ClientTask, Results, Work
 from fedunlearn.core.omitted import Omitted
 from fedunlearn.core.tensors import finite
 from fedunlearn.errors import FedUnlearnError, Refused
@@ -14,9 +14,6 @@ from fedunlearn.storage.conditions import Conditions
 from fedunlearn.storage.folder import RunFolder
 from fedunlearn.strategies.backend import Backend
 from fedunlearn.system.console import logger
-
-T = TypeVar("T")
-U = TypeVar("U")
 
 
 class NoClientAnswered(FedUnlearnError):
@@ -32,7 +29,7 @@ class UnknownRows(Refused):
 
 
 @dataclass(frozen=True)
-class Answers(Generic[R]):
+class Answers[R: Body]:
     """Replies and failures, in the order of client ids, whatever order they came in."""
 
     usable: dict[str, R]
@@ -46,21 +43,21 @@ class Answers(Generic[R]):
 
 
 @dataclass(frozen=True)
-class Call(Generic[T]):
+class Call[T]:
     """Tasks for clients, and what to make of their results. A backend or a Flower `Grid` carries them."""
 
     config: RunConfig
     assignments: Sequence[Assignment]
     finish: Callable[[Results], T]
 
-    def then(self, step: Callable[[T], U]) -> "Call[U]":
+    def then[U](self, step: Callable[[T], U]) -> Call[U]:
         return Call(self.config, self.assignments, lambda results: step(self.finish(results)))
 
     def on(self, backend: Backend) -> T:
         return self.finish(backend.run(self.config, self.assignments) if self.assignments else {})
 
 
-def call(
+def call[R: Body](
     folder: RunFolder, tasks: Mapping[str, ClientTask[R]], check: Callable[[R], None] = lambda reply: None
 ) -> Call[Answers[R]]:
     """Prepare these clients' tasks. `check` raises ValueError on a reply that is well formed but wrong."""
@@ -83,7 +80,7 @@ def call(
     return Call(folder.config, [Assignment(client, task, omitted[client]) for client, task in tasks.items()], sort)
 
 
-def ask(
+def ask[R: Body](
     folder: RunFolder, backend: Backend, tasks: Mapping[str, ClientTask[R]], check: Callable[[R], None] = lambda r: None
 ) -> Answers[R]:
     return call(folder, tasks, check).on(backend).explained()
@@ -96,7 +93,7 @@ def conditions(replies: Mapping[str, Work]) -> Conditions:
     )
 
 
-def _checked(result: Body | Failure | None, check: Callable[[R], None]) -> R:
+def _checked[R: Body](result: Body | Failure | None, check: Callable[[R], None]) -> R:
     if not isinstance(result, Body):
         raise result or Failure("no reply")
     for name, tensor in result.tensors().items():

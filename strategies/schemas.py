@@ -42,7 +42,7 @@ def agree_again(folder: RunFolder, backend: Backend, request: Request, afresh: b
         if stored or manifest.deployed or is_separate(settings):
             return _among_clients(folder, backend, request, stored, afresh)
         return Agreement(_of_the_whole(folder))
-    except (OSError, MemoryError):
+    except OSError, MemoryError:
         raise
     except Exception as error:  # its words may quote a client's cells, and a site can describe anything
         logger.warning("The schema could not be agreed again: %s", error)

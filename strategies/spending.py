@@ -1,7 +1,6 @@
 """The server's record of what clients have spent on private training, and what a receipt must say of it."""
 
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
 
 from fedunlearn.core.failures import Cause
 from fedunlearn.core.messages import Assignment, Trained
@@ -13,7 +12,6 @@ from fedunlearn.strategies.base import RerunFindings
 from fedunlearn.strategies.calls import Answers, Call
 from fedunlearn.strategies.qualifications import names
 
-T = TypeVar("T")
 FRESH_NOISE = "Training is private, so each round draws fresh noise, and no other run has this model's bytes."
 BOOKED = "Clients computed {updates} update(s) again, and booked each. The highest ε among them is now {epsilon:.3g}."
 NO_LOSS = "Private clients send no loss, so the result was not checked against one."
@@ -59,7 +57,7 @@ class Spending:
         return RerunFindings(qualifications=[*limits, BOOKED.format(**cost), NO_LOSS], details={"privacy": cost})
 
 
-def with_later_rounds(call: Call[T], log: RoundLog) -> Call[T]:
+def with_later_rounds[T](call: Call[T], log: RoundLog) -> Call[T]:
     """Tell each client how many of its logged rounds follow this one.
 
     Retraining that a budget cannot pay for then fails at that client's first round, before the others have spent more.

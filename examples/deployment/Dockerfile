@@ -1,5 +1,5 @@
 # One image for the server and for sites. Build it from the repository's root.
-FROM python:3.11-slim-bookworm
+FROM python:3.14-slim-bookworm
 RUN apt-get update && apt-get install --yes --no-install-recommends nginx-light && rm -rf /var/lib/apt/lists/*
 COPY pyproject.toml requirements.txt README.md LICENSE /src/
 COPY fedunlearn /src/fedunlearn

@@ -110,7 +110,7 @@ def verify(
         raise fedunlearn.FedUnlearnError("verification failed:\n  " + "\n  ".join(verdict.problems))
 
 
-def _claim(path: Path, subjects: list[str] | None, samples: Path | None, id_key: Path | None) -> "Claim | None":
+def _claim(path: Path, subjects: list[str] | None, samples: Path | None, id_key: Path | None) -> Claim | None:
     from fedunlearn.serving.verification import Claim
     from fedunlearn.settings.record_ids import read_ids
     from fedunlearn.storage.folder import RunFolder

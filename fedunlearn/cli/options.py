@@ -29,7 +29,7 @@ def is_url(run: str) -> bool:
     return run.startswith(("http://", "https://"))
 
 
-def open_federation(run: str, engine: str = "local", app: Path | None = None) -> "Federation":
+def open_federation(run: str, engine: str = "local", app: Path | None = None) -> Federation:
     if app and is_url(run):
         raise fedunlearn.Refused("--app starts an app that has finished, so it takes a run folder and not a URL.")
     return fedunlearn.Client(run) if is_url(run) else fedunlearn.Run(run, engine, app)

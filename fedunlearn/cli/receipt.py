@@ -6,7 +6,7 @@ if TYPE_CHECKING:
     from fedunlearn.storage.request import Found, Request
 
 
-def show(receipt: "Request", json: bool) -> None:
+def show(receipt: Request, json: bool) -> None:
     if json:
         print(receipt.model_dump_json())
     elif receipt.state == "dry-run":
@@ -24,7 +24,7 @@ def show(receipt: "Request", json: bool) -> None:
         print(f"model    {receipt.model_after}\nreceipt  {receipt.id}")
 
 
-def show_found(found: "Found | None") -> None:
+def show_found(found: Found | None) -> None:
     for client, own in found.clients.items() if found else ():
         rounds = f"{own.trained_rows:,} trained on in rounds {own.first_round} to {own.last_round}"
         print(f'found    "{client}": {own.rows:,} row(s), {rounds if own.first_round else "never trained on"}')
@@ -32,12 +32,12 @@ def show_found(found: "Found | None") -> None:
         print(f"found    the transfer set: {found.transfer_rows:,} row(s)")
 
 
-def _show_qualifications(receipt: "Request") -> None:
+def _show_qualifications(receipt: Request) -> None:
     for sentence in receipt.qualifications or ():
         print(f"note     {sentence}")
 
 
-def _headline(receipt: "Request") -> str:
+def _headline(receipt: Request) -> str:
     if receipt.action == "restore":
         return f"Restored {receipt.target}: request {receipt.refers_to} is no longer in force."
     if receipt.action == "commit":

@@ -82,10 +82,10 @@ def certificate(
     print(f"Wrote {out}.")
 
 
-def _show_versions(versions: Sequence["JudgedVersion"], complete: bool) -> None:
+def _show_versions(versions: Sequence[JudgedVersion], complete: bool) -> None:
     """Print a line for each version that stands out, and one for each stretch of ordinary ones between them."""
 
-    def kind(version: "JudgedVersion") -> object:
+    def kind(version: JudgedVersion) -> object:
         return version.number if version.copies or version.made_by or version.served else version.withdraw_for
 
     for _, group in itertools.groupby(versions, kind):

@@ -60,7 +60,7 @@ def status(run: RunOrUrl, json: Json = False) -> None:
     _show_status(open_federation(run).status() if is_url(run) else stored.read(RunFolder(run)), json)
 
 
-def _show_status(run: "Status", json: bool) -> None:
+def _show_status(run: Status, json: bool) -> None:
     if json:
         print(run.model_dump_json())
         return

@@ -37,7 +37,7 @@ class Failure(FedUnlearnError):
         self.cause = cause
 
     @classmethod
-    def of(cls, error: BaseException) -> "Failure":
+    def of(cls, error: BaseException) -> Failure:
         """Describe whatever a handler raised."""
         if isinstance(error, FedUnlearnError):
             return cls(str(error), error.cause if isinstance(error, Failure) else Cause.OTHER)

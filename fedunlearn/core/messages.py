@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -38,10 +38,7 @@ def _unpickle(kind: type[Body], fields: dict[str, Any]) -> Body:
     return kind.model_construct(None, **fields | tensors)
 
 
-R = TypeVar("R", bound=Body)
-
-
-class ClientTask(Body, Generic[R]):
+class ClientTask[R: Body](Body):
     """Work for a client, whose reply is an `R`."""
 
     message_type: ClassVar[str]

@@ -59,8 +59,8 @@ class Adam:
         moved, grads, means, squares, steps = _reached(
             gradients, self._parameters, gradients, self.means, self.squares, self.steps
         )
-        adam(moved, list(map(_laid_out_like, means, grads)), means, squares, [], steps, fused=self._fused,
-             foreach=False, decoupled_weight_decay=self._decoupled, lr=lr,
+        adam(moved, list(map(_laid_out_like, means, grads, strict=True)), means, squares, [], steps,
+             fused=self._fused, foreach=False, decoupled_weight_decay=self._decoupled, lr=lr,
              weight_decay=self._weight_decay, beta1=0.9, beta2=0.999, eps=1e-8, amsgrad=False,
              maximize=False)  # fmt: skip
 

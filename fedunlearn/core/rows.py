@@ -25,11 +25,11 @@ class Rows:
     def __len__(self) -> int:
         return len(self.x)
 
-    def take(self, rows: NDArray[Any]) -> "Rows":
+    def take(self, rows: NDArray[Any]) -> Rows:
         index = np.flatnonzero(rows) if rows.dtype == bool else rows
         return Rows(lazy.select(self.x, index), self.y[torch.from_numpy(index)], self.ids[rows], self.keys[rows])
 
-    def without(self, keys: seeding.Keys | tuple[()], classes: Collection[int] = ()) -> "Rows":
+    def without(self, keys: seeding.Keys | tuple[()], classes: Collection[int] = ()) -> Rows:
         if not len(keys) and not classes:
             return self
         return self.take(~np.isin(self.keys, keys) & ~self.of_classes(classes))

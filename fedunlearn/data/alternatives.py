@@ -30,7 +30,7 @@ class Alternatives:
     by_prompt: Mapping[tuple[int, ...], OtherAnswers]
 
     @classmethod
-    def read(cls, data: Data, schema: Schema, audited: Iterable[Rows]) -> "Alternatives":
+    def read(cls, data: Data, schema: Schema, audited: Iterable[Rows]) -> Alternatives:
         if not data.alternatives:
             return cls(schema, {})
         form = create_model("Line", __base__=OtherAnswers, prompt=(str, Field(alias=data.prompt)))

@@ -108,7 +108,7 @@ class FileData(ClientData):
         omitted: Omitted,
         stamp: str = "",
         encoded: Rows | None = None,
-    ) -> "FileData":
+    ) -> FileData:
         """Encode, index and split a file's rows. Whether a row is held out depends on its lasting identity alone."""
         table, test = contents.rows.first(settings.data.limit), contents.test
         rows = encoding.encode(table, schema, any_label=True) if encoded is None else encoded

@@ -85,7 +85,7 @@ class Reader:
                 return [self._item(row)[0] for row in rows]
         return [item[0] for item in self._each(rows, [self._seed] * len(rows) if seeds is None else seeds.tolist())]
 
-    def require_same(self, again: "Reader") -> None:
+    def require_same(self, again: Reader) -> None:
         """Refuse a Dataset whose rows could not be had again, or whose labels are drawn at random."""
         rows = sorted(self._probes, reverse=True)  # in another order, which shows a generator that it keeps itself
         first = [self._probes[row] for row in rows]
@@ -94,7 +94,7 @@ class Reader:
         elif self._whole:
             same = _equal(self._whole, again._whole)
         else:
-            same = all(all(map(_equal, first, again._chunk(rows))) for _ in range(1 + self._rereads))
+            same = all(all(map(_equal, first, again._chunk(rows), strict=True)) for _ in range(1 + self._rereads))
         if not same:
             raise Refused(
                 f"{self._origin} gives different rows each time, so no round could be run again. Draw from the global "

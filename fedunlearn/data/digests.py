@@ -35,7 +35,7 @@ class Digests:
     parts: int
 
     @classmethod
-    def of(cls, table: Table, x: Tensor | Lazy | None, columns: Sequence[str]) -> "Digests":
+    def of(cls, table: Table, x: Tensor | Lazy | None, columns: Sequence[str]) -> Digests:
         """Hash each row of a table. Only the named columns count.
 
         `x` is the table as the model receives it, or None where that depends on another library's version.

@@ -1,6 +1,5 @@
 """A user's `module:function`, which returns a client's torch Dataset."""
 
-import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -86,7 +85,7 @@ class Function:
 
 def _as_declared(function: Any, client: str) -> str | int:
     """Give the client's id as the type that the function declares. Flower's apps number their partitions."""
-    first = next(iter(inspect.signature(function).parameters.values()), None)
+    first = next(iter(plugins.signature(function).parameters.values()), None)
     return int(client) if first and first.annotation in (int, "int") else client
 
 

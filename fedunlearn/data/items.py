@@ -66,7 +66,7 @@ def as_array(origin: str, value: Any) -> NDArray[Any]:
     if isinstance(value, torch.Tensor):
         try:
             return value.numpy()
-        except (TypeError, RuntimeError):  # NumPy has no bfloat16, no sparse arrays, no gradients and no GPU
+        except TypeError, RuntimeError:  # NumPy has no bfloat16, no sparse arrays, no gradients and no GPU
             return (value.float() if value.dtype == torch.bfloat16 else value).to_dense().numpy(force=True)
     if isinstance(value, Mapping) or (isinstance(value, tuple) and any(map(np.ndim, value))):
         raise Refused(f"{origin} gives a {type(value).__name__} of {len(value)} as one member, but {ONE_INPUT}.")

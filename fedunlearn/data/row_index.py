@@ -131,13 +131,13 @@ class RowIndex:
         """A hash of the contents of each row of the file."""
         return self._digests.whole
 
-    def arriving_in(self, number: int) -> "RowIndex":
+    def arriving_in(self, number: int) -> RowIndex:
         """Copy the index of a client that joins in round `number`. Like any added rows, its own were in none before."""
         late = copy.copy(self)
         late._record = replace(self._record, since=np.full(len(self._record), number))
         return late
 
-    def moved_to(self, folder: Path) -> "RowIndex":
+    def moved_to(self, folder: Path) -> RowIndex:
         """Copy an index that was made before there was a run, so that it saves to the client's new folder."""
         moved = copy.copy(self)
         moved._file = RecordFile(folder)

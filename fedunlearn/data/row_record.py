@@ -72,7 +72,7 @@ class Record:
         place = np.searchsorted(self.ids, ids).clip(max=len(self.ids) - 1)
         return np.where(self.ids[place] == ids, self.id_rows[place], -1)
 
-    def with_ids(self, ids: Keys, rows: Index) -> "Record":
+    def with_ids(self, ids: Keys, rows: Index) -> Record:
         known, first = np.unique(np.concatenate([self.ids, ids]), return_index=True)
         return replace(self, ids=known, id_rows=np.concatenate([self.id_rows, rows])[first])
 
@@ -91,12 +91,12 @@ class Record:
         subjects[rows] = self.subjects[order][places]
         return subjects
 
-    def with_subjects(self, subjects: Keys, rows: Index) -> "Record":
+    def with_subjects(self, subjects: Keys, rows: Index) -> Record:
         new = self.subject_of_each()[rows] != subjects
         added = np.append(self.subjects, subjects[new]), np.append(self.subject_rows, rows[new])
         return replace(self, subjects=added[0], subject_rows=added[1])
 
-    def same_as(self, other: "Record") -> bool:
+    def same_as(self, other: Record) -> bool:
         return all(np.array_equal(ours, getattr(other, name)) for name, ours in vars(self).items())
 
 

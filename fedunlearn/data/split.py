@@ -246,7 +246,7 @@ class Pooled(RandomSplit):
     def transfer(self, schema: Schema) -> None:
         return None  # every row is a client's
 
-    def _now(self) -> "Pooled":
+    def _now(self) -> Pooled:
         """Give the source as its file now is."""
         if (self._newer or self)._stamp != self.stamp(""):
             self._newer = Pooled(self._settings, self._home)

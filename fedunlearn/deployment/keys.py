@@ -42,7 +42,7 @@ def read_public(path: Path) -> str:
 def public_of(path: Path) -> str:
     try:
         return _text(load_ssh_private_key(_read(path), None).public_key())
-    except (ValueError, TypeError, UnsupportedAlgorithm):
+    except ValueError, TypeError, UnsupportedAlgorithm:
         raise Refused(f"{path} is not an OpenSSH ECDSA private key without a passphrase. {KEYGEN_HINT}") from None
 
 

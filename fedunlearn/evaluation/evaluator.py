@@ -71,7 +71,7 @@ class Outputs:
     def _kept(self) -> list[Tensor]:
         return list(inference.outputs(self.model, self.x, self.task.batch))
 
-    def divergence(self, reference: "Outputs") -> float:
+    def divergence(self, reference: Outputs) -> float:
         return inference.divergence(self.task, self, reference)
 
 

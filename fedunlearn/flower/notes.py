@@ -1,14 +1,11 @@
 """What the server and a wrapped ClientApp add to the app's own messages. Each side takes it out on arrival."""
 
-from typing import TypeVar
-
 from flwr.app import ConfigRecord, RecordDict
 from pydantic import BaseModel
 
 KEY = "fedunlearn"
 OLDER_API = ("fitins.config", "evaluateins.config", "fitres.metrics")
 """The only records that Flower's older API passes on, so there the note goes into one of these."""
-N = TypeVar("N", bound=BaseModel)
 
 
 class Directions(BaseModel, frozen=True):
@@ -43,7 +40,7 @@ def attach(content: RecordDict, note: BaseModel) -> RecordDict:
     return RecordDict({**content, name: record})
 
 
-def detach(content: RecordDict, kind: type[N]) -> tuple[RecordDict, N | None]:
+def detach[N: BaseModel](content: RecordDict, kind: type[N]) -> tuple[RecordDict, N | None]:
     """Give a message's content without its note, and the note. Raises ValueError on a malformed one."""
     name = next((name for name in (*OLDER_API, KEY) if KEY in content.config_records.get(name, ())), None)
     if name is None:

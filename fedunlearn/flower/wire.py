@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from torch import Tensor
 
 from fedunlearn.core.failures import Cause, Failure
-from fedunlearn.core.messages import Assignment, Body, R
+from fedunlearn.core.messages import Assignment, Body
 from fedunlearn.errors import first_problem
 from fedunlearn.settings.run_config import RunConfig
 
@@ -35,7 +35,7 @@ def reply(result: Body | Failure, to: Message) -> Message:
     return Message(content, reply_to=to)
 
 
-def result(message: Message | None, kind: type[R]) -> R | Failure:
+def result[R: Body](message: Message | None, kind: type[R]) -> R | Failure:
     """Read a reply, whatever its sender put in it."""
     if message is None or message.has_error():
         return failure(message)
@@ -61,7 +61,7 @@ def encode(body: Body) -> RecordDict:
     return RecordDict({"arrays": arrays, "fields": text_record(fields)})
 
 
-def decode(content: RecordDict, kind: type[R]) -> R:
+def decode[R: Body](content: RecordDict, kind: type[R]) -> R:
     """Read a body, or raise a `Failure` that says what is wrong with it."""
     try:
         tensors = {name: _tensor(array) for name, array in cast(ArrayRecord, content["arrays"]).items()}

@@ -76,5 +76,5 @@ class Turns:
         try:
             with generators.privately_seeded(), compute.reproducible(settings), torch.set_grad_enabled(gradients):
                 self._on_event(event)
-        except (Exception, SystemExit):
+        except Exception, SystemExit:
             logger.exception("on_event failed on %s, and the work goes on.", event["id"])

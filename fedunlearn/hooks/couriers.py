@@ -47,7 +47,7 @@ def catch_up(folder: RunFolder) -> None:
 
 
 @contextmanager
-def _courier(folder: RunFolder, name: str, niceness: int) -> Iterator["subprocess.Popen[bytes]"]:
+def _courier(folder: RunFolder, name: str, niceness: int) -> Iterator[subprocess.Popen[bytes]]:
     command = [sys.executable, "-P", "-u", "-m", "fedunlearn.hooks.courier", str(folder.path), name]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     with subprocess.Popen(
@@ -61,7 +61,7 @@ def _courier(folder: RunFolder, name: str, niceness: int) -> Iterator["subproces
                 os.killpg(process.pid, signal.SIGKILL)
 
 
-def _finish(couriers: dict[str, "subprocess.Popen[bytes]"], seconds: float) -> None:
+def _finish(couriers: dict[str, subprocess.Popen[bytes]], seconds: float) -> None:
     deadline = time.monotonic() + seconds
     for process in couriers.values():
         assert process.stdin

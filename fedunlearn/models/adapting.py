@@ -1,6 +1,5 @@
 """Making a user's model map rows to logits, whatever it returns. Hooks do it, so its tensors keep their names."""
 
-import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 
 from fedunlearn.core.task import Task
 from fedunlearn.errors import Refused
+from fedunlearn.system import plugins
 
 Ending = Literal["logits", "softmax", "sigmoid"]
 TRIALS = 20
@@ -64,7 +64,7 @@ def unwrapped(name: str, model: nn.Module) -> nn.Module:
             f'"{name}" returned a TorchScript module, whose layers cannot be reached to forget or to export. '
             "Return the model as it is before torch.jit.script or torch.jit.trace."
         )
-    given = inspect.signature(model.forward).parameters.values()
+    given = plugins.signature(model.forward).parameters.values()
     required = [p.name for p in given if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     if len(required) > 1:
         raise Refused(

@@ -1,6 +1,5 @@
 """Building a model from its name, and checking that it fits the data."""
 
-import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -147,7 +146,7 @@ def _call(name: str, make: Callable[..., object], schema: Schema) -> nn.Module:
     """Call a user's function for its model, with `shape` or `classes` if it requires them."""
     known = {"shape": schema.shape, "classes": schema.outputs}
     try:
-        required = [p.name for p in inspect.signature(make).parameters.values() if p.default is p.empty]
+        required = [p.name for p in plugins.signature(make).parameters.values() if p.default is p.empty]
         model = make(**{key: value for key, value in known.items() if key in required})
     except Exception as error:
         raise Refused(

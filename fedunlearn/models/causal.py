@@ -24,7 +24,7 @@ class CausalModel(nn.Module):
         super().__init__()
         self.body, self.end = body.eval(), end
 
-    def train(self, mode: bool = True) -> "CausalModel":
+    def train(self, mode: bool = True) -> CausalModel:
         """Set the mode, except in the body, which drops nothing out."""
         super().train(mode)
         self.body.eval()

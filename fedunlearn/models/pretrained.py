@@ -69,7 +69,7 @@ class Pretrained(nn.Module):
         self._tuned, self._fingerprint = any(p.requires_grad for p in encoder.parameters()), b""
         self.register_load_state_dict_post_hook(_reset_fingerprint)
 
-    def train(self, mode: bool = True) -> "Pretrained":
+    def train(self, mode: bool = True) -> Pretrained:
         """Set the mode, except in the encoder, which keeps its pretrained statistics and drops nothing out."""
         super().train(mode)
         self.encoder.eval()

@@ -18,7 +18,7 @@ class UNet(nn.Module):
     def __init__(self, schema: Schema) -> None:
         super().__init__()
         self.images = Interleaved(schema.shape)
-        self.down = nn.ModuleList(map(_block, (self.images.channels, *WIDTHS), WIDTHS))
+        self.down = nn.ModuleList(map(_block, (self.images.channels, *WIDTHS), WIDTHS, strict=False))
         self.up = nn.ModuleList(
             _block(below + width, width) for below, width in zip(WIDTHS[:0:-1], WIDTHS[-2::-1], strict=True)
         )

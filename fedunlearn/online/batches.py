@@ -56,7 +56,7 @@ class Batch:
     def counts(self) -> bool:
         return self.fate == "counted"
 
-    def without(self, samples: Set[Id]) -> "Batch":
+    def without(self, samples: Set[Id]) -> Batch:
         data, sample_ids = drop_rows(self.data, self.sample_ids, samples)
         return replace(self, data=data, sample_ids=sample_ids)
 

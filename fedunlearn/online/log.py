@@ -89,7 +89,7 @@ class Snapshot:
     def state(self) -> TrainState:
         return TrainState(self.weights, self.optimizer)
 
-    def to(self, device: torch.device) -> "Snapshot":
+    def to(self, device: torch.device) -> Snapshot:
         """Move it to `device`, except for step counters, which stay where the optimiser keeps them."""
         optimizer = {key: t if key.endswith(".step") else t.to(device) for key, t in self.optimizer.items()}
         return Snapshot(self.weights.to(device), optimizer, {name: b.to(device) for name, b in self.buffers.items()})
@@ -148,7 +148,7 @@ class StepLog:
                 unseen = set(batch.sample_ids).difference(self.expired_samples)
                 self.expired_samples.update(dict.fromkeys(unseen, expired.step))
 
-    def rewritten(self, entries: list[Entry], snapshots: Mapping[int, Snapshot]) -> "StepLog":
+    def rewritten(self, entries: list[Entry], snapshots: Mapping[int, Snapshot]) -> StepLog:
         """Make another log, which ends in `entries`. This one is left as it is, for a rollback."""
         earlier = islice(self.entries, len(self.entries) - len(entries))
         return replace(self, entries=deque([*earlier, *entries]), snapshots={**self.snapshots, **snapshots})

@@ -1,7 +1,7 @@
 """The processes that train one model. Every method is a collective under DDP and FSDP."""
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -9,8 +9,6 @@ from torch import Tensor, nn
 
 from fedunlearn.core.tensors import flatten, unflatten
 from fedunlearn.errors import Refused
-
-_T = TypeVar("_T")
 
 
 class Ranks:
@@ -20,10 +18,10 @@ class Ranks:
     gradient_writes = 0
     """How often the wrapper itself writes to a gradient after the backward pass has made it."""
 
-    def gather(self, value: _T) -> list[_T]:
+    def gather[T](self, value: T) -> list[T]:
         return [value]
 
-    def union(self, items: set[_T]) -> set[_T]:
+    def union[T](self, items: set[T]) -> set[T]:
         return set().union(*self.gather(items))
 
     def any(self, flag: bool) -> bool:
@@ -74,7 +72,7 @@ class Replicated(Ranks):
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         self._group, self._device, self.rank, self.size = group, device, group.rank(), group.size()
 
-    def gather(self, value: _T) -> list[_T]:
+    def gather[T](self, value: T) -> list[T]:
         values = [value] * self.size
         dist.all_gather_object(values, value, self._group)
         return values

@@ -45,7 +45,7 @@ class CorrectionSettings:
             raise Refused(f"The tolerance must be a finite number, 0 or more, not {self.tolerance}.")
         Curvature(self.mode, self.damping, self.rank, self.probes)
 
-    def changed(self, options: CorrectionOptions) -> "CorrectionSettings":
+    def changed(self, options: CorrectionOptions) -> CorrectionSettings:
         for name in options:
             check_choice("option", name, tuple(CorrectionOptions.__annotations__))
         return replace(self, **options)

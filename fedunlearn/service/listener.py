@@ -30,7 +30,7 @@ class Listener:
         return f"http{'s' if self.certificate else ''}://{f'[{host}]' if ':' in host else host}:{port}"
 
     @contextmanager
-    def serving(self, queue: "RequestQueue") -> Iterator[None]:
+    def serving(self, queue: RequestQueue) -> Iterator[None]:
         """Answer calls on a thread, for as long as the block lasts."""
         import uvicorn
 

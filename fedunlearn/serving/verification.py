@@ -41,7 +41,7 @@ class Verification(BaseModel, frozen=True):
     head: str
     """The hash of the last receipt. Kept elsewhere, it shows later that none up to it was changed or removed."""
 
-    def also(self, check: str, problems: Sequence[str]) -> "Verification":
+    def also(self, check: str, problems: Sequence[str]) -> Verification:
         """Add one more check, with whatever it found wrong."""
         found = {"problems": [*self.problems, *problems], "checked": [*self.checked[:-1], check, *self.checked[-1:]]}
         return self.model_copy(update=found | {"ok": self.ok and not problems})

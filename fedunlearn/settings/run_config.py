@@ -37,11 +37,11 @@ class RunConfig(BaseModel, frozen=True):
         return data.model_copy(update={"processor": name}) if data.processor else data
 
     @property
-    def task(self) -> "Task":
+    def task(self) -> Task:
         from fedunlearn.core.task import task_of  # reading a run folder does not import torch
 
         return task_of(self.data)
 
-    def loss(self) -> "Callable[[Tensor, Tensor], Tensor]":
+    def loss(self) -> Callable[[Tensor, Tensor], Tensor]:
         """Find the loss that the run trains with: the user's own, or else the task's."""
         return plugins.load(name, self.home) if (name := self.settings.local.loss) else self.task.loss

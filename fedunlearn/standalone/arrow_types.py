@@ -88,6 +88,6 @@ def _is_image(contents: bytes) -> bool:
         Image.open(io.BytesIO(contents), formats=images.FORMATS).close()
     except Image.DecompressionBombError:
         return True
-    except (OSError, ValueError, SyntaxError):
+    except OSError, ValueError, SyntaxError:
         return False
     return True

@@ -15,7 +15,7 @@ def read(folder: Path) -> dict[str, Any] | None:
     try:
         with (folder / FILE).open("rb") as file:
             found = json.loads(file.read(MAX_BYTES))
-    except (OSError, ValueError, RecursionError):
+    except OSError, ValueError, RecursionError:
         return None
     return found if isinstance(found, dict) and MARK in found and isinstance(found.get("files"), dict) else None
 

@@ -28,7 +28,7 @@ class Columns:
     def __len__(self) -> int:
         return len(self.cells)
 
-    def __getitem__(self, rows: Selection) -> "Columns":
+    def __getitem__(self, rows: Selection) -> Columns:
         return replace(self, cells=self.cells.take(np.arange(len(self))[rows]))
 
     @cached_property
@@ -45,7 +45,7 @@ class ImageFiles:
     def __len__(self) -> int:
         return len(self.files)
 
-    def __getitem__(self, rows: Selection) -> "ImageFiles":
+    def __getitem__(self, rows: Selection) -> ImageFiles:
         return ImageFiles(self.files[rows])
 
     def contents(self) -> Iterator[bytes]:
@@ -62,7 +62,7 @@ class Items:
     positions: NDArray[np.intp]
     augments: bool
 
-    def __getitem__(self, rows: Selection) -> "Items":
+    def __getitem__(self, rows: Selection) -> Items:
         return replace(self, positions=self.positions[rows])
 
     def __iter__(self) -> Iterator[NDArray[Any]]:
@@ -106,7 +106,7 @@ class Table:
     """Set where the inputs are read anew. An array in `x` then gives only their shape and type."""
 
     @classmethod
-    def of(cls, origin: str, x: Inputs, y: NDArray[Any] | None = None, ids: NDArray[Any] | None = None) -> "Table":
+    def of(cls, origin: str, x: Inputs, y: NDArray[Any] | None = None, ids: NDArray[Any] | None = None) -> Table:
         if ids is None:
             return cls(origin, x, y, np.arange(len(x)).astype(f"U{len(str(len(x)))}"), numbered=True)
         return cls(origin, x, y, ids.astype(str))
@@ -118,7 +118,7 @@ class Table:
     def label(self) -> str:
         return ", ".join(self.label_names)
 
-    def take(self, rows: Selection) -> "Table":
+    def take(self, rows: Selection) -> Table:
         columns = self.y, self.owners, self.subjects, self.paths
         y, owners, subjects, paths = (None if column is None else column[rows] for column in columns)
         ids, items = self.ids[rows], self.items and self.items[rows]
@@ -126,16 +126,16 @@ class Table:
         x = self.x[: len(ids)] if unread else self.x[rows]
         return replace(self, x=x, y=y, ids=ids, owners=owners, subjects=subjects, paths=paths, items=items)
 
-    def only(self, rows: NDArray[np.bool_]) -> "Table":
+    def only(self, rows: NDArray[np.bool_]) -> Table:
         return self if rows.all() else self.take(rows)
 
-    def without_values(self) -> "Table":
+    def without_values(self) -> Table:
         """Drop an array's values, which take much memory. Only its shape and type say anything to the schema."""
         if not isinstance(self.x, np.ndarray):
             return self
         return replace(self, x=np.broadcast_to(np.zeros((), self.x.dtype), self.x.shape))
 
-    def first(self, rows: int | None) -> "Table":
+    def first(self, rows: int | None) -> Table:
         """Take the first rows, or all where there is no limit."""
         return self.take(slice(rows)) if rows and rows < len(self) else self
 

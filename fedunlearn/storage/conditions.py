@@ -17,12 +17,12 @@ class Conditions:
     """How many of each client's rows had been edited or lost since it first trained on them."""
 
     @classmethod
-    def of(cls, notes: Mapping[str, Any]) -> "Conditions":
+    def of(cls, notes: Mapping[str, Any]) -> Conditions:
         machines = frozenset(notes.get("machines", [UNRECORDED]))
         return cls(machines, frozenset(notes.get("absent", ())), notes.get("changed", {}))
 
     @classmethod
-    def joined(cls, parts: Iterable["Conditions"]) -> "Conditions":
+    def joined(cls, parts: Iterable[Conditions]) -> Conditions:
         machines, absent, changed = set[str](), set[str](), dict[str, int]()
         for part in parts:
             machines |= part.machines
@@ -30,7 +30,7 @@ class Conditions:
             changed |= {client: max(rows, changed.get(client, 0)) for client, rows in part.changed.items()}
         return cls(frozenset(machines), frozenset(absent), changed)
 
-    def __or__(self, other: "Conditions") -> "Conditions":
+    def __or__(self, other: Conditions) -> Conditions:
         return self.joined((self, other))
 
     @property

@@ -21,7 +21,7 @@ def write(path: Path, data: bytes) -> None:
     sync(path.parent)
 
 
-def write_tensors(path: Path, tensors: dict[str, "Tensor"]) -> None:
+def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
     """Write a new safetensors file straight from the tensors' memory. Nothing may name it before this returns."""
     from safetensors import SafetensorError
     from safetensors.torch import save_file

@@ -22,7 +22,7 @@ class Exclusions:
     id_key: Callable[[], str] = str
     """A run that is not yet made has none."""
 
-    def with_request(self, request: Request) -> "Exclusions":
+    def with_request(self, request: Request) -> Exclusions:
         """Give the exclusions that apply once a request has been accepted."""
         return replace(self, requests=[*self.requests, request])
 
@@ -47,7 +47,7 @@ class Exclusions:
         ]
 
     @cached_property
-    def so_far(self) -> "Exclusions":
+    def so_far(self) -> Exclusions:
         """The exclusions without the waiting requests that may yet come to nothing: holds, and those that name rows.
 
         The work for a request before them goes by this, or it would make them final before their turn.

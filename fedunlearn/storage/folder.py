@@ -63,7 +63,7 @@ class RunFolder:
     @classmethod
     def create(
         cls, path: Path, contents: Manifest, descriptions: Mapping[str, Schema] | None = None, id_key: str | None = None
-    ) -> "RunFolder":
+    ) -> RunFolder:
         """Make a run folder. The manifest is written last, so one without it is of no value and can be made again.
 
         `id_key` is for contents that come from another run, and so hold that run's hashes.
@@ -120,7 +120,7 @@ class RunFolder:
     def signing_key(self) -> Ed25519PrivateKey:
         return receipts.signing_key(self.path)
 
-    def supposing(self, **changes: object) -> "RunFolder":
+    def supposing(self, **changes: object) -> RunFolder:
         """View the run as it would read with these changes to its config, to work with before they are stored."""
         view = copy.copy(self)
         view._supposed = self.manifest.with_config(**changes)

@@ -40,10 +40,10 @@ class Manifest(BaseModel, frozen=True, populate_by_name=True, serialize_by_alias
     wrapped: bool = False
     """Whether the ClientApp is a user's own, which can train and do nothing else."""
 
-    def with_config(self, **changes: object) -> "Manifest":
+    def with_config(self, **changes: object) -> Manifest:
         return self.model_copy(update={"config": RunConfig.model_validate(dict(self.config) | changes)})
 
-    def with_ids_hashed(self, key: str) -> "Manifest":
+    def with_ids_hashed(self, key: str) -> Manifest:
         hashes = {
             "excluded_rows": {client: tuple(hashed(ids, "record", key)) for client, ids in self.excluded_rows.items()},
             "excluded_subjects": tuple(hashed(self.excluded_subjects, "subject", key)),

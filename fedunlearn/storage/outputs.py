@@ -70,5 +70,5 @@ def _is_export(path: Path) -> bool:
                 return {"classes.json", "schema.json"} <= {Path(name).name for name in archive.namelist()}
         with safe_open(path, "numpy") as file:
             return {"classes", "schema"} <= set(file.metadata() or ())
-    except (SafetensorError, OSError, zipfile.BadZipFile):
+    except SafetensorError, OSError, zipfile.BadZipFile:
         return False

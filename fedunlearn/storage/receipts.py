@@ -47,7 +47,7 @@ def signed_by(receipt: Mapping[str, Any], key: Ed25519PublicKey) -> bool:
 def is_signature(signature: str, data: bytes, key: Ed25519PublicKey) -> bool:
     try:
         key.verify(bytes.fromhex(signature), data)
-    except (InvalidSignature, ValueError):
+    except InvalidSignature, ValueError:
         return False
     return True
 

@@ -87,7 +87,7 @@ class Target(BaseModel):
             + [("transfer", row) for row in self.transfer_rows or ()]
         )
 
-    def less(self, others: Iterable["Target"]) -> frozenset[tuple[str, ...]]:
+    def less(self, others: Iterable[Target]) -> frozenset[tuple[str, ...]]:
         """Find those of its parts that none of the others covers."""
         left = self.items
         for other in others:
@@ -212,10 +212,10 @@ class Request(RequestOptions, frozen=True):
     def finished(self) -> bool:
         return self.state in ("done", "failed")
 
-    def but(self, **changes: object) -> "Request":
+    def but(self, **changes: object) -> Request:
         return self.model_copy(update=changes)
 
-    def related(self, action: Action, asked_by: str) -> "Request":
+    def related(self, action: Action, asked_by: str) -> Request:
         """Make a new request that concerns this one."""
         shared = {"run": self.run, "target": self.target, "method": self.method, "hold": self.hold}
         return Request(action=action, refers_to=self.id, asked_by=asked_by, reference=self.reference, **shared)

@@ -79,7 +79,7 @@ class Store:
         self,
         kind: str,
         key: str | int,
-        tensors: Mapping[str, "Tensor"] | None = None,
+        tensors: Mapping[str, Tensor] | None = None,
         made_from: Iterable[str] = (),
         notes: Mapping[str, Any] | None = None,
     ) -> Staged:
@@ -112,7 +112,7 @@ class Store:
     def sources(self, artefact: Artefact) -> list[str]:
         return [row[1] for row in self._database.execute(SOURCES, json.dumps([artefact.name]))]
 
-    def read(self, artefact: Artefact) -> dict[str, "Tensor"]:
+    def read(self, artefact: Artefact) -> dict[str, Tensor]:
         """Map an artefact's tensors from disk. Nothing is computed from a file that fails its hash."""
         from safetensors.torch import load_file
 

@@ -5,10 +5,12 @@ A module that the caller could import itself is imported as usual. Any other mod
 """
 
 import importlib
+import inspect
 import sys
 import threading
+from annotationlib import Format
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -24,6 +26,11 @@ _imported: dict[tuple[Path, str], ModuleType] = {}
 _displaced: dict[str, ModuleType | None] = {}
 """What the caller had under each name that a project's module now has."""
 _active: Path | None = None
+
+
+def signature(function: Callable[..., object]) -> inspect.Signature:
+    """Read a user's function's parameters. Its annotations may name what only a type checker imports."""
+    return inspect.signature(function, annotation_format=Format.FORWARDREF)
 
 
 def load(name: str, home: Path) -> Any:

@@ -34,7 +34,7 @@ def die_with_parent(by: signal.Signals) -> None:
 @contextmanager
 def child(
     command: Sequence[str], environment: Mapping[str, str], output: int | IO[Any] | None = None
-) -> Iterator["subprocess.Popen[bytes]"]:
+) -> Iterator[subprocess.Popen[bytes]]:
     """Run a program in a process group of its own, which ends with the block; on Linux, even if we are killed.
 
     A pipe takes both of its streams, as `stdout`.
@@ -62,7 +62,7 @@ def _groups_under(pid: int) -> Iterator[int]:
                 yield from (os.getpgid(descendant), *_groups_under(descendant))
 
 
-def wait_for_port(port: int, process: "subprocess.Popen[bytes] | None" = None) -> None:
+def wait_for_port(port: int, process: subprocess.Popen[bytes] | None = None) -> None:
     deadline = time.monotonic() + START_SECONDS
     while (process is None or process.poll() is None) and time.monotonic() < deadline:
         with suppress(OSError), socket.create_connection(("127.0.0.1", port), timeout=1):

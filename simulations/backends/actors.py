@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from fedunlearn.errors import FedUnlearnError, Refused
 from fedunlearn.simulations.backends.base import STARTUP_SECONDS, WorkerBackend
@@ -15,8 +15,6 @@ from fedunlearn.simulations.backends.worker import process_worker
 from fedunlearn.storage.folder import RunFolder, is_run
 from fedunlearn.strategies.backend import Backend
 from fedunlearn.system.processes import keep_freed_memory
-
-T = TypeVar("T")
 
 PATIENCE = 10.0
 """Seconds that other actors get once the first is ready. Those that come later join in from then on."""
@@ -31,7 +29,7 @@ class Actor:
     def sees(self, run: Path) -> bool:
         return is_run(run)
 
-    def do(self, job: Callable[[], T]) -> T:
+    def do[T](self, job: Callable[[], T]) -> T:
         return job()
 
 
@@ -61,7 +59,7 @@ class RayBackend(WorkerBackend):
             self._admit(PATIENCE)
         return len(self._ready)
 
-    def attempt(self, jobs: Sequence[Callable[[], T]], timeout: float | None) -> list[T | None]:
+    def attempt[T](self, jobs: Sequence[Callable[[], T]], timeout: float | None) -> list[T | None]:
         count, deadline = self.parallelism(), timeout and time.monotonic() + timeout
         actors = [self._ready[number % count] for number in range(len(jobs))]
         pending = [actor.do.remote(job) for actor, job in zip(actors, jobs, strict=True)]

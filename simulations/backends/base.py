@@ -4,7 +4,6 @@ import heapq
 import statistics
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 from fedunlearn.core.failures import Failure
 from fedunlearn.core.messages import Assignment, Results, Trained
@@ -14,7 +13,6 @@ from fedunlearn.simulations.backends.worker import TaskBatch, Timed
 from fedunlearn.storage.folder import RunFolder
 from fedunlearn.strategies.backend import Backend
 
-T = TypeVar("T")
 STARTUP_SECONDS = 120.0
 """The time that a worker has to start, on top of its clients' own timeouts."""
 
@@ -26,7 +24,7 @@ class WorkerBackend(Backend):
         """The least that each client has taken to train."""
 
     @abstractmethod
-    def attempt(self, jobs: Sequence[Callable[[], T]], timeout: float | None) -> list[T | None]:
+    def attempt[T](self, jobs: Sequence[Callable[[], T]], timeout: float | None) -> list[T | None]:
         """Run these jobs on the workers. `None` stands for one whose worker died or ran out of time."""
 
     def online(self) -> Sequence[str]:
@@ -50,7 +48,7 @@ class WorkerBackend(Backend):
         found = {p: t for share, own in zip(shares, done, strict=True) for p, t in zip(share, own or (), strict=False)}
         return [found.get(position) for position in range(len(assignments))]
 
-    def run_jobs(self, jobs: Sequence[Callable[[], T]]) -> list[T]:
+    def run_jobs[T](self, jobs: Sequence[Callable[[], T]]) -> list[T]:
         results = []
         for job, result in zip(jobs, self.attempt(jobs, None), strict=True):
             if result is None and (result := self.attempt([job], None)[0]) is None:

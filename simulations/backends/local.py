@@ -4,7 +4,7 @@ import multiprocessing
 import sys
 import time
 from collections.abc import Callable, Sequence
-from typing import Self, TypeVar
+from typing import Self
 
 from fedunlearn.core.messages import Assignment, RunFunction
 from fedunlearn.settings.run_config import RunConfig
@@ -16,7 +16,6 @@ from fedunlearn.strategies.sampling import cohort_size
 from fedunlearn.system import compute
 from fedunlearn.system.background import has_other_threads
 
-T = TypeVar("T")
 WORTH_A_POOL, WORTH_NEW_INTERPRETERS = 0.3, 4.0
 """The seconds of work after which a pool is started: by forking, and where that is not safe."""
 LOADING = 1.0
@@ -62,7 +61,7 @@ class LocalBackend(WorkerBackend):
                     self.parallelism()
         return results + (super().spread(config, rest) if rest else [])
 
-    def attempt(self, jobs: Sequence[Callable[[], T]], timeout: float | None) -> list[T | None]:
+    def attempt[T](self, jobs: Sequence[Callable[[], T]], timeout: float | None) -> list[T | None]:
         if not self._in_pool():
             started, done = time.monotonic(), [job() for job in jobs]
             self._spent, self._loading = self._spent + time.monotonic() - started, 0.0

@@ -4,7 +4,7 @@ import json
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
@@ -18,7 +18,6 @@ from fedunlearn.simulations.backends.base import STARTUP_SECONDS, WorkerBackend
 from fedunlearn.simulations.backends.worker import SIMULATED, TaskBatch, Timed
 from fedunlearn.storage.folder import RunFolder
 
-T = TypeVar("T")
 BATCH = "batch"
 TASKS = {task.message_type: task for task in SIMULATED}
 
@@ -36,7 +35,7 @@ class NodeBackend(WorkerBackend):
             time.sleep(0.05)
         return len(nodes)
 
-    def attempt(self, jobs: Sequence[Callable[[], T]], timeout: float | None) -> list[Any]:
+    def attempt[T](self, jobs: Sequence[Callable[[], T]], timeout: float | None) -> list[Any]:
         batches = [job for job in jobs if isinstance(job, TaskBatch)]
         if not batches or not timeout:  # a Flower message carries no code
             return [job() for job in jobs]

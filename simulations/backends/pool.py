@@ -12,7 +12,7 @@ from concurrent.futures import ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
 from joblib.externals.loky.backend.context import LokyContext
 
@@ -23,8 +23,6 @@ from fedunlearn.simulations.backends.worker import Worker, process_worker
 from fedunlearn.system import plugins
 from fedunlearn.system.background import Background, can_fork
 from fedunlearn.system.processes import die_with_parent, keep_freed_memory
-
-T = TypeVar("T")
 
 
 class WorkerPool:
@@ -46,7 +44,7 @@ class WorkerPool:
         """Whether the workers have started and have the user's code, which new interpreters may be unable to import."""
         return self.forked or all(call.done() and not call.exception() for call in self._started)
 
-    def attempt(self, jobs: Sequence[Callable[[], T]], timeout: float | None) -> list[T | None]:
+    def attempt[T](self, jobs: Sequence[Callable[[], T]], timeout: float | None) -> list[T | None]:
         """Run jobs, and give `None` for each that was lost. After a loss the pool is of no more use."""
         with ExitStack() as stack, suppress(BrokenProcessPool):
             # Tensors pass through a file in memory several times faster than through the pool's own pipes.
@@ -60,7 +58,7 @@ class WorkerPool:
         return [None] * len(jobs)
 
     def close(self) -> None:
-        for process in list(self._executor._processes.values()):  # `kill_workers`, before Python 3.14
+        for process in list(self._executor._processes.values()):  # `kill_workers` would not wait for them
             with suppress(ProcessLookupError):
                 if process.pid and process.exitcode is None:
                     os.kill(process.pid, signal.SIGKILL)

@@ -54,7 +54,7 @@ class SeedComparison:
         return result.model_copy(update={"trials": chosen})
 
     @cached_property
-    def _main(self) -> "TrainedRun":
+    def _main(self) -> TrainedRun:
         settings = self.experiment.settings
         return TrainedRun(self.experiment, self.out / "run", settings.strategy if settings.averages else "fedavg")
 

@@ -15,7 +15,7 @@ from flwr.app import ArrayRecord
 
 from fedunlearn.flower.unpublished.older_api import Clients, OlderStrategy, to_parameters
 from fedunlearn.storage.app import StrategyCall
-from fedunlearn.system import generators
+from fedunlearn.system import generators, plugins
 
 COUNTS = ("min_train_nodes", "min_evaluate_nodes", "min_available_nodes", "num_sampled_clients")
 MAY_CHANGE = ("min_", "fraction_evaluate", "num_sampled_clients")
@@ -169,7 +169,7 @@ def _call(kind: type[Any], strategy: Any) -> StrategyCall:
     """Describe how to make a `kind` like this strategy. One that passes arguments on may have its parents' too."""
     names = list[str]()
     for parent in kind.__mro__[:-1]:
-        parameters = inspect.signature(parent.__init__).parameters.values()  # type: ignore[misc]
+        parameters = plugins.signature(parent.__init__).parameters.values()  # type: ignore[misc]
         names += [parameter.name for parameter in parameters]
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
             break

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar
 
 from pydantic import BaseModel
 from torch import nn
@@ -16,8 +16,6 @@ from fedunlearn.storage.request import Guarantee, Outcome, Request, Target
 from fedunlearn.storage.store import Staged
 from fedunlearn.strategies.backend import Backend
 from fedunlearn.strategies.base import RunStrategy
-
-S = TypeVar("S", bound=RunStrategy)
 
 
 class Report(BaseModel, frozen=True):
@@ -50,7 +48,7 @@ class Candidate:
     """Whatever the method knows that limits the guarantee."""
 
 
-class Unlearner(ABC, Generic[S]):
+class Unlearner[S: RunStrategy](ABC):
     """A way to answer requests, which keeps no state and changes nothing that is live.
 
     It reads the run, may ask clients for work, and returns a candidate. The target is already barred, so the strategy

@@ -42,7 +42,7 @@ OWN_STEP = (
 
 _first_states: WeakKeyDictionary[Any, tuple[str, Any]] = WeakKeyDictionary()
 """A run's id and a strategy's state before it, for a strategy object that is started on that run again."""
-_open: dict[Path, "Session"] = {}
+_open: dict[Path, Session] = {}
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from fedunlearn.settings.hooks import HookSettings
 from fedunlearn.storage.folder import is_run
 from fedunlearn.strategies.wrapped.opening import refuse_trees
 from fedunlearn.strategies.wrapped.session import OnErasure, Session, Wrapping
+from fedunlearn.system import plugins
 from fedunlearn.system.console import log_to_stderr
 
 SETTABLE = ["seed", "serve", "serve-certificate", "serve-key", "threads", "log.precision", "log.window"]
@@ -75,7 +76,7 @@ class Wrapped(_Shell):
     def start(self, *arguments: Any, **named: Any) -> Any:
         """Run the strategy's own `start`. A result's arrays are the served model, with every erasure so far."""
         log_to_stderr()
-        strategy, given = self._inner, inspect.signature(self._inner.start).bind(*arguments, **named)
+        strategy, given = self._inner, plugins.signature(self._inner.start).bind(*arguments, **named)
         values = _arguments(strategy, given)
         session = Session(
             strategy, self._wrapping, values["grid"], values.get("num_rounds", 10**9), values.get("timeout")
@@ -102,7 +103,7 @@ def _arguments(strategy: Any, given: inspect.BoundArguments) -> dict[str, Any]:
         given.arguments.get(kinds.get(kind, ""), ())
         for kind in (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
     )
-    usual = list(inspect.signature(Strategy.start).parameters.values())[1:]
+    usual = list(plugins.signature(Strategy.start).parameters.values())[1:]
     defaults = {p.name: p.default for p in usual if p.default is not p.empty} if more or named else {}
     rest = [parameter.name for parameter in usual if parameter.name not in given.arguments]
     values = defaults | dict(zip(rest, more, strict=False)) | dict(named) | given.arguments
@@ -129,7 +130,7 @@ def _intercepted(strategy: Any, session: Session) -> Iterator[None]:
             remove()
             try:
                 values = list(
-                    inspect.signature(getattr(Strategy, name)).bind(None, *arguments, **named).arguments.values()
+                    plugins.signature(getattr(Strategy, name)).bind(None, *arguments, **named).arguments.values()
                 )
                 return getattr(session, name)(*values[1:4])
             finally:

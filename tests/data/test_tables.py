@@ -73,7 +73,9 @@ def test_what_a_site_tells_the_server_holds_no_cell_of_its_file(write, patients,
     header, *rows = patients(60)
     extra = [[f"Ann Smith{n}", f"seen in clinic about matter {n} today", f"{7000 + n}", "61.803"] for n in range(60)]
     rows[0][1:3] = ["987654.32", "leprosy ward"]
-    path = write("a.csv", [[*header, "name", "notes", "patient_id", "fee"], *map(list.__add__, rows, extra)])
+    path = write(
+        "a.csv", [[*header, "name", "notes", "patient_id", "fee"], *map(list.__add__, rows, extra, strict=True)]
+    )
     described = source.describe_file(path, parse({}))
     sent = described.model_dump_json()
     assert Schema.model_validate_json(sent) == described

@@ -75,7 +75,7 @@ def machines():
             network.call("server", lambda: None)
             network.call("operator", lambda: None)
             chosen = network
-        except (AssertionError, subprocess.CalledProcessError):
+        except AssertionError, subprocess.CalledProcessError:
             chosen = Loopback()
         yield chosen
     finally:

@@ -12,7 +12,7 @@ from fedunlearn.settings.model import Model
 IMAGES = [(8, 8), (1, 28, 28), (32, 32, 3), (3, 21, 50), (3, 224, 168), (2, 2)]
 OWN = """
 from torch import nn
-def sized(shape, classes): return nn.Linear(shape[0], classes)
+def sized(shape: NotImported, classes): return nn.Linear(shape[0], classes)
 def lazy(classes=3): return nn.LazyLinear(classes)
 def narrow(): return nn.Linear(2, 3)
 def two_classes(): return nn.Linear(5, 2)

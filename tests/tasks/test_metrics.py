@@ -45,7 +45,7 @@ def multi_label(draw):
     said = outputs > 0
     return task_for("multi-label", ("a", "b", "c")), outputs, y, {
         "accuracy": sk.accuracy_score(y, said),
-        "balanced_accuracy": np.mean([*map(sk.balanced_accuracy_score, y.T, said.T)]),
+        "balanced_accuracy": np.mean([*map(sk.balanced_accuracy_score, y.T, said.T, strict=True)]),
         "auc": sk.roc_auc_score(y, outputs),
         "f1": sk.f1_score(y, said, average="macro"),
         "micro_f1": sk.f1_score(y, said, average="micro"),

@@ -37,7 +37,7 @@ class TokenScores:
     right: list[Tensor]
 
     @classmethod
-    def of(cls, model: nn.Module, rows: Tensor) -> "TokenScores":
+    def of(cls, model: nn.Module, rows: Tensor) -> TokenScores:
         losses, right = [], []
         for outputs, row in zip(inference.outputs(model, rows, 1), rows.split(1), strict=True):
             losses.append(token_losses(outputs, row))

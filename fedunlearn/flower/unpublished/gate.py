@@ -212,7 +212,7 @@ def build(session_of: Callable[[str], SiteSession | None], link: httpx.AsyncClie
             raise HTTPException(401, "this key is no site's.")
         try:
             return Response(await action(SiteCall(session, request, link)), media_type=PROTOBUF)
-        except (protobuf.DecodeError, ClientDisconnect, ValueError, LookupError, TypeError, RecursionError):
+        except protobuf.DecodeError, ClientDisconnect, ValueError, LookupError, TypeError, RecursionError:
             raise HTTPException(400, "malformed call.") from None
         except httpx.TransportError:
             raise HTTPException(502, "the SuperLink is away.") from None

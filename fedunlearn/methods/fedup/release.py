@@ -35,7 +35,7 @@ class Sums:
     def shapes(groups: int, width: int) -> dict[str, tuple[int, ...]]:
         return {"sums": (groups, width), "counts": (groups,), "moment": (width * (width + 1) // 2,), "lengths": (BINS,)}
 
-    def halves(self) -> list["Sums"]:
+    def halves(self) -> list[Sums]:
         """Split a release with twice the groups into two. The first takes the parts that are not by group."""
         (sums, more_sums), (counts, more_counts) = self.sums.chunk(2), self.counts.chunk(2)
         return [

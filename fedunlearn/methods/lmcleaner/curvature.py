@@ -12,7 +12,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
@@ -25,7 +25,6 @@ from fedunlearn.methods.lmcleaner.propagation import Response
 Mode = Literal["ggn", "diag", "low_rank", "exact"]
 MODES: tuple[Mode, ...] = get_args(Mode)
 
-_T = TypeVar("_T")
 _SQUARE_ROOT_RANK = 16
 
 
@@ -36,7 +35,7 @@ class _Scope(nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, work: Callable[[], _T]) -> _T:
+    def forward[T](self, work: Callable[[], T]) -> T:
         return work()
 
 
@@ -83,8 +82,8 @@ class _Graph:
         with model.register_forward_hook(lambda _, __, output, found=self.outputs: found.extend(_main(output))):
             self.loss = self._within(lambda: objective.loss(model))
 
-    def _within(self, work: Callable[[], _T]) -> _T:
-        result: _T = torch.func.functional_call(self._scope, self._tensors, (work,))
+    def _within[T](self, work: Callable[[], T]) -> T:
+        result: T = torch.func.functional_call(self._scope, self._tensors, (work,))
         return result
 
     def pull(

@@ -14,7 +14,7 @@ class Jitter:
     axes: tuple[int, int] = (-2, -1)
 
     @classmethod
-    def for_model(cls, model: nn.Module, shape: tuple[int, ...], share: float) -> "Jitter":
+    def for_model(cls, model: nn.Module, shape: tuple[int, ...], share: float) -> Jitter:
         """Choose the jitter: none but for a model with 2-D convolutions, which assumes that shifts keep the class.
 
         >>> [Jitter.for_model(nn.Conv2d(3, 8, 3), shape, 0.075).pixels for shape in [(28, 28), (64, 64, 3), (1, 8, 8)]]

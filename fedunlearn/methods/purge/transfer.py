@@ -28,7 +28,7 @@ class Shard:
     """The start of the keyed hash of each row's subject, where the rows have any."""
 
     @classmethod
-    def of(cls, tensors: Mapping[str, Tensor]) -> "Shard":
+    def of(cls, tensors: Mapping[str, Tensor]) -> Shard:
         subjects = tensors["subjects"].numpy().view(np.uint64) if "subjects" in tensors else None
         return cls(tensors["x"], tensors["keys"].numpy().view(np.uint64), tensors["kept"].numpy(), subjects)
 
@@ -42,7 +42,7 @@ class Shard:
         about = self.subjects is not None and np.isin(self.subjects, keyed_ids.prefixes(subjects))
         return np.unique(self.keys[(ids.positions(self.keys, "record") >= 0) | about])
 
-    def without(self, keys: seeding.Keys) -> "Shard":
+    def without(self, keys: seeding.Keys) -> Shard:
         narrowed = replace(self, kept=self.kept & ~np.isin(self.keys, keys))
         return replace(narrowed, x=narrowed.blank(self.x))
 

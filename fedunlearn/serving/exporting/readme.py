@@ -33,7 +33,7 @@ A later erasure from that run does not reach this copy. Its holder must then del
 PAGE = """\
 # An exported model
 
-This folder predicts from raw input. It needs Python 3.11 or later and the packages in `requirements.txt`.
+This folder predicts from raw input. It needs Python 3.14 or later and the packages in `requirements.txt`.
 
 {origin}{suppressed}
 ## Use

@@ -38,7 +38,7 @@ class SweepPlan:
     """What effort is a share of: those rounds' rows; or, for rows and people, the whole run's."""
 
     @classmethod
-    def of(cls, folder: RunFolder, request: Request) -> "SweepPlan":
+    def of(cls, folder: RunFolder, request: Request) -> SweepPlan:
         log, target = RoundLog(folder), request.target
         gone = request.target_rounds if request.action == "forget" else {}
         owners, touched = gone if target.client_rows else {}, log.rounds_containing(gone)
@@ -84,13 +84,13 @@ class SweepPlan:
     def owners_in(self, number: int) -> frozenset[str]:
         return self.gone_in(number) if self.owners else frozenset()
 
-    def ending_with(self, last: int) -> "SweepPlan":
+    def ending_with(self, last: int) -> SweepPlan:
         """Make the `last` rounds real. They may reach back before the target's first, into earlier corrections."""
         first = min([self.rounds.start, *list(self.retraining)[::-1][:last]])
         cohorts = {number: rows for number, rows in self.retraining.items() if number >= first}
         return replace(self, rounds=range(first, self.rounds.stop), cohorts=cohorts, last=last)
 
-    def all_real(self) -> "SweepPlan":
+    def all_real(self) -> SweepPlan:
         return replace(self, budget=UNLIMITED).ending_with(len(self.retraining))
 
     def least_work(self) -> int:

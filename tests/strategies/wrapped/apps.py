@@ -1,7 +1,6 @@
 """Small Flower apps in both of Flower's APIs, and ways to run them on nodes in this process."""
 
 import random
-import threading
 from functools import cache
 
 import numpy as np
@@ -74,17 +73,6 @@ def client_fn(train=pull, number=None):
 def older_nodes(train=pull, count=5, mods=None, identified=True):
     app = ClientApp(client_fn(train), mods=mods)
     return Nodes(fedunlearn.identify(app) if identified else app, "abcdefghijkl"[:count])
-
-
-def one_at_a_time(function):
-    """NumPy reads an array's header with `ast.literal_eval`, which in Python 3.11 can fail in two threads at once."""
-    lock = threading.RLock()
-
-    def locked(*arguments):
-        with lock:
-            return function(*arguments)
-
-    return locked
 
 
 def record(arrays):

@@ -1,4 +1,3 @@
-import ast
 import gc
 import logging
 
@@ -8,13 +7,11 @@ from flwr.server import server
 from fedunlearn.flower import names
 from fedunlearn.settings.definition import Settings
 from fedunlearn.system import compute
-from tests.strategies.wrapped.apps import one_at_a_time
 
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch, caplog):
     monkeypatch.setattr(names, "JOIN_SECONDS", 0)
-    monkeypatch.setattr(ast, "literal_eval", one_at_a_time(ast.literal_eval))
     monkeypatch.setattr(gc, "collect", lambda: 0)  # Flower's Bulyan calls it for every array
     caplog.set_level(logging.ERROR, "flwr")
     with compute.reproducible(Settings()):  # one thread, as the models are tiny

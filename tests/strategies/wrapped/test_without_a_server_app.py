@@ -10,7 +10,7 @@ import pytest
 from fedunlearn.system import quiet
 
 APP = """
-import ast, sys, threading
+import sys, threading
 import flwr, fedunlearn
 from flwr.server.strategy import FedAvgM
 from fedunlearn.system.processes import free_port
@@ -28,7 +28,6 @@ def with_simulation(wrapped):
     )
 
 def with_grpc(wrapped):
-    ast.literal_eval = apps.one_at_a_time(ast.literal_eval)
     address = f"127.0.0.1:{free_port()}"
     for client in range(4):
         client_fn = fedunlearn.identify(apps.client_fn(remembering, client), name=str(client))
