@@ -43,7 +43,7 @@ class Sampled(fedunlearn.Rival):
                 owed[client] += count * own / sum(rows.values())
             asked = sorted(rows, key=owed.get, reverse=True)[:count]
             owed |= {client: owed[client] - 1 for client in asked}
-            point = lab.strategy.run_round(lab.grid, number, point, clients=asked).end
+            point = lab.among(asked, point, number).end
         return point.weights
 
 

@@ -66,5 +66,5 @@ def read_through(*inputs: Tensor | Lazy) -> None:
 def _read_parts(parts: Sequence[Tensor | Lazy], rows: Positions, _: seeding.Keys | None) -> Tensor:
     starts = np.cumsum([0, *map(len, parts)])
     owners = np.searchsorted(starts, rows, side="right") - 1
-    found = [parts[owner][rows[owners == owner] - starts[owner]] for owner in np.unique(owners)]
+    found = [parts[owner][rows[owners == owner] - starts[owner]] for owner in np.unique(owners).tolist()]
     return torch.cat(found)[np.argsort(np.argsort(owners, kind="stable"))] if found else parts[0][:0]

@@ -35,6 +35,6 @@ def _array(path: Path) -> NDArray[Any]:
         if raw[:2] != b"\0\0" or raw[2] not in TYPES or not raw[3]:
             raise ValueError("it does not start as one does")
         shape = np.frombuffer(raw, ">u4", count=raw[3], offset=4)
-        return np.frombuffer(raw, TYPES[raw[2]], offset=4 + shape.nbytes).reshape(shape)
+        return np.frombuffer(raw, TYPES[raw[2]], offset=4 + shape.nbytes).reshape(shape.tolist())
     except (OSError, EOFError, ValueError, IndexError, zlib.error) as error:
         raise Refused(f"cannot read {path} as an IDX file: {error}. It may be cut short; fetch it again.") from None

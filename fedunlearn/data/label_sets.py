@@ -31,8 +31,8 @@ def of(table: Table) -> tuple[list[Label], NDArray[np.bool_]]:
     flags, which = [FLAGS.get(plain(str(cell))) for cell in cells], which.reshape(y.shape)
     names = [*map(labels.parse, table.label_names)] if len(table.label_names) > 1 else [*range(y.shape[1])]
     if None in flags:
-        row, place = np.argwhere(which == flags.index(None))[0]
-        raise Refused(f'{table.place(row)} has neither 0 nor 1 for the label "{names[place]}".')
+        row, label = np.argwhere(which == flags.index(None))[0].tolist()
+        raise Refused(f'{table.place(row)} has neither 0 nor 1 for the label "{names[label]}".')
     return names, np.array(flags, bool)[which]
 
 

@@ -36,7 +36,7 @@ def resized(mask: NDArray[Any], sides: tuple[int, ...]) -> NDArray[Any]:
     [[0, 0, 7, 7]]
     """
     nearest = [(2 * np.arange(new) + 1) * old // (2 * new) for old, new in zip(mask.shape, sides, strict=True)]
-    return mask[np.ix_(*nearest)]
+    return np.asarray(mask[np.ix_(*nearest)])
 
 
 def of_image(image: Image.Image) -> NDArray[Any]:

@@ -57,7 +57,7 @@ def build_to_train(config: RunConfig, name: str, seed: int) -> nn.Module:
     """Build any architecture for a run's data, on the run's device."""
     model = build(config.settings.model.model_copy(update={"name": name}), config.data, config.home, seed)
     if name in BUILT_IN:  # it halves a CPU's time in convolutions, but breaks a user's `Tensor.view`
-        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        model.to(memory_format=torch.channels_last)
     return model.to(compute.device(config.settings))
 
 

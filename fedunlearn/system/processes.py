@@ -17,9 +17,9 @@ from typing import IO, Any
 from fedunlearn.errors import FedUnlearnError
 
 START_SECONDS, STOP_SECONDS = 60, 5
-PR_SET_PDEATHSIG, M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = 1, -1, -4, -8
+PR_SET_PDEATHSIG, MFD_CLOEXEC, M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = 1, 1, -1, -4, -8
 
-_libc = ctypes.CDLL(None)
+_libc = ctypes.CDLL(None, use_errno=True)
 
 
 def free_port() -> int:
@@ -29,6 +29,13 @@ def free_port() -> int:
 
 def die_with_parent(by: signal.Signals) -> None:
     _libc.prctl(PR_SET_PDEATHSIG, int(by))
+
+
+def memory_file() -> IO[bytes]:
+    """Open a file that lies in memory alone. Many builds of Python lack `os.memfd_create`."""
+    if (descriptor := _libc.memfd_create(b"fedunlearn", MFD_CLOEXEC)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return os.fdopen(descriptor, "r+b", buffering=0)
 
 
 @contextmanager

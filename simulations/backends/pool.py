@@ -22,7 +22,7 @@ from fedunlearn.settings.run_config import RunConfig
 from fedunlearn.simulations.backends.worker import Worker, process_worker
 from fedunlearn.system import plugins
 from fedunlearn.system.background import Background, can_fork
-from fedunlearn.system.processes import die_with_parent, keep_freed_memory
+from fedunlearn.system.processes import die_with_parent, keep_freed_memory, memory_file
 
 
 class WorkerPool:
@@ -48,7 +48,7 @@ class WorkerPool:
         """Run jobs, and give `None` for each that was lost. After a loss the pool is of no more use."""
         with ExitStack() as stack, suppress(BrokenProcessPool):
             # Tensors pass through a file in memory several times faster than through the pool's own pipes.
-            files = [stack.enter_context(os.fdopen(os.memfd_create("job"), "r+b", buffering=0)) for _ in jobs]
+            files = [stack.enter_context(memory_file()) for _ in jobs]
             calls = [self._executor.submit(_run, _put(job, file)) for job, file in zip(jobs, files, strict=True)]
             done = wait(calls, timeout and min(timeout, threading.TIMEOUT_MAX)).done
             lost = [call not in done or isinstance(call.exception(), BrokenProcessPool) for call in calls]

@@ -42,7 +42,8 @@ def check_transfer(manifest: Manifest) -> None:
         )
     exclusions = Exclusions(manifest, ())
     kept = keys[~np.isin(keys, seeding.keys_for(exclusions.omitted_transfer_rows))]
-    if all(exclusions.eligible.isdisjoint(plan.teachers(student)) for student in np.unique(plan.shard_of(kept))):
+    students = np.unique(plan.shard_of(kept)).tolist()
+    if all(exclusions.eligible.isdisjoint(plan.teachers(student)) for student in students):
         raise Refused("the exclude settings leave no student with both a teacher and transfer rows.")
     if plan.settings.transfer == settings.data.source:
         logger.warning("purge.transfer is data.source. Forgetting a client leaves any transfer rows that copy its own.")

@@ -49,7 +49,8 @@ class Distillation(RunStrategy):
     def own_rows(cls, folder: RunFolder, subjects: Sequence[str]) -> Located:
         if not subjects or not (stored := Stored(folder)).knows_subjects():
             return super().own_rows(folder, subjects)
-        about = np.concatenate([stored.shard(student).subjects for student in stored.plan.students])
+        shards = (stored.shard(student).subjects for student in stored.plan.students)
+        about = np.concatenate([subjects for subjects in shards if subjects is not None])
         rows = int(np.isin(about, wanted := keyed_ids.prefixes(subjects)).sum())
         return Located(rows=rows, trained_rows=rows, found=np.flatnonzero(np.isin(wanted, about)).tolist())
 

@@ -119,7 +119,7 @@ class LanguageEvaluator(Evaluator):
             "int8_perplexity": TokenScores.of(attacks.in_8_bits(shipped), rows.y).perplexity,
         }
         if len(rows) > 1:
-            taught, tested = (rows.y[part] for part in np.array_split(np.arange(len(rows)), 2))
+            taught, tested = rows.y.tensor_split(2)
             values["relearnt_perplexity"] = TokenScores.of(self._relearnt(model, taught.split(1)), tested).perplexity
         return values
 
