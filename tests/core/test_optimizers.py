@@ -53,7 +53,7 @@ def _einsum(monkeypatch):
 
 
 def make(name, layout):
-    return build(name, schema(layout), Path(), 0).train()
+    return build(name, schema(name, layout), Path(), 0).train()
 
 
 def both(kind, ours, theirs, lr=0.01, decay=0.1):
@@ -69,8 +69,9 @@ def step(stock, gradients):
     stock.step()
 
 
-def schema(layout):
-    return Schema(classes=(0, 1, 2), shape=SHAPES[layout], kind="integer" if layout == "tokens" else "float")
+def schema(name, layout):
+    kind, task = "integer" if layout == "tokens" else "float", "segmentation" if name == "unet" else "classification"
+    return Schema(classes=(0, 1, 2), shape=SHAPES[layout], kind=kind, task=task)
 
 
 def batches(layout, count=3):
@@ -82,7 +83,8 @@ def batches(layout, count=3):
 
 
 def loss(model, batch):
-    return F.cross_entropy(model(batch[0]), batch[1])
+    logits = model(batch[0])
+    return F.cross_entropy(logits.mean((2, 3)) if logits.ndim == 4 else logits, batch[1])
 
 
 LAYOUTS = {
@@ -165,9 +167,9 @@ def test_the_step_librarys_replay_of_each_model_is_torchs_own_training(name, lay
     torch.testing.assert_close(model.state_dict(), never.state_dict(), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(("name", "layout"), MODELS)
+@pytest.mark.parametrize(("name", "layout"), [pair for pair in MODELS if pair[0] != "unet"])  # PURGE needs classes
 def test_a_purge_learner_of_each_model_moves_as_torchs_adam(name, layout):
-    config = SimpleNamespace(settings=Settings(), data=schema(layout), home=Path())
+    config = SimpleNamespace(settings=Settings(), data=schema(name, layout), home=Path())
     learner = Learner(
         partial(build_to_train, config, name), config.data.shape, PurgeSettings(**{"teacher-lr": 0.01}), 0, "teacher", 0
     )

@@ -12,7 +12,7 @@ import pytest
 from flwr.app import Message, RecordDict
 from starlette.exceptions import HTTPException
 
-from fedunlearn.core.messages import Body, Described, Locate
+from fedunlearn.core.messages import Body, Described, Locate, Located
 from fedunlearn.core.omitted import RowNames
 from fedunlearn.deployment import supervisor
 from fedunlearn.flower import wire
@@ -37,7 +37,7 @@ class StandInLink:
         return list(named)
 
     def reply_to(self, instruction):
-        return Message(wire.encode(Body()), reply_to=self.held[instruction])
+        return Message(wire.encode(Located(rows=0, trained_rows=0)), reply_to=self.held[instruction])
 
     def discard(self, name):
         del self.held[name]

@@ -57,7 +57,8 @@ def test_a_class_a_person_and_rows_are_forgotten_within_each_sites_own_privacy_l
 
     cluster.kill(BOB)
     found = cluster.service(lambda service: service.locate(subject=PATIENT))
-    assert (found.clients[ANN].rows, list(found.unanswered), len(found.versions)) == (3, [BOB], 4)
+    assert (found.clients[ANN].rows, list(found.unanswered)) == (3, [BOB])
+    assert len(found.versions) == 6  # four rounds, the suppression and its restore
     waiting = cluster.service(lambda service: service.wait(service.submit(ForgetRequest(subjects=[PATIENT])).id))
     assert waiting.state == "queued" and BOB in waiting.waits_for and cluster.status().model_sha256 == trained
     cluster.start_site(BOB, "--privacy-budget=5")

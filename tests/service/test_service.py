@@ -87,7 +87,7 @@ def test_bad_requests_get_their_codes_and_change_nothing(run, http):
 
 def test_every_route_but_health_and_the_description_needs_a_token(http):
     paths = httpx.get(http.base_url.join("/openapi.json"), trust_env=False).json()["paths"]
-    assert len(paths) == 8
+    assert len(paths) == 12
     for path, methods in paths.items():
         for method in methods:
             for header in ("", "Bearer", "Bearer wrong", "Basic x"):

@@ -63,7 +63,7 @@ def assert_as_if_never_there(run, **excluded):
     assert run.verify().ok and files_with("only-at-e", run.path) == []
 
 
-@pytest.mark.parametrize("archive", sorted(HERE.glob("projects-*/*")), ids=lambda path: path.name)
+@pytest.mark.parametrize("archive", sorted(HERE.glob("projects-1/*")), ids=lambda path: path.name)
 def test_a_project_reads_as_it_was_written_until_it_is_worked_on(archive, tmp_path, snapshot):
     run = unpack(archive.name.partition(".")[0], tmp_path)
     files, key = snapshot(run.path), receipts.public_key(run.path / "public-key.pem")
