@@ -262,4 +262,4 @@ def test_rows_stay_barred_when_their_request_is_refused_after_it_was_accepted(tr
     request = run.submit(ForgetRequest(clients=["1"], samples=[row], method="lmcleaner"))
     monkeypatch.setattr(LMCleanerUnlearner, "refusal", lambda *_: "its rounds have left the window.")
     assert (run.wait(request.id).state, run.wait(request.id).outcome) == ("failed", None)
-    assert list(run.folder.exclusions().omitted_rows["1"]) == [row]
+    assert list(run.folder.exclusions().omitted_rows["1"]) == list(request.target.samples)
