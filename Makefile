@@ -7,9 +7,10 @@ export PATH := $(BIN):$(PATH)
 demo: .venv/installed
 	@$(BIN)/fedunlearn demo
 
+# Many tests wait for other programs, so two cores take three workers. Torch's idle threads must not spin beside them.
 test: .venv/installed
 	$(BIN)/python -m compileall -q fedunlearn strategies clients simulations  # many tests start a new interpreter
-	$(BIN)/pytest -q -n 2
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q -n 3 --dist worksteal
 
 lint: .venv/installed
 	$(BIN)/ruff check

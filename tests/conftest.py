@@ -1,3 +1,4 @@
+import gc
 import itertools
 import json
 import os
@@ -17,9 +18,12 @@ import fedunlearn
 from fedunlearn.simulations.backends import local
 from fedunlearn.storage import seal
 from fedunlearn.system import compute, quiet
+from tests import forked
 from tests.nodes import Tampered
 
 os.environ.update(quiet.SWITCHES)
+# The tests themselves keep the cores busy, so a run starts a pool only where a test asks for one.
+os.environ["LOKY_MAX_CPU_COUNT"] = "1"
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=40, phases=[Phase.explicit, Phase.generate]
@@ -29,6 +33,10 @@ settings.load_profile("seeded")
 ROOT = Path(__file__).parent.parent
 os.environ["PYTHONPATH"] = str(ROOT)  # so that other processes find tests.models
 SMALL = {"rounds": 8, "data.clients": 5, "data.limit": 600, "local.lr": 0.1, "local.batch-size": 16}
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all that has been imported
 
 
 @pytest.fixture
@@ -62,19 +70,18 @@ def small_flags():
 
 
 @pytest.fixture
-def cli(tmp_path):
-    """Runs the installed command, checks its exit code, and returns what it printed; parsed, with `--json`."""
+def cli(tmp_path, request):
+    """Runs the command, checks its exit code, and returns what it printed; parsed, with `--json`.
+
+    The command's own tests, and any call that sets the environment or starts Ray, run the installed program.
+    """
 
     def cli(*arguments, code=0, env=None):
-        command = ["fedunlearn", *map(str, arguments)]
-        done = subprocess.run(
-            command,
-            cwd=tmp_path,
-            env=os.environ | (env or {}),
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-        )
+        command, options = ["fedunlearn", *map(str, arguments)], {"cwd": tmp_path, "env": os.environ | (env or {})}
+        if env or "ray" in command or request.path.parent.name == "cli":
+            done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, **options)
+        else:
+            done = forked.run_command(command, **options)
         assert done.returncode == code, done.stderr
         assert "Traceback" not in done.stderr
         return done.stderr if code else json.loads(done.stdout) if "--json" in command else done.stdout

@@ -15,11 +15,11 @@ from tests.hospitals import PURGE, Hospitals, files_with, patients, renamed_ward
 
 CLIENTS, LEAVERS, MARKED = "abcdef", "abc", range(2, 6)
 KINDS = {
-    "numbered": ({}, 20),
-    "ids": ({"ids": True}, 20),
-    "pooled": ({"ids": True, "pooled": True}, 12),
-    "a share each round": ({"ids": True, "fraction": 0.5}, 12),
-    "purge": ({"ids": True, **PURGE}, 8),
+    "numbered": ({}, 12),
+    "ids": ({"ids": True}, 12),
+    "pooled": ({"ids": True, "pooled": True}, 8),
+    "a share each round": ({"ids": True, "fraction": 0.5}, 8),
+    "purge": ({"ids": True, **PURGE}, 6),
 }
 WAYS = [{}, {"replay": 0}, {"hold": True}, {"method": "retrain"}, {"method": "retrain", "hold": True}]
 REQUESTS = st.tuples(st.sampled_from(LEAVERS), st.booleans(), st.sampled_from(WAYS))

@@ -47,6 +47,7 @@ app.add_typer(deploy.app, name="deploy")
 def main() -> None:
     log_to_stderr()
     keep_freed_memory()
+    gc.set_threshold(100_000)  # or a sixth of the time to import torch goes into collections
     atexit.register(gc.freeze)  # collecting torch's objects one last time takes a quarter of a short command
     try:
         app()

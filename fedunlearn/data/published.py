@@ -1,5 +1,7 @@
 """Data sets that are named, not files: scikit-learn's digits, and those on the Hugging Face hub, by Flower's names."""
 
+from importlib.metadata import distribution
+
 import numpy as np
 
 from fedunlearn.core.schema import listing
@@ -11,11 +13,11 @@ from fedunlearn.standalone.table import Contents, Table
 
 
 def read_digits() -> Contents:
-    from sklearn.datasets import load_digits
-
-    digits = load_digits()
-    images = (digits.images[:, None] / 16).astype(np.float32)
-    return Contents(Table.of("digits", images, digits.target))
+    """Read the file that `sklearn.datasets.load_digits` does. Importing that would add a second to each command."""
+    file = distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
+    rows = np.loadtxt(str(file), np.int64, delimiter=",")
+    images = (rows[:, :-1].reshape(-1, 1, 8, 8) / 16).astype(np.float32)
+    return Contents(Table.of("digits", images, rows[:, -1].copy()))
 
 
 def read_flower_dataset(name: str, data: Data) -> Contents:

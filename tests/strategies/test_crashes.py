@@ -1,5 +1,4 @@
 import errno
-import multiprocessing
 import os
 import shutil
 import signal
@@ -13,6 +12,7 @@ from fedunlearn.storage.forget_request import ForgetRequest
 from fedunlearn.storage.requests import Requests
 from fedunlearn.storage.store import Store
 from fedunlearn.strategies import pipeline
+from tests import forked
 
 # Where to die: a function, and after which of its calls.
 STEPS = {
@@ -47,9 +47,7 @@ def test_a_kill_at_any_step_of_an_erasure_ends_in_the_same_one_receipt(run, tmp_
     expected = fedunlearn.Run(shutil.copytree(run.path, tmp_path / "unbroken")).forget("1")
     old = {artefact.file for artefact in run.folder.store.all() if artefact.key != "0"}
     request = run.submit(ForgetRequest(clients=["1"]))
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["fedunlearn.simulations.run", "sklearn.datasets", "pytest"])
-    process = context.Process(target=die_at, args=(step, run.path, request.id))
+    process = forked.CONTEXT.Process(target=die_at, args=(step, run.path, request.id))
     process.start()
     process.join()
     assert process.exitcode == -signal.SIGKILL

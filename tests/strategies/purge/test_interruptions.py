@@ -1,6 +1,5 @@
 """Kills, requests in the middle of training, and requests that fail or turn out to be void."""
 
-import multiprocessing
 import os
 import signal
 from functools import partial
@@ -16,6 +15,7 @@ from fedunlearn.storage.request import Request, Target
 from fedunlearn.strategies.loop import Loop
 from fedunlearn.strategies.purge.strategy import Distillation
 from fedunlearn.strategies.purge.student import StudentJob
+from tests import forked
 
 
 def die_after(writes, path, settings):
@@ -31,9 +31,7 @@ def die_after(writes, path, settings):
 
 
 def kill(writes, path, settings):
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["fedunlearn.simulations.run", "sklearn.datasets", "pytest"])
-    process = context.Process(target=die_after, args=(writes, path, settings))
+    process = forked.CONTEXT.Process(target=die_after, args=(writes, path, settings))
     process.start()
     process.join()
     assert process.exitcode == -signal.SIGKILL
