@@ -54,6 +54,7 @@ class Overlay:
 
     def __init__(self, folder: RunFolder, rounds: int) -> None:
         live, classes = Suppressions(folder, rounds), folder.config.data.classes
+        self._database = folder.database
         self._split = live.filter.notes["split"] if live.filter else None
         self.tensors = folder.store.read(live.filter) if live.filter else {}
         if self.tensors or live.hidden:
@@ -67,4 +68,5 @@ class Overlay:
         self.details = {name: value for name, value in details.items() if value}
 
     def on(self, base: nn.Module) -> nn.Module:
-        return Filtered(base, self.tensors, self._split).eval()
+        with self._database.reading():
+            return Filtered(base, self.tensors, self._split).eval()
