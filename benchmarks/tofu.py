@@ -23,10 +23,12 @@ from fedunlearn.core import keyed_ids, state_dicts
 from fedunlearn.core.rows import sample
 from fedunlearn.evaluation.language.evaluator import TokenScores
 from fedunlearn.evaluation.language.measures import words
+from fedunlearn.methods.lmcleaner.constants import MAX_EFFORT_FOR_TEXT
 from fedunlearn.simulations.audit.splits import EvalSplits
 from fedunlearn.storage import disk
 from fedunlearn.storage.request import Target
 from fedunlearn.storage.rounds import RoundLog
+from fedunlearn.strategies.unlearners.table import UNLEARNERS
 from fedunlearn.system import compute
 
 SETTINGS = {
@@ -42,7 +44,7 @@ SETTINGS = {
     "local.batch-size": 1,
     "workers": 1,
 }
-MODELS = ["default", "sampled-retrain", "gradient-ascent", "gradient-difference", "npo"]
+MODELS = ["reordered", "default", "sampled-retrain", "gradient-ascent", "gradient-difference", "npo"]
 COLUMNS = ["work", "forgotten_loss", "retained_loss", "facts", "answer_probability", "rouge_l", "extraction_strength"]
 COLUMNS += ["min_k_auc", "truth_ratio", "utility", "int8_perplexity", "relearnt_perplexity"]
 
@@ -82,8 +84,9 @@ def result(arguments, name, author):
         return weights_of(train(arguments, name, **more)), 1.0, {}
     with tempfile.TemporaryDirectory(dir=arguments.out) as scratch:
         copy = fedunlearn.Run(shutil.copytree(arguments.out / "run", scratch, dirs_exist_ok=True))
-        effort = name.startswith("effort=")
-        options = {} if name == "default" else {"effort": float(name[7:])} if effort else {"method": name}
+        options = (
+            dict(map(key_and_value, name.split(","))) if "=" in name else {} if name == "default" else {"method": name}
+        )
         receipt = copy.forget(subject=author, **options)
         return weights_of(copy), receipt.client_work, receipt.details
 
@@ -138,10 +141,11 @@ def main():
     parser.add_argument("--questions", type=int, default=4, help="For each author, of 20.")
     parser.add_argument("--rounds", type=int, default=40)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--models", nargs="*", default=MODELS, help='Or "effort=SHARE", or "reordered" for the noise.')
+    parser.add_argument("--models", nargs="*", default=MODELS, help='Or options, such as "effort=0.33,replay=6".')
     parser.add_argument("--set", action="append", default=[], type=key_and_value, metavar="KEY=VALUE")
     arguments = parser.parse_args()
     authors, results = deal(arguments), {}
+    next(each for each in UNLEARNERS if each.name == "sampled-retrain").share = MAX_EFFORT_FOR_TEXT  # for equal work
     run = train(arguments, "run")
     for name in dict.fromkeys(["before", "retrain", *arguments.models]):
         made, measured = (arguments.out / f"{name}{suffix}" for suffix in (".pt", ".json"))
