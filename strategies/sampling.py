@@ -13,8 +13,8 @@ def pick(roster: tuple[str, ...], fraction: float, seed: int, number: int) -> li
     >>> pick(("a", "b", "c", "d"), 0.5, seed=0, number=1) == pick(("d", "c", "b", "a"), 0.5, seed=0, number=1)
     True
     """
-    order = seeding.order(_keys(roster), seed, "pick", number)
-    return sorted(roster[position] for position in order[: cohort_size(len(roster), fraction)])
+    picked = seeding.first(_keys(roster), cohort_size(len(roster), fraction), seed, "pick", number)
+    return sorted(roster[position] for position in picked)
 
 
 def cohort_size(clients: int, fraction: float) -> int:

@@ -11,6 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 Keys = NDArray[np.uint64]
+BLOCK = 2**13
+"""Keys that are mixed at once, so that they stay in the processor's cache."""
 
 
 def seed_for(*names: str | int) -> int:
@@ -47,3 +49,20 @@ def uniform(keys: Keys, *names: str | int) -> NDArray[np.float64]:
 def order(keys: Keys, *names: str | int) -> NDArray[np.intp]:
     """Shuffle keys so that any two stand in the same order, whichever others are present."""
     return np.argsort(uniform(keys, *names), kind="stable")
+
+
+def first(keys: Keys, count: int, *names: str | int) -> NDArray[np.intp]:
+    """Give the start of `order`. Of many keys, only those with a small draw are sorted.
+
+    >>> keys = keys_for(map(str, range(50_000)))
+    >>> first(keys, 20, "pick").tolist() == order(keys, "pick")[:20].tolist()
+    True
+    """
+    if (share := 2 * (count + 16) / len(keys)) < 0.1:
+        seed, bound, starts = np.uint64(seed_for(*names)), np.uint64(share * 2.0**64), range(0, len(keys), BLOCK)
+        near = np.concatenate(
+            [start + np.flatnonzero(mix(keys[start : start + BLOCK] + seed) < bound) for start in starts]
+        )
+        if len(near) >= count:
+            return near[order(keys[near], *names)[:count]]
+    return order(keys, *names)[:count]
