@@ -18,7 +18,9 @@ HANDLERS: Handlers = {
 }
 
 
-def handle(site: Site, task: ClientTask[Any], handlers: Handlers = HANDLERS) -> Body:
+def handle[T](
+    site: Site, task: ClientTask[Any], handlers: Mapping[type[ClientTask[Any]], Callable[[Site, Any], T]]
+) -> T:
     site.data.check()
     site.data.save()
     return handlers[type(task)](site, task)

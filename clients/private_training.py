@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from fedunlearn.clients.budget import PrivacyBudget
+from fedunlearn.clients.local_round import local_update, rows_for
 from fedunlearn.clients.site import Site
-from fedunlearn.clients.training import local_update, rows_for
 from fedunlearn.core import lazy
 from fedunlearn.core.failures import Cause, Failure
 from fedunlearn.core.rows import Rows
@@ -35,7 +35,7 @@ def train(site: Site, task: TrainPrivately) -> TrainedPrivately:
     except Refused as error:
         raise Failure(str(error), Cause.NO_BUDGET) from None
     step = PrivateStep(len(rows), steps.rate, asked.clip, GaussianMechanism(steps.multiplier))
-    update, like = local_update(loaded, site.settings), flatten(loaded.parameters).detach()
+    update, like = local_update(loaded.parameters, site.settings), flatten(loaded.parameters).detach()
     loaded.model.train()
     with seeded(secrets.randbits(63)):  # with known dropout masks, one more row would change every other row's
         for _ in range(steps.number):

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fedunlearn.clients.lanes.planning import Lanes
 from fedunlearn.core import inference
 from fedunlearn.core.failures import Cause, Failure
 from fedunlearn.core.messages import Evaluated
@@ -29,8 +30,13 @@ class ModelCache:
     def get(self, config: RunConfig) -> FlatModel:
         if config is not self._config and config != self._config:
             self._model = FlatModel(rebuild_as_started(config).to(compute.device(config.settings)), config.layout)
+            self._lanes = Lanes(config, self._model)
         self._config = config
         return self._model
+
+    def lanes(self, config: RunConfig) -> Lanes:
+        self.get(config)
+        return self._lanes
 
 
 @dataclass(frozen=True)
@@ -50,6 +56,10 @@ class Site:
     @property
     def settings(self) -> Settings:
         return self.config.settings
+
+    @property
+    def lanes(self) -> Lanes:
+        return self.models.lanes(self.config)
 
     def kept(self, rows: Rows) -> Rows:
         return self.data.kept(rows, self.omitted)

@@ -69,7 +69,7 @@ def _work(task: type[ClientTask[Any]], message: Message, context: Context) -> Bo
         with _hiding_data_errors():
             index = state / "runs" / f"{seeding.seed_for(config.run):016x}"
             data = read_client_data(file, config.settings, config.data, index, given.omitted)
-        return handle(Site(given.client, config, data, given.omitted, state, _models, node), given.task)
+        return handle(Site(given.client, config, data, given.omitted, state, _models, node), given.task, HANDLERS)
 
 
 def _with_own_code(config: RunConfig, code: Path) -> RunConfig:

@@ -1,6 +1,7 @@
 """What `flwr run .` starts: the same training and erasure, on Flower's own simulation."""
 
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from flwr.app import Context, Message
@@ -8,7 +9,7 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 
 from fedunlearn.errors import Refused
-from fedunlearn.simulations.backends.nodes import BATCH, NodeBackend, run_batch
+from fedunlearn.simulations.backends.nodes import WORK, NodeBackend, NodeWorkers, work
 from fedunlearn.simulations.backends.table import Engine
 from fedunlearn.simulations.demo import demo, unused
 from fedunlearn.simulations.run import Run
@@ -26,10 +27,11 @@ def main(grid: Grid, context: Context) -> None:
     log_to_stderr()
     settings = dict(context.run_config)
     out, compare = Path(str(settings.pop("out")) or unused(Path("runs/flower"))), settings.pop("demo")
-    if compare and settings["scenario.name"] == "backdoor":
-        print(demo(out, None, settings, _engine(grid)))
-    else:
-        _report(train(out=out, settings=settings, engine=_engine(grid)))
+    with _engine(grid) as engine:
+        if compare and settings["scenario.name"] == "backdoor":
+            print(demo(out, None, settings, engine))
+        else:
+            _report(train(out=out, settings=settings, engine=engine))
 
 
 def project_server(bundle: Path) -> ServerApp:
@@ -42,7 +44,8 @@ def project_server(bundle: Path) -> ServerApp:
         settings = {key: value for key, value in context.run_config.items() if value != ""}
         home = project_home(bundle, Path(str(settings.pop("home", ""))))
         out = home / str(settings.pop("out", unused(home / "runs" / "flower")))
-        _report(train(home / EXPERIMENT, out=out, settings=settings, engine=_engine(grid)))
+        with _engine(grid) as engine:
+            _report(train(home / EXPERIMENT, out=out, settings=settings, engine=engine))
 
     return app
 
@@ -56,14 +59,16 @@ def project_home(bundle: Path, stated: Path) -> Path:
     return home
 
 
-def _engine(grid: Grid) -> Engine:
-    return lambda folder: nullcontext(NodeBackend(folder, grid))
+@contextmanager
+def _engine(grid: Grid) -> Iterator[Engine]:
+    with NodeWorkers(grid) as workers:
+        yield lambda folder: nullcontext(NodeBackend(folder, workers))
 
 
 def _report(run: Run) -> None:
     print(f"Trained model {run.model_sha256}. The run is in {run.path}")
 
 
-@client_app.query(BATCH)
+@client_app.query(WORK)
 def answer(message: Message, context: Context) -> Message:
-    return run_batch(message)
+    return work(message)

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from fedunlearn.clients.batches import Batches
 from fedunlearn.clients.site import Site
-from fedunlearn.clients.training import Batches
 from fedunlearn.core import seeding, state_dicts
 from fedunlearn.core.messages import RunFunction, Weights
 from fedunlearn.core.tensors import seeded

@@ -140,8 +140,7 @@ class Run(Federation):
         claim: Claim | None = None,
     ) -> Verification:
         """Check the receipts and stored files. With `recompute`, also redo what the server can redo alone."""
-        key = receipts.public_key(Path(public_key or self.path / receipts.PUBLIC_KEY))
-        verdict = verify_run(self.folder, key, head, claim)
+        verdict = verify_run(self.folder, public_key, head, claim)
         if verdict.ok and recompute:
             problems = strategy_of(self.folder.settings)(self.folder).recompute()
             return verdict.also("What the server can compute alone was computed again, with the same bytes.", problems)

@@ -1,12 +1,13 @@
 """The strategy that averages clients' updates over rounds, and logs them so that they can be taken back."""
 
 import statistics
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Self
 
 import torch
+from torch import Tensor
 
 from fedunlearn.core import state_dicts
 from fedunlearn.core.failures import Cause, first_reason
@@ -15,7 +16,7 @@ from fedunlearn.core.seeding import seed_for
 from fedunlearn.core.tensors import empty
 from fedunlearn.core.trajectory import ClientStats, TrainState
 from fedunlearn.errors import FedUnlearnError, Refused
-from fedunlearn.methods.aggregators import has_momentum
+from fedunlearn.methods.aggregators import has_momentum, trimmed_share
 from fedunlearn.methods.dp_sgd import TrainPrivately
 from fedunlearn.methods.table import STRATEGIES
 from fedunlearn.models.building import build, rebuild, rebuild_as_started
@@ -27,10 +28,11 @@ from fedunlearn.storage.conditions import Conditions
 from fedunlearn.storage.folder import RunFolder
 from fedunlearn.storage.manifest import Manifest
 from fedunlearn.storage.rounds import Round, RoundLog
+from fedunlearn.storage.update_writer import UpdateWriter, Written
 from fedunlearn.strategies import calls, sampling
 from fedunlearn.strategies.backend import Backend
 from fedunlearn.strategies.base import RerunFindings, RunStrategy
-from fedunlearn.strategies.calls import Answers, Call, NoClientAnswered
+from fedunlearn.strategies.calls import Answers, Call, NoClientAnswered, Withdrawn
 from fedunlearn.strategies.publishing import publish
 from fedunlearn.strategies.spending import Spending, with_later_rounds
 from fedunlearn.system import compute, plugins
@@ -61,14 +63,24 @@ class Averaging(RunStrategy):
     def has_momentum(self) -> bool:
         return has_momentum(self.folder.settings.strategy, self.folder.settings.server)
 
+    @property
+    def needs_only_sums(self) -> bool:
+        """Whether the server's rule can do without the single updates, so that they need never be held together."""
+        return trimmed_share(self.folder.settings.strategy, self.folder.settings.server) is None
+
     def round(
-        self, number: int, start: TrainState, epochs: float | None = None, clients: Collection[str] | None = None
+        self,
+        number: int,
+        start: TrainState,
+        epochs: float | None = None,
+        clients: Collection[str] | None = None,
+        for_the_log: bool = False,
     ) -> Call[Round]:
-        """Prepare a new round, or a logged one again, which stores nothing.
+        """Prepare a new round, or a logged one again. It publishes nothing.
 
         A logged round is run by `clients`, or else by all who answered in it.
         """
-        call = self.collect(number, start, epochs, clients)
+        call = self.collect(number, start, epochs, clients, for_the_log)
         if self.folder.settings.privacy.noise and number <= self.log.rounds:
             call = with_later_rounds(call, self.log)
         return call.then(partial(self.aggregate, start))
@@ -97,42 +109,68 @@ class Averaging(RunStrategy):
         return self._spending.findings()
 
     def aggregate(self, start: TrainState, done: Round) -> Round:
-        """Give a round the end that its updates lead to."""
-        state = replace(start, weights=start.weights.to(self.log.device))
-        return replace(done, end=self.log.aggregator(done.cohort)(state, done.updates))
+        """Give a round the end that its updates lead to. One with nobody in it changes nothing."""
+        return replace(done, end=self.log.step(start, self.log.change(done)) if done.cohort else start)
 
     def collect(
-        self, number: int, start: TrainState, epochs: float | None = None, clients: Collection[str] | None = None
+        self,
+        number: int,
+        start: TrainState,
+        epochs: float | None = None,
+        clients: Collection[str] | None = None,
+        for_the_log: bool = False,
     ) -> Call[Round]:
-        """Prepare the clients' part of a round. It still ends where it started."""
+        """Prepare the clients' part of a round. It still ends where it started.
+
+        Updates that are `for_the_log` go straight to its files, where the server's rule allows.
+        """
         folder, log, settings = self.folder, self.log, self.folder.settings
         again, exclusions = number <= log.rounds, folder.exclusions()
         if not again:
             clients = self.pick(number)
         picked = exclusions.retained.intersection(log.cohort(number) if clients is None else clients)
+        asked = sorted(picked if again else picked & exclusions.eligible)
+        writer = log.writer(number, asked) if for_the_log and self.needs_only_sums else None
+
+        def check(reply: Trained) -> None:
+            if not (writer and writer.clients):  # or else the workers have checked it, and kept its weights
+                self._check_shape(reply)
 
         def gather(answers: Answers[Trained]) -> Round:
             replies = (answers.explained() if again else answers).usable
             self._spending.record(answers, again)
+            if writer and (withdrawn := writer.clients.difference(replies)):
+                writer.discard()
+                raise Withdrawn(withdrawn)
             cohort = {client: ClientStats(reply.rows, reply.loss) for client, reply in replies.items()}
-            updates, weights = empty((len(cohort), log.layout.size), log.device), start.weights.to(log.device)
-            for update, reply in zip(updates, replies.values(), strict=True):
-                torch.sub(reply.weights.to(log.device), weights, out=update)
+            updates, written = self._updates(start, replies, writer)
             # A client whose rows have all been forgotten has nothing to add, and has not failed.
             now = folder.exclusions()
             emptied = answers.failed if now.omitted_classes else now.omitted_rows
             failed = {c: why for c, why in answers.failed.items() if not (c in emptied and why.cause is Cause.NO_ROWS)}
             absent = picked.difference(cohort, answers.failed).union(failed)
-            return Round(number, cohort, updates, start, failed, replace(calls.conditions(replies), absent=absent))
+            conditions = replace(calls.conditions(replies), absent=absent)
+            return Round(number, cohort, updates, start, failed, conditions, written=written)
 
         kind = TrainPrivately if settings.privacy.noise else Train
         task = kind(round=number, again=again or self.repeats_a_run, epochs=epochs, weights=start.weights)
-        asked = sorted(picked if again else picked & exclusions.eligible)
-        return calls.call(folder, dict.fromkeys(asked, task), self._check_shape).then(gather)
+        return replace(calls.call(folder, dict.fromkeys(asked, task), check), writer=writer).then(gather)
+
+    def _updates(
+        self, start: TrainState, replies: Mapping[str, Trained], writer: UpdateWriter | None
+    ) -> tuple[Tensor, Written | None]:
+        device, weights = self.log.device, start.weights.to(self.log.device)
+        updates = empty((0 if writer else len(replies), len(weights)), device)
+        for position, (client, reply) in enumerate(replies.items()):
+            if not writer:
+                torch.sub(reply.weights.to(device), weights, out=updates[position])
+            elif client not in writer.clients:
+                writer.add([client], [reply.rows], (reply.weights.to(device) - weights)[None])
+        return updates, writer.close() if writer else None
 
     def training(self, backend: Backend | None) -> Call[None]:
         previous, start = self._unwritten or (self.log.rounds, self.log.checkpoint(self.log.rounds))
-        return self.round(previous + 1, start).then(self._keep_if_healthy)
+        return self.round(previous + 1, start, for_the_log=True).then(self._keep_if_healthy)
 
     def evaluation(self) -> Call[dict[str, float]]:
         task = Evaluate(weights=self.log.checkpoint(self.log.rounds).weights)
@@ -143,8 +181,9 @@ class Averaging(RunStrategy):
         settings = manifest.config.settings
         cohort, size = sampling.cohort_size(len(manifest.clients), settings.fraction), manifest.config.layout.size
         what = f"a round of {cohort:,} clients with {size:,} values each"
-        needed = 2 * 4 * min(cohort, len(manifest.clients) - len(manifest.empty)) * size
-        resources.require_memory(needed, what, "Lower fraction, or train fewer parameters.")
+        if manifest.deployed or trimmed_share(settings.strategy, settings.server) is not None:
+            needed = 2 * 4 * min(cohort, len(manifest.clients) - len(manifest.empty)) * size
+            resources.require_memory(needed, what, "Lower fraction, or train fewer parameters.")
         _load_functions(manifest.config)
         if manifest.excluded_transfer_rows:
             own = " or ".join(f'"{name}"' for name in STRATEGIES)
@@ -163,7 +202,7 @@ class Averaging(RunStrategy):
         if self.folder.store.get("checkpoint", 0) is None:
             publish(self.folder, self.log.stage_start(*self.initial()))
 
-    def initial(self) -> tuple[TrainState, dict[str, torch.Tensor]]:
+    def initial(self) -> tuple[TrainState, dict[str, Tensor]]:
         """Build the state that training starts from, and the tensors that never train."""
         config, layout = self.folder.config, self.log.layout
         tensors = start = rebuild(config).state_dict()
@@ -198,18 +237,24 @@ class Averaging(RunStrategy):
         self._writer.submit(self._write, done)
 
     def _keep_if_healthy(self, done: Round) -> None:
-        self._check_health(done)
+        try:
+            self._check_health(done)
+        except FedUnlearnError:
+            if done.written:
+                self.log.discard(done.written)
+            raise
         self.keep(done)
 
     def _write(self, done: Round) -> None:
         staged = self.log.stage(done, exact=self.log.is_exact(done.number - 1))
         publish(self.folder, staged)
-        if updates := staged[0].artefact.file:  # only an erasure will read them
-            disk.uncache(self.folder.store.folder / updates)
+        for artefact in (item.artefact for item in staged):
+            if artefact.file and artefact.kind != "checkpoint":  # only an erasure will read the updates
+                disk.uncache(self.folder.store.folder / artefact.file)
         if self.log.oldest > 1:
             with self.folder.changing():
-                self.log.trim()
-            self.folder.store.delete_unnamed()
+                expired = self.log.trim()
+            self.folder.store.delete_unnamed(expired)  # workers are writing the next round's files
 
     def _check_shape(self, reply: Trained) -> None:
         if reply.weights.shape != (self.log.layout.size,) or reply.weights.dtype != torch.float32:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from fedunlearn.core.messages import Assignment, Results
 from fedunlearn.settings.run_config import RunConfig
+from fedunlearn.storage.update_writer import UpdateWriter
 
 
 class Backend(ABC):
@@ -17,6 +18,10 @@ class Backend(ABC):
     @abstractmethod
     def run(self, config: RunConfig, assignments: Sequence[Assignment]) -> Results:
         """Have each client do its task within the run's timeout. A client has at most one."""
+
+    def run_into(self, writer: UpdateWriter, config: RunConfig, assignments: Sequence[Assignment]) -> Results:
+        """Have clients train. Workers may put the updates into `writer` themselves, and reply without weights."""
+        return self.run(config, assignments)
 
     def ready(self) -> bool:
         """Say whether enough clients are there to train. Requests are served either way."""

@@ -1,7 +1,8 @@
 """Asking clients for work, and sorting what comes back into usable replies and failures."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence, Set
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self, cast
 
 from fedunlearn.core.failures import UNQUOTED, Failure, first_reason
@@ -12,6 +13,7 @@ from fedunlearn.errors import FedUnlearnError, Refused
 from fedunlearn.settings.run_config import RunConfig
 from fedunlearn.storage.conditions import Conditions
 from fedunlearn.storage.folder import RunFolder
+from fedunlearn.storage.update_writer import UpdateWriter
 from fedunlearn.strategies.backend import Backend
 from fedunlearn.system.console import logger
 
@@ -26,6 +28,13 @@ class ClientsOffline(NoClientAnswered):
 
 class UnknownRows(Refused):
     """A request names rows that its client does not have, so it is void."""
+
+
+class Withdrawn(Exception):
+    """Some clients asked to be forgotten while they worked, and their work cannot be parted from the others'."""
+
+    def __init__(self, clients: Set[str]) -> None:
+        self.clients = clients
 
 
 @dataclass(frozen=True)
@@ -49,12 +58,19 @@ class Call[T]:
     config: RunConfig
     assignments: Sequence[Assignment]
     finish: Callable[[Results], T]
+    writer: UpdateWriter | None = None
+    """Where workers may put the updates, if the tasks are to train."""
 
     def then[U](self, step: Callable[[T], U]) -> Call[U]:
-        return Call(self.config, self.assignments, lambda results: step(self.finish(results)))
+        return Call(self.config, self.assignments, lambda results: step(self.finish(results)), self.writer)
 
     def on(self, backend: Backend) -> T:
-        return self.finish(backend.run(self.config, self.assignments) if self.assignments else {})
+        run = partial(backend.run_into, self.writer) if self.writer else backend.run
+        try:
+            return self.finish(run(self.config, self.assignments) if self.assignments else {})
+        except Withdrawn as withdrawn:
+            rest = [given for given in self.assignments if given.client not in withdrawn.clients]
+        return replace(self, assignments=rest).on(backend)
 
 
 def call[R: Body](

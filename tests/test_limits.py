@@ -60,8 +60,9 @@ def test_what_is_too_large_is_refused_under_a_cap_on_memory(run, tmp_path, snaps
 def test_a_round_that_cannot_fit_in_memory_is_refused_before_the_run_is_made(train, tmp_path, monkeypatch):
     monkeypatch.setattr(resources, "memory", lambda: 500_000)
     with pytest.raises(fedunlearn.Refused, match=r"a round of 5 clients .* Lower fraction"):
-        train(out=tmp_path / "new")
-    assert not (tmp_path / "new").exists() and train(fraction=0.4, rounds=1).status().rounds == 1
+        train(out=tmp_path / "new", strategy="fedmedian")
+    assert not (tmp_path / "new").exists() and train(strategy="fedmedian", fraction=0.4, rounds=1).status().rounds == 1
+    assert train(rounds=1).status().rounds == 1  # an average needs only the sum
 
 
 @pytest.mark.parametrize("precision", ["int8", "float32"])

@@ -9,7 +9,7 @@ import logging
 import tempfile
 from pathlib import Path
 
-PARTS = ("simulation", "flower", "erasure", "large", "deployment", "scale", "commands")
+PARTS = ("simulation", "lanes", "flower", "erasure", "large", "deployment", "scale", "commands")
 
 
 def main():

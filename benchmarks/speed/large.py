@@ -39,7 +39,7 @@ def made_up(path):
     for number in range(1, ROUNDS + 1):
         starts = torch.randint(log.layout.size, (CLIENTS,)).tolist()
         updates = torch.stack([stock[start : start + log.layout.size] for start in starts])
-        point = log.aggregator(cohort)(point, updates)
+        point = log.step(point, updates.mean(0))
         publish(folder, log.stage(Round(number, cohort, updates, point), exact=True))
     return folder
 

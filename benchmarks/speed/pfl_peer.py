@@ -32,7 +32,7 @@ def main(path, threads):
     work = torch.load(path, weights_only=False)
     module, rounds, clock = work["model"].train(), len(work["cohorts"]), Clock()
     module.loss, module.metrics = lambda x, y: F.cross_entropy(module(x), y), lambda x, y: {}
-    model = PyTorchModel(module, torch.optim.SGD, torch.optim.SGD(module.parameters(), lr=1.0))
+    model = PyTorchModel(module, work["optimizer"], torch.optim.SGD(module.parameters(), lr=1.0))
     order = itertools.cycle(itertools.chain.from_iterable(work["cohorts"]))
     clients = FederatedDataset(lambda client: Dataset(work["rows"][client], user_id=client), lambda: next(order))
     FederatedAveraging().run(

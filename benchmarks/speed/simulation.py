@@ -3,22 +3,33 @@
 import json
 import os
 import re
+import statistics
 import subprocess
 import sys
 from pathlib import Path
 
-import torch
 from workloads import export, mnist_settings, our_pace, pace
 
 from fedunlearn.system import compute
 from fedunlearn.system.processes import free_port
 
+UNEVEN, ADAM = {"data.partition": "dirichlet"}, {"local.optimizer": "adam", "local.lr": 0.002}
 WORK = {
-    "MLP, 100 of 1,000": ("mlp", 1000, 100, 100),
-    "LeNet, 100 of 1,000": ("lenet", 1000, 100, 30),
-    "MLP, 10 large": ("mlp", 10, 10, 15),
-    "LeNet, 10 large": ("lenet", 10, 10, 5),
+    "MLP, 100 of 1,000": ("mlp", 1000, 100, 60, {}),
+    "LeNet, 100 of 1,000": ("lenet", 1000, 100, 15, {}),
+    "MLP, 10 large": ("mlp", 10, 10, 10, {}),
+    "LeNet, 10 large": ("lenet", 10, 10, 5, {"data.limit": 30_000}),
+    "LeNet, 100 of 1,000 uneven": ("lenet", 1000, 100, 15, UNEVEN),
+    "BatchNorm CNN, 100 of 1,000": ("cnn", 1000, 100, 15, {}),
+    "BatchNorm CNN, 10 large uneven": ("cnn", 10, 10, 5, UNEVEN | {"data.limit": 20_000}),
+    "transformer with Adam, 50 of 100": ("transformer", 100, 50, 10, ADAM),
 }
+REPEATS = 3
+
+
+def work_settings(mnist, model, clients, cohort, rounds, more):
+    source = mnist.with_name("ag-news-7600.csv") if model == "transformer" else mnist
+    return mnist_settings(source, model, clients, cohort, rounds) | more
 
 
 def pfl_pace(work, processes, threads):
@@ -32,19 +43,13 @@ def pfl_pace(work, processes, threads):
 
 def measure(mnist, scratch):
     cores = compute.cores()
-    for name, (model, clients, cohort, rounds) in WORK.items():
-        settings = mnist_settings(mnist, model, clients, cohort, rounds)
-        work = export(settings, scratch / "work.pt")
-        theirs = {shape: pfl_pace(work, *shape) for shape in ((1, 1), (1, cores), (cores, 1))}
-        (ours, size), (unlogged, _), (alone, _) = (
-            our_pace(settings | more, scratch / "run") for more in ({}, {"log.precision": "none"}, {"workers": 1})
-        )
-        best, parameters = min(theirs, key=theirs.get), torch.load(work, weights_only=False)["model"].parameters()
-        floats = 4 * rounds * cohort * sum(p.numel() for p in parameters)
+    for name, own in WORK.items():
+        work = export(settings := work_settings(mnist, *own), scratch / "work.pt")
+        # By turns, and with a process for each core, which is how pfl is fastest.
+        pairs = [(our_pace(settings, scratch / "run"), pfl_pace(work, cores, 1)) for _ in range(REPEATS)]
+        ours, theirs = map(statistics.median, zip(*pairs, strict=True))
+        unlogged = our_pace(settings | {"log.precision": "none"}, scratch / "run")
         print(
-            f"{name}: ours {ours:.3f}, pfl {theirs[best]:.3f} ({best[0]} processes of {best[1]} threads): "
-            f"{theirs[best] / ours:.2f} times. One worker each: {alone:.3f} and {theirs[1, 1]:.3f}: "
-            f"{theirs[1, 1] / alone:.2f} times. "
-            f"The log: {ours / unlogged - 1:+.0%} time, {size / floats:.2f} of float32.",
+            f"{name}: ours {ours:.3f}, pfl {theirs:.3f}: {theirs / ours:.2f} times. With no log {unlogged:.3f}.",
             flush=True,
         )

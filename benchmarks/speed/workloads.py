@@ -41,12 +41,14 @@ def export(settings, path):
     source = open_source(experiment.settings)
     manifest, _ = plan(experiment, source)
     rows = {client: source.client_data(client, manifest.config.data).train for client in manifest.clients}
+    cohorts = (pick(manifest.clients, settings["fraction"], 0, t + 1) for t in range(settings["rounds"]))
     work = {
         "model": rebuild(manifest.config),
-        "rows": {client: (own.x, own.y) for client, own in rows.items()},
-        "cohorts": [pick(manifest.clients, settings["fraction"], 0, t + 1) for t in range(settings["rounds"])],
+        "rows": {client: (own.x, own.y) for client, own in rows.items() if own},
+        "cohorts": [[c for c in picked if rows[c]] for picked in cohorts],
         "batch": settings["local.batch-size"],
         "lr": experiment.settings.local.lr,
+        "optimizer": {"sgd": torch.optim.SGD, "adam": torch.optim.Adam}[experiment.settings.local.optimizer],
     }
     torch.save(work, path)
     return path
@@ -59,7 +61,7 @@ def pace(ends):
 
 
 def our_pace(settings, out):
-    """The same for `fedunlearn.train`, which reports each fifth. Also returns the bytes of its log."""
+    """The same for `fedunlearn.train`, which reports each fifth."""
     marks, handler, logger = [], logging.Handler(), logging.getLogger("fedunlearn")
     handler.emit = marks.append
     logger.addHandler(handler)
@@ -67,9 +69,8 @@ def our_pace(settings, out):
     fedunlearn.train(out=out, settings=settings)
     logger.removeHandler(handler)
     first, *_, last = (record for record in marks if record.msg.startswith("Trained"))
-    size = sum(path.stat().st_size for path in out.glob("store/*"))
     shutil.rmtree(out)
-    return (last.created - first.created) / (last.args[0] - first.args[0]), size
+    return (last.created - first.created) / (last.args[0] - first.args[0])
 
 
 def timed(work, *arguments, **options):

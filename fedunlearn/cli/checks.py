@@ -93,10 +93,13 @@ def verify(
     """Check a run, a receipt or a certificate, and whom it is about. Exits with 1 where a check fails."""
     from fedunlearn.serving import verification
     from fedunlearn.storage import receipts
+    from fedunlearn.storage.folder import RunFolder
 
     claim = _claim(path, people(subject, subjects), samples, id_key)
-    if not path.is_file():
+    if not path.is_file() and recompute:
         verdict = fedunlearn.Run(path).verify(public_key, head, recompute, claim)
+    elif not path.is_file():  # the folder is read directly, which spares the import of torch
+        verdict = verification.verify_run(RunFolder(path), public_key, head, claim)
     elif public_key:
         verdict = verification.verify_receipt(path, receipts.public_key(public_key), claim)
     else:

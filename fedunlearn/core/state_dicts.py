@@ -1,11 +1,11 @@
 """Moving between a module's named tensors and the flat vector of its layout."""
 
-import hashlib
 from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
 
+from fedunlearn.core import model_hash
 from fedunlearn.core.layout import Layout, TensorSpec
 from fedunlearn.core.tensors import flatten, seeded
 from fedunlearn.errors import Refused
@@ -14,12 +14,15 @@ StateDict = Mapping[str, Tensor]
 
 
 def sha256(state: StateDict) -> str:
-    """Hash names, types, shapes and values, and nothing else: equal models give equal hashes."""
-    digest = hashlib.sha256()
-    for name, tensor in sorted(state.items()):
-        digest.update(f"{name}\0{tensor.dtype}\0{tuple(tensor.shape)}\0".encode())
-        digest.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
+    return model_hash.sha256(
+        (
+            name,
+            str(t.dtype).removeprefix("torch."),
+            t.shape,
+            t.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data,
+        )
+        for name, t in sorted(state.items())
+    )
 
 
 def find_layout(model: nn.Module, x: Tensor) -> Layout:

@@ -76,6 +76,11 @@ class Task(ABC):
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """Compute a batch's mean loss."""
 
+    def lane_losses(self, outputs: Tensor, targets: Tensor, rows: Tensor) -> Tensor:
+        """Compute the mean loss of each of several batches, over its first `rows`. The rest is padding."""
+        lanes = zip(outputs.unbind(), targets, rows.tolist(), strict=True)
+        return torch.stack([self.loss(own[:count], true[:count]) for own, true, count in lanes])
+
     @abstractmethod
     def sums(self, outputs: Tensor, targets: Tensor) -> Sums:
         """Sum the figures that the metrics need, so that sites can pool them without moving rows."""

@@ -36,10 +36,10 @@ def empty(shape: tuple[int, ...], on: torch.device, kind: type[np.number] = np.f
 
 
 def finite(tensor: torch.Tensor) -> bool:
-    """Say whether every value is finite. Looking at the extremes is several times faster than `isfinite`."""
+    """Say whether every value is finite. The sum, or else the extremes, tell that faster than `isfinite`."""
     if not tensor.is_floating_point() or not tensor.numel():
         return True
-    return all(math.isfinite(extreme) for extreme in tensor.aminmax())
+    return math.isfinite(tensor.sum()) or all(math.isfinite(extreme) for extreme in tensor.aminmax())
 
 
 def from_bytes(data: bytes) -> Tensor:

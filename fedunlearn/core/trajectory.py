@@ -19,7 +19,7 @@ class TrainState:
 
 
 Aggregator = Callable[[TrainState, Tensor], TrainState]
-"""Takes one step from a state, given a round's updates or a batch's gradient."""
+"""Takes one step from a state, given a batch's gradient."""
 
 
 @dataclass(frozen=True)

@@ -10,28 +10,34 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from fedunlearn.core import update_sum
 from fedunlearn.core.layout import Layout
 from fedunlearn.core.optimizer_settings import Server
 from fedunlearn.core.state_dicts import fix_statistics
-from fedunlearn.core.trajectory import Aggregator, Cohort, TrainState
+from fedunlearn.core.trajectory import TrainState
+from fedunlearn.core.update_sum import UpdateSum
 
 State = Mapping[str, Tensor]
 
 
-def aggregator(name: str, server: Server, layout: Layout, cohort: Cohort) -> Aggregator:
-    """Make a round's step under the rule of this name. A round with nobody in it changes nothing."""
-    rows, size = [stats.rows for stats in cohort.values()], layout.weights_size
+def step(name: str, server: Server, layout: Layout, state: TrainState, change: Tensor) -> TrainState:
+    """Move the model by a round's combined update, under the rule of this name."""
+    size, memory = layout.weights_size, state.optimizer
+    if name in OPTIMISERS:
+        moved, memory = OPTIMISERS[name](change[:size], memory, server)
+        change = torch.cat([moved, change[size:]])
+    return TrainState(fix_statistics(state.weights + change, layout), memory)
 
-    def step(state: TrainState, updates: Tensor) -> TrainState:
-        if not rows:
-            return state
-        trim, memory = {"fedmedian": 0.5, "fedtrimmedavg": server.trim}.get(name), state.optimizer
-        change = weighted_mean(updates, rows) if trim is None else trimmed_mean(updates, trim)
-        if name in OPTIMISERS:
-            change[:size], memory = OPTIMISERS[name](change[:size].clone(), memory, server)
-        return TrainState(fix_statistics(state.weights + change, layout), memory)
 
-    return step
+def combined(name: str, server: Server, updates: Tensor, rows: Sequence[int]) -> Tensor:
+    """Combine a round's updates into one. Shifting them all alike shifts the result by as much."""
+    trim = trimmed_share(name, server)
+    return weighted_mean(updates, rows) if trim is None else trimmed_mean(updates, trim)
+
+
+def trimmed_share(name: str, server: Server) -> float | None:
+    """Give the share of clients that a rule cuts from either end. One that cuts none needs only the updates' sum."""
+    return {"fedmedian": 0.5, "fedtrimmedavg": server.trim}.get(name)
 
 
 def has_momentum(name: str, server: Server) -> bool:
@@ -44,10 +50,8 @@ def weighted_mean(updates: Tensor, rows: Sequence[int]) -> Tensor:
     >>> weighted_mean(torch.tensor([[4.0], [8.0]]), rows=[3, 1])
     tensor([5.])
     """
-    mean, total = torch.zeros_like(updates[0]), sum(rows)
-    for update, count in zip(updates, rows, strict=True):
-        mean.add_(update, alpha=count / total)
-    return mean
+    (total := UpdateSum(updates.shape[1], updates.device)).add(updates, rows)
+    return update_sum.mean(total.values, total.rows)
 
 
 def trimmed_mean(updates: Tensor, trim: float) -> Tensor:

@@ -14,6 +14,7 @@ from fedunlearn.core import keyed_ids
 from fedunlearn.core.keyed_ids import IdKind
 from fedunlearn.errors import Damaged, FedUnlearnError, Refused
 from fedunlearn.serving.certificate import page as certificate
+from fedunlearn.serving.served_hash import served_sha256
 from fedunlearn.standalone import resources
 from fedunlearn.storage import receipts
 from fedunlearn.storage.folder import RunFolder
@@ -90,9 +91,10 @@ def verify_receipt(path: Path, key: Ed25519PublicKey, claim: Claim | None = None
 
 
 def verify_run(
-    folder: RunFolder, key: Ed25519PublicKey, head: str | None = None, claim: Claim | None = None
+    folder: RunFolder, public_key: str | Path | None = None, head: str | None = None, claim: Claim | None = None
 ) -> Verification:
     """Check a run's receipts, files, state and seal. `head` is one that an earlier verdict gave."""
+    key = receipts.public_key(Path(public_key or folder.path / receipts.PUBLIC_KEY))
     try:
         with folder.database.transaction(write=False):
             stored = [dict(json.loads(body)) for body in folder.requests.bodies()]
@@ -145,18 +147,16 @@ def _file_problems(folder: RunFolder) -> Iterator[str]:
     # A live or interrupted process leaves files that are not named yet, and deletes them before signing.
     if not folder.is_locked() and not folder.requests.waiting():
         newest = folder.database.path.stat().st_mtime_ns
+        unfinished = f"updates-{len(folder.store.all('updates')) + 1}-"  # written while the last round was published
         for path in folder.store.strays():
-            if path.stat().st_mtime_ns < newest:
+            if path.stat().st_mtime_ns < newest and not path.name.startswith(unfinished):
                 yield f"{path} is not named in the ledger, and may hold old state. The next train or forget deletes it."
 
 
 def _state_problems(folder: RunFolder) -> Iterator[str]:
-    from fedunlearn.core.state_dicts import sha256  # a lone receipt is checked without torch
-    from fedunlearn.serving.served import served
-
-    model, recorded = served(folder), folder.database.fact("served")
+    found, recorded = served_sha256(folder), folder.database.fact("served")
     withdrawing = recorded and recorded["sha256"] is None and folder.requests.waiting()
-    if recorded and not withdrawing and sha256(model.tensors) != recorded["sha256"]:
+    if recorded and not withdrawing and found != recorded["sha256"]:
         yield "the stored model is not the one whose hash the ledger gives."
     for request in folder.exclusions().erasures:
         for client in request.target.whole_clients if request.state == "done" else ():

@@ -1,6 +1,8 @@
 """Writes that survive a crash, readable by their owner alone."""
 
+import hashlib
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,18 +23,21 @@ def write(path: Path, data: bytes) -> None:
     sync(path.parent)
 
 
-def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
-    """Write a new safetensors file straight from the tensors' memory. Nothing may name it before this returns."""
+def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    """Write a new safetensors file straight from the tensors' memory. Nothing may name it before it is synced."""
     from safetensors import SafetensorError
     from safetensors.torch import save_file
 
     try:
-        save_file(tensors, path)
+        save_file({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, path)
     except SafetensorError as error:
         raise OSError(f"cannot write {path}: {error}") from None
     path.chmod(0o600)
-    sync(path)
-    sync(path.parent)
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def uncache(path: Path) -> None:

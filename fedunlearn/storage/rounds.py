@@ -1,24 +1,32 @@
-"""The round log: `checkpoint/t` is the model after round `t`, and `updates/t` is what led to it."""
+"""The round log: `checkpoint/t` is the model after round `t`, and `updates/t` is what led to it.
 
-import dataclasses
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+`updates/t` names the round's clients. Their updates are in its own file, or in those of `update-part/t/…`.
+"""
+
+import secrets
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fedunlearn.core import seeding
+from fedunlearn.core import seeding, update_sum
 from fedunlearn.core.failures import Failure
 from fedunlearn.core.tensors import from_bytes
-from fedunlearn.core.trajectory import Aggregator, ClientStats, Cohort, TrainState
+from fedunlearn.core.trajectory import ClientStats, Cohort, TrainState
 from fedunlearn.errors import FedUnlearnError
-from fedunlearn.methods.aggregators import aggregator
+from fedunlearn.methods import aggregators
 from fedunlearn.storage.conditions import Conditions
 from fedunlearn.storage.folder import RunFolder
-from fedunlearn.storage.quantised import StoredUpdates, quantise, stored_bytes
+from fedunlearn.storage.quantised import Encoder
 from fedunlearn.storage.store import Artefact, Staged, client_source
+from fedunlearn.storage.stored_updates import StoredUpdates
+from fedunlearn.storage.update_writer import Destination, UpdateWriter, Written
 from fedunlearn.system import compute
+
+PART = "update-part"
 
 
 @dataclass(frozen=True)
@@ -46,6 +54,7 @@ class Round:
     number: int
     cohort: Cohort
     updates: Tensor
+    """A row for each client; or none at all, where they are `written`."""
     end: TrainState
     failed: Mapping[str, Failure] = field(default_factory=dict)
     """Why each client that was asked gave no usable update."""
@@ -53,6 +62,7 @@ class Round:
     shifted: Shifted = field(default_factory=Shifted)
     exchange: bytes = b""
     """What a wrapped app's messages held besides the model and the updates."""
+    written: Written | None = None
 
 
 class RoundLog:
@@ -73,7 +83,37 @@ class RoundLog:
         return {client: ClientStats(*share) for client, share in self._artefact("updates", number).notes.items()}
 
     def updates(self, number: int) -> StoredUpdates:
-        return StoredUpdates(self._store.read(self._artefact("updates", number)), self.layout, self.device)
+        whole, places = self._artefact("updates", number), dict[int, tuple[Path, int]]()
+        for part in [whole] if whole.file else self._parts(number):
+            path, positions = (
+                self._store.checked_path(part),
+                range(len(whole.notes)) if whole.file else part.notes["of"],
+            )
+            places |= {position: (path, row) for row, position in enumerate(positions)}
+        if len(places) != len(whole.notes):
+            raise FedUnlearnError(f"the log no longer has the updates of round {number}.")
+        return StoredUpdates({c: places[position] for position, c in enumerate(whole.notes)}, self.layout, self.device)
+
+    def read(self, written: Written) -> StoredUpdates:
+        """Read back updates that have just been written."""
+        folder = self._store.folder
+        places = {c: (folder / part.file, row) for part in written.parts for row, c in enumerate(part.clients)}
+        return StoredUpdates(places, self.layout, self.device)
+
+    def exchange(self, number: int) -> bytes:
+        """Read what a wrapped app's messages held besides the model and the updates."""
+        stored = self._store.read(whole) if (whole := self._artefact("updates", number)).file else {}
+        return stored["exchange"].numpy().tobytes() if "exchange" in stored else b""
+
+    def writer(self, number: int, clients: Collection[str], kept: bool = True) -> UpdateWriter:
+        """Make a writer for these clients' updates. Where they are not to be `kept`, it only sums them."""
+        encoder, prefix = self._encoder(number, clients), f"updates-{number}-{secrets.token_hex(6)}"
+        encoder = encoder if kept else replace(encoder, precision="none")
+        return UpdateWriter(Destination(self._store.folder, encoder, prefix), len(clients))
+
+    def discard(self, written: Written) -> None:
+        for part in written.parts:
+            (self._store.folder / part.file).unlink()
 
     def checkpoint(self, number: int) -> TrainState:
         stored = self._store.read(self._artefact("checkpoint", number))
@@ -87,7 +127,7 @@ class RoundLog:
     def round_bytes(self, clients: int) -> int:
         """Estimate what a round like the last takes on disk."""
         last = self.checkpoint(self.rounds)
-        update = 4 * self.layout.size if self.settings.log.precision == "float32" else stored_bytes(self.layout)
+        update = self._encoder(0, ()).client_bytes
         return clients * update + sum(tensor.nbytes for tensor in _tensors(last).values())
 
     def rounds_of(self, clients: Iterable[str]) -> list[int]:
@@ -139,13 +179,20 @@ class RoundLog:
         before, conditions = f"checkpoint/{number - 1}", done.conditions | self._here()
         if number <= self.rounds:  # who was picked outlasts every rewrite
             conditions |= Conditions(absent=self._conditions(number).absent)
-        conditions = dataclasses.replace(conditions, absent=conditions.absent.difference(done.cohort))
-        stats = {client: dataclasses.astuple(own) for client, own in done.cohort.items()}
-        encoded = self.encode(done) if number >= oldest else None
+        conditions = replace(conditions, absent=conditions.absent.difference(done.cohort))
+        stats = {client: (own.rows, own.loss) for client, own in done.cohort.items()}
+        encoded = self.encode(done) if number >= oldest and not done.written else None
         updates = self._store.stage("updates", number, encoded, [before, *map(client_source, done.cohort)], stats)
         notes = {"exact": exact} | conditions.notes() | done.shifted.notes()
         end = _tensors(done.end) if number >= oldest - 1 else None
         staged = [updates, self._store.stage("checkpoint", number, end, [before, updates.artefact.name], notes)]
+        if done.written and number < oldest:
+            self.discard(done.written)
+        position = {client: place for place, client in enumerate(done.cohort)}
+        for count, part in enumerate(done.written.parts if done.written and number >= oldest else ()):
+            notes = {"of": [position[client] for client in part.clients]}
+            artefact = Artefact(PART, f"{number}/{count}", notes, part.file, part.sha256)
+            staged.append(self._store.stage_file(artefact, [updates.artefact.name]))
         for client, failure in done.failed.items():
             if client not in done.cohort:
                 notes = {"round": number, "client": client, "reason": failure.reason}
@@ -158,14 +205,25 @@ class RoundLog:
         sources = [f"checkpoint/{number - 1}", f"updates/{number}"]
         return self._store.stage("checkpoint", number, _tensors(result), sources, {"exact": False})
 
-    def aggregator(self, cohort: Cohort) -> Aggregator:
-        return aggregator(self.settings.strategy, self.settings.server, self.layout, cohort)
+    def change(self, done: Round) -> Tensor:
+        """Combine a round's updates into one, as the server's rule does."""
+        if done.written:
+            return update_sum.mean(done.written.values.to(self.device), done.written.rows)
+        rows = [stats.rows for stats in done.cohort.values()]
+        return aggregators.combined(self.settings.strategy, self.settings.server, done.updates, rows)
 
-    def trim(self) -> None:
-        """Let go of the round that the latest one pushed out of the window."""
-        self._store.expire("updates", self.oldest - 1)
-        if self.oldest > 2:
-            self._store.expire("checkpoint", self.oldest - 2)
+    def step(self, start: TrainState, change: Tensor) -> TrainState:
+        state = replace(start, weights=start.weights.to(self.device))
+        return aggregators.step(self.settings.strategy, self.settings.server, self.layout, state, change)
+
+    def trim(self) -> list[str]:
+        """Let go of the round that the latest one pushed out of the window, and name the files that it had."""
+        number = self.oldest - 1
+        expired = [self._artefact("updates", number), *self._parts(number)]
+        expired += [self._artefact("checkpoint", number - 1)] if number > 1 else []
+        for artefact in expired:
+            self._store.expire(artefact.kind, artefact.key)
+        return [artefact.file for artefact in expired if artefact.file]
 
     def _oldest(self, rounds: int) -> int:
         if self.settings.log.precision == "none":
@@ -176,9 +234,17 @@ class RoundLog:
         exchange = {"exchange": from_bytes(done.exchange)} if done.exchange else {}
         if self.settings.log.precision == "float32":
             return {"values": done.updates} | exchange
+        encoder = self._encoder(done.number, done.cohort)
+        encoder.encode(done.updates, list(done.cohort), encoded := encoder.allocate(len(done.cohort)))
+        return encoded | exchange
+
+    def _encoder(self, number: int, clients: Iterable[str]) -> Encoder:
         # Seeded by the cohort too, so that the errors of successive rewrites are independent.
-        rng = seeding.generator(self.settings.seed, "rounding", done.number, *done.cohort)
-        return quantise(done.updates, self.layout, rng) | exchange
+        seed = seeding.seed_for(self.settings.seed, "rounding", number, *sorted(clients))
+        return Encoder(self.layout, self.settings.log.precision, seed, self.device)
+
+    def _parts(self, number: int) -> list[Artefact]:
+        return [part for part in self._store.starting(PART, f"{number}/") if part.file]
 
     def _conditions(self, number: int) -> Conditions:
         if (recorded := Conditions.of(self._artefact("checkpoint", number).notes)).recorded:

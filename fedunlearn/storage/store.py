@@ -9,7 +9,7 @@ import json
 import secrets
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -86,9 +86,15 @@ class Store:
         if tensors is None:
             return Staged(Artefact(kind, str(key), notes or {}), tuple(made_from))
         path = self.folder / f"{kind}-{secrets.token_hex(8)}.safetensors"
-        disk.write_tensors(path, {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()})
+        disk.write_tensors(path, tensors)
+        return self.stage_file(Artefact(kind, str(key), notes or {}, path.name, disk.sha256(path)), made_from)
+
+    def stage_file(self, artefact: Artefact, made_from: Iterable[str]) -> Staged:
+        """Stage an artefact whose file has just been written into the store."""
+        disk.sync(path := self.folder / str(artefact.file))
+        disk.sync(self.folder)
         self._checked[path.name] = path.stat().st_ctime_ns
-        return Staged(Artefact(kind, str(key), notes or {}, path.name, _sha256(path)), tuple(made_from))
+        return Staged(artefact, tuple(made_from))
 
     def discard(self, staged: Iterable[Staged]) -> None:
         """Free the room of what will not be published after all."""
@@ -124,7 +130,7 @@ class Store:
             raise FedUnlearnError(f"{path}, which holds {artefact.name}, is missing.")
         changed = path.stat().st_ctime_ns
         if self._checked.get(path.name) != changed:
-            if _sha256(path) != artefact.sha256:
+            if disk.sha256(path) != artefact.sha256:
                 raise FedUnlearnError(f"{path}, which holds {artefact.name}, is truncated or altered.")
             self._checked[path.name] = changed
         return path
@@ -211,9 +217,12 @@ class Store:
         named = {row[0] for row in rows}
         return [path for path in self.folder.iterdir() if path.name not in named]
 
-    def delete_unnamed(self) -> None:
-        """Delete every file that the ledger does not name. Only the holder of the run's lock may."""
-        for path in self.strays():
+    def delete_unnamed(self, among: Collection[str] | None = None) -> None:
+        """Delete every file that the ledger does not name, or those of them `among` some.
+
+        Only the holder of the run's lock may.
+        """
+        for path in (path for path in self.strays() if among is None or path.name in among):
             path.unlink()
             self._checked.pop(path.name, None)
         disk.sync(self.folder)
@@ -240,8 +249,3 @@ def _tally(records: Iterable[Sequence[Any]], sources: Iterable[Sequence[str]]) -
         made_from[name].append(source)
     texts = (json.dumps([*record, sorted(made_from[f"{record[0]}/{record[1]}"])]) for record in records)
     return sum(int.from_bytes(hashlib.shake_256(text.encode()).digest(TALLY_BYTES)) for text in texts) % TALLY_MODULUS
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -56,6 +56,11 @@ class Classification(Task):
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return F.cross_entropy(outputs, targets)
 
+    def lane_losses(self, outputs: Tensor, targets: Tensor, rows: Tensor) -> Tensor:
+        shares = (torch.arange(targets.shape[1]) < rows[:, None]) / rows[:, None]
+        losses = F.cross_entropy(outputs.flatten(0, 1), targets.flatten(), reduction="none")
+        return (losses.view_as(shares) * shares.to(losses.device)).sum(1)
+
     def sums(self, outputs: Tensor, targets: Tensor) -> Sums:
         classes, log_odds = self.schema.outputs, outputs.double().softmax(1).logit()
         return {

@@ -2,6 +2,7 @@
 
 import tempfile
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -11,9 +12,10 @@ from fedunlearn.evaluation.results import Curve, Seed, Trial
 from fedunlearn.evaluation.verdicts import RetrainTest
 from fedunlearn.simulations.audit.retraining import Retrainer
 from fedunlearn.simulations.audit.splits import EvalSplits
+from fedunlearn.storage import disk
 from fedunlearn.storage.folder import RunFolder
-from fedunlearn.storage.rounds import Round, RoundLog
-from fedunlearn.storage.store import Store
+from fedunlearn.storage.rounds import RoundLog
+from fedunlearn.storage.update_writer import UpdateWriter
 from fedunlearn.system import compute
 
 REORDERED, INDEPENDENT = 4, 2
@@ -68,10 +70,15 @@ def log_seconds(folder: RunFolder) -> float | None:
     log = RoundLog(folder)
     if not folder.settings.averages or log.oldest > log.rounds:
         return None
-    cohort = log.cohort(log.rounds)
-    updates = log.updates(log.rounds).whole(list(range(len(cohort))))
-    last = Round(log.rounds, cohort, updates, log.checkpoint(log.rounds))
+    cohort, seconds = log.cohort(log.rounds), 0.0
     with tempfile.TemporaryDirectory() as scratch, compute.reproducible(folder.settings):
+        destination = replace(log.writer(log.rounds, cohort).destination, folder=Path(scratch))
+        writer = UpdateWriter(destination, len(cohort))
+        for clients, updates in log.updates(log.rounds).in_groups():
+            started = time.perf_counter()
+            writer.add(clients, [cohort[client].rows for client in clients], updates)
+            seconds += time.perf_counter() - started
         started = time.perf_counter()
-        Store(Path(scratch), folder.database).stage("updates", 0, log.encode(last))
-        return (time.perf_counter() - started) * log.rounds
+        for part in writer.close().parts:
+            disk.sync(destination.folder / part.file)
+        return (seconds + time.perf_counter() - started) * log.rounds

@@ -11,6 +11,7 @@ from fedunlearn.errors import FedUnlearnError
 from fedunlearn.settings.run_config import RunConfig
 from fedunlearn.simulations.backends.worker import TaskBatch, Timed
 from fedunlearn.storage.folder import RunFolder
+from fedunlearn.storage.update_writer import UpdateWriter
 from fedunlearn.strategies.backend import Backend
 
 STARTUP_SECONDS = 120.0
@@ -31,21 +32,32 @@ class WorkerBackend(Backend):
         return self.folder.manifest.clients
 
     def run(self, config: RunConfig, assignments: Sequence[Assignment]) -> Results:
-        results = {}
-        for given, timed in zip(assignments, self.spread(config, assignments), strict=True):
+        return self.run_into(None, config, assignments)
+
+    def run_into(self, writer: UpdateWriter | None, config: RunConfig, assignments: Sequence[Assignment]) -> Results:
+        results, found = {}, self.spread(config, assignments, writer)
+        for given, timed in zip(assignments, found, strict=True):
             # A worker that dies takes its whole batch with it. Tried alone, only the client at fault is lost.
-            result, seconds = timed or self.spread(config, [given])[0] or (Failure("its worker died"), 0)
+            result, seconds = timed or self.spread(config, [given], writer)[0] or (Failure("its worker died"), 0)
             if isinstance(result, Trained):
                 self._seconds[given.client] = min(seconds, self._seconds.get(given.client, seconds))
             results[given.client] = result
+        if writer and None in found:
+            writer.delete_strays()
         return results
 
-    def spread(self, config: RunConfig, assignments: Sequence[Assignment]) -> list[Timed | None]:
+    def spread(
+        self, config: RunConfig, assignments: Sequence[Assignment], writer: UpdateWriter | None
+    ) -> list[Timed | None]:
         """Give each worker a batch of about the same length."""
         shares = balance([self._seconds.get(given.client) for given in assignments], self.parallelism())
-        batches = [TaskBatch(self.folder.path, config, [assignments[p] for p in share]) for share in shares]
+        destination, found = writer.destination if writer else None, dict[int, Timed]()
+        batches = [TaskBatch(self.folder.path, config, [assignments[p] for p in own], destination) for own in shares]
         done = self.attempt(batches, config.settings.timeout * max(map(len, shares)) + STARTUP_SECONDS)
-        found = {p: t for share, own in zip(shares, done, strict=True) for p, t in zip(share, own or (), strict=False)}
+        for share, (timed, written) in ((share, own) for share, own in zip(shares, done, strict=True) if own):
+            found |= zip(share, timed, strict=True)
+            if writer and written:
+                writer.merge(written)
         return [found.get(position) for position in range(len(assignments))]
 
     def run_jobs[T](self, jobs: Sequence[Callable[[], T]]) -> list[T]:

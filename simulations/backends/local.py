@@ -12,6 +12,7 @@ from fedunlearn.simulations.backends.base import WorkerBackend
 from fedunlearn.simulations.backends.pool import WorkerPool
 from fedunlearn.simulations.backends.worker import TaskBatch, Timed, Worker
 from fedunlearn.storage.folder import RunFolder
+from fedunlearn.storage.update_writer import UpdateWriter
 from fedunlearn.strategies.sampling import cohort_size
 from fedunlearn.system import compute
 from fedunlearn.system.background import has_other_threads
@@ -30,6 +31,8 @@ class LocalBackend(WorkerBackend):
         self._most = 1 if multiprocessing.current_process().daemon else self._most  # it may have no children
         self._worker, self._spent, self._loading, self._count = Worker(), 0.0, LOADING, 0
         self._pool: WorkerPool | None = None
+        self._stint = 1
+        """How many tasks this process does before it looks again whether a pool should take over."""
         self._pooled = False
         """Whether work has moved to the pool. It never moves back, where a client's crash would be the server's."""
 
@@ -49,17 +52,21 @@ class LocalBackend(WorkerBackend):
             self._pool = WorkerPool(self._worker, self._count, self.folder.config)
         return self._count
 
-    def spread(self, config: RunConfig, assignments: Sequence[Assignment]) -> list[Timed | None]:
+    def spread(
+        self, config: RunConfig, assignments: Sequence[Assignment], writer: UpdateWriter | None
+    ) -> list[Timed | None]:
         results: list[Timed | None] = []
         # A rival's function may be in no file that a new interpreter could import.
         while (rest := assignments[len(results) :]) and (not self._in_pool() or isinstance(rest[0].task, RunFunction)):
-            done = self._worker.run(TaskBatch(self.folder.path, config, rest if self._count == 1 else rest[:1]))
-            results += done
+            some = rest if self._count == 1 else rest[: self._stint]
+            results += (done := self._worker.run(TaskBatch(self.folder.path, config, some), writer))
+            seconds = sum(seconds for _, seconds in done)
+            self._stint = max(1, min(2 * self._stint, int(WORTH_A_POOL * len(some) / max(seconds, 1e-6))))
             if self._count != 1 and not self._pool:
-                self._spent, self._loading = self._spent + max(0.0, done[0][1] - self._loading), 0.0
+                self._spent, self._loading = self._spent + max(0.0, seconds - self._loading), 0.0
                 if self._spent > WORTH_A_POOL:
                     self.parallelism()
-        return results + (super().spread(config, rest) if rest else [])
+        return results + (super().spread(config, rest, writer) if rest else [])
 
     def attempt[T](self, jobs: Sequence[Callable[[], T]], timeout: float | None) -> list[T | None]:
         if not self._in_pool():

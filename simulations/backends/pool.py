@@ -7,6 +7,7 @@ import pickle
 import signal
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
@@ -37,7 +38,10 @@ class WorkerPool:
         context = multiprocessing.get_context("fork") if self.forked else LokyContext()
         arguments = (worker if self.forked else None, count, os.getpid())
         self._executor = ProcessPoolExecutor(count, context, _start, arguments)
-        self._started = [self._executor.submit(_can_build, None if self.forked else config) for _ in range(count)]
+        with warnings.catch_warnings(
+            action="ignore", category=DeprecationWarning
+        ):  # `can_fork` has seen to the threads
+            self._started = [self._executor.submit(_can_build, None if self.forked else config) for _ in range(count)]
 
     @property
     def ready(self) -> bool:

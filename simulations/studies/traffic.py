@@ -6,6 +6,7 @@ from fedunlearn.core.messages import Assignment, Body, Results
 from fedunlearn.settings.run_config import RunConfig
 from fedunlearn.simulations.backends.local import LocalBackend
 from fedunlearn.storage.folder import RunFolder
+from fedunlearn.storage.update_writer import UpdateWriter
 
 
 class MeteredBackend(LocalBackend):
@@ -15,8 +16,9 @@ class MeteredBackend(LocalBackend):
         super().__init__(folder)
         self._sent = sent
 
-    def run(self, config: RunConfig, assignments: Sequence[Assignment]) -> Results:
-        results = super().run(config, assignments)
+    def run_into(self, writer: UpdateWriter | None, config: RunConfig, assignments: Sequence[Assignment]) -> Results:
+        results = super().run_into(writer, config, assignments)
         bodies = (b for b in (*results.values(), *(given.task for given in assignments)) if isinstance(b, Body))
-        self._sent.append(sum(tensor.nbytes for body in bodies for tensor in body.tensors().values()))
+        written = 4 * config.layout.size * len(writer.clients) if writer else 0  # real clients would have sent these
+        self._sent.append(written + sum(tensor.nbytes for body in bodies for tensor in body.tensors().values()))
         return results

@@ -37,7 +37,7 @@ class Exchange:
     @classmethod
     def logged(cls, log: RoundLog, number: int, weight_key: str) -> Self:
         """Read a round's exchange. Format 1 kept none, and its replies were one model and one count each."""
-        if data := log.updates(number).exchange:
+        if data := log.exchange(number):
             return cls(**json.loads(data))
         arrays = {"arrays": {spec.names[0]: spec.dtype for spec in log.layout.spans}}
         cohort = log.cohort(number).items()

@@ -70,6 +70,10 @@ class AppStrategy(Averaging):
     def has_momentum(self) -> bool:
         return any(call.arguments.get(name) for call in self.app.strategy for name in ("server_momentum", "beta_1"))
 
+    @property
+    def needs_only_sums(self) -> bool:
+        return False
+
     def arrays(self, state: TrainState) -> ArrayRecord:
         return arrays_of(whole_state.unpack(state, self.log.layout, self.app.array_names))
 
@@ -104,7 +108,12 @@ class AppStrategy(Averaging):
         self.last_replay, self._checked, self._noise = None, Reproduction(), ExtraNoise(self.folder)
 
     def collect(
-        self, number: int, start: TrainState, epochs: float | None = None, clients: Collection[str] | None = None
+        self,
+        number: int,
+        start: TrainState,
+        epochs: float | None = None,
+        clients: Collection[str] | None = None,
+        for_the_log: bool = False,
     ) -> Call[Round]:
         def with_own_updates(done: Round) -> Round:
             """Use the differences that were taken in the arrays' own precision."""

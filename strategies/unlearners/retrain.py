@@ -67,12 +67,12 @@ def _rerun(strategy: Averaging, backend: Backend, there: Set[str], clean: int | 
     conditions, retired = log.conditions(), list[str]()
     for number in range(clean + 1, log.rounds + 1):
         returning, answered = conditions[number].absent & there, log.cohort(number)
-        done = strategy.round(number, state, clients={*answered, *returning}).on(backend)
+        done = strategy.round(number, state, clients={*answered, *returning}, for_the_log=True).on(backend)
         if lost := {client: reason for client, reason in done.failed.items() if client in answered}:
             reason = first_reason(lost)
             raise FedUnlearnError(f"retraining needs every retained client, and round {number} lost {reason}.")
         if (edited := log.rounds_of(done.conditions.changed)) and edited[0] <= clean:  # or two files would be mixed
-            strategy.folder.store.discard(staged)
+            strategy.folder.store.discard([*staged, *log.stage(done, exact=True)])
             return _rerun(strategy, backend, there, log.last_exact(edited[0] - 1), spent + number - clean)
         staged += log.stage(done, exact=True)
         retired += [f"dropped/{number}/{client}" for client in returning.intersection(done.cohort)]

@@ -1,10 +1,9 @@
-import numpy as np
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from fedunlearn.core.layout import Layout, TensorSpec
-from fedunlearn.storage.quantised import StoredUpdates, quantise
+from fedunlearn.storage.quantised import Encoder, decode
 
 
 def layout_of(*shapes):
@@ -13,8 +12,10 @@ def layout_of(*shapes):
 
 
 def round_trip(updates, layout):
-    stored = quantise(updates, layout, np.random.default_rng(0))
-    return StoredUpdates(stored, layout, torch.device("cpu")).whole(list(range(len(updates))))
+    encoder, decoded = Encoder(layout, "int8", 0, torch.device("cpu")), torch.empty_like(updates)
+    encoder.encode(updates, list(map(str, range(len(updates)))), stored := encoder.allocate(len(updates)))
+    decode(stored, range(len(updates)), layout, decoded)
+    return decoded
 
 
 @given(

@@ -12,6 +12,7 @@ from fedunlearn.simulations.backends.local import LocalBackend
 from fedunlearn.simulations.demo import EXPERIMENT
 from fedunlearn.storage.forget_request import ForgetRequest
 from fedunlearn.storage.rounds import RoundLog
+from fedunlearn.storage.stored_updates import StoredUpdates
 from fedunlearn.strategies.loop import Loop
 from fedunlearn.strategies.unlearners.lmcleaner.method import LMCleanerUnlearner
 from tests.strategies.test_fedup import some_rows
@@ -118,29 +119,35 @@ def test_subtracting_what_is_stored_leaves_no_trace_of_the_client(train, replay)
 def test_the_swept_model_does_not_depend_on_the_forgotten_updates(run, monkeypatch, replay):
     other = fedunlearn.Run(shutil.copytree(run.path, run.path.with_name("other")))
     expected = other.forget("1", replay=replay).model_after
-    read = type(run.folder.store).read
+    read, scrambled_files = StoredUpdates._tensors, set()
+    rows = dict(RoundLog(run.folder).updates(number).places["1"] for number in range(1, 9))
 
-    def scrambled(self, artefact):
-        tensors = read(self, artefact)
-        if artefact.kind == "updates":
-            tensors["codes"] = tensors["codes"].index_fill(0, torch.tensor(list(artefact.notes).index("1")), 99)
-        return tensors
+    def scrambled(self, path):
+        tensors = read(self, path)
+        scrambled_files.add(path)
+        return tensors | (
+            {"codes": tensors["codes"].index_fill(0, torch.tensor(rows[path]), 99)} if path in rows else {}
+        )
 
-    monkeypatch.setattr(type(run.folder.store), "read", scrambled)
+    monkeypatch.setattr(StoredUpdates, "_tensors", scrambled)
     assert run.forget("1", replay=replay).model_after == expected
+    assert len(scrambled_files.intersection(rows)) >= 8 - replay
 
 
 def test_outside_the_window_lmcleaner_is_refused_and_the_default_retrains(train, snapshot):
     run = train(log__window=3)
-    stored = [load_file(path) for path in (run.path / "store").glob("updates-*")]
-    assert len(stored) == 3
+
+    def updates_on_disk():
+        return sum(len(load_file(path)["codes"]) for path in (run.path / "store").glob("updates-*"))
+
+    assert updates_on_disk() == 3 * 5
     files = snapshot(run.path)
     with pytest.raises(fedunlearn.Refused, match=r"from round 1, and log\.window keeps only rounds 6 to 8"):
         run.forget("1", method="lmcleaner")
     assert snapshot(run.path) == files
     receipt = run.forget("1")
     assert (receipt.method, receipt.model_after) == ("retrain", train(exclude="1").model_sha256)
-    assert len(list((run.path / "store").glob("updates-*"))) == 3
+    assert updates_on_disk() == 3 * 4
 
 
 def test_inside_the_window_lmcleaner_works(train):
@@ -212,7 +219,7 @@ def test_with_no_site_online_the_erasure_completes_and_is_followed_up(train, cli
 
 
 def test_nothing_is_computed_from_an_altered_file(run):
-    path = run.folder.store.checked_path(run.folder.store.get("updates", 3))
+    path = run.folder.store.checked_path(run.folder.store.get("update-part", "3/0"))
     path.write_bytes(path.read_bytes()[:-1] + b"x")
     before = run.model_sha256
     with pytest.raises(fedunlearn.FedUnlearnError, match=f"{path.name}.*truncated or altered"):

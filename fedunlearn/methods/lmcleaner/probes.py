@@ -8,8 +8,9 @@ whose second term is in the log. Every retained update is then shifted by a shar
 here, and only the spread of the clients' responses is noise, not the spread of their updates.
 """
 
+import functools
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -40,20 +41,24 @@ class Probes:
     _response: Tensor | None = None
     _history: deque[Measured] = field(default_factory=lambda: deque(maxlen=HISTORY))
 
-    def measure(self, real: Tensor, logged: Tensor, mean: Tensor, weights: Sequence[float], whole: bool) -> Tensor:
-        """Compute a round's shift. `real` and `logged` have a row for each prober; `mean` is of all logged updates.
+    def measure(
+        self, pairs: Iterable[tuple[Tensor, Tensor]], mean: Tensor, weights: Sequence[float], whole: bool
+    ) -> Tensor:
+        """Compute a round's shift from each prober's real and logged update. `mean` is of all logged updates.
 
         A client's agreement is the cosine between its real and its logged update, both less `mean`. Where it is low,
         much of the response is that client's own chaos, and less is passed on. A `whole` shift passes on all, and so
         cancels any shift that the log already has.
 
-        >>> updates, v = torch.tensor([[1.0, 0.0]]), torch.tensor([0.0, 2.0])
-        >>> Probes(size=2).measure(updates - v / 2, updates, torch.zeros(2), [1.0], whole=False)
+        >>> update, v = torch.tensor([1.0, 0.0]), torch.tensor([0.0, 2.0])
+        >>> Probes(size=2).measure([(update - v / 2, update)], torch.zeros(2), [1.0], whole=False)
         tensor([ 0.0000, -0.7071])
         """
-        shares, own = real.new_tensor(weights) / sum(weights), slice(self.size)
-        response = shares @ (real - logged)
-        agreement = float(shares @ torch.cosine_similarity((real - mean)[:, own], (logged - mean)[:, own]).clamp(min=0))
+        response, agreement, own, total = torch.zeros_like(mean), 0.0, slice(self.size), sum(weights)
+        for (real, logged), weight in zip(pairs, weights, strict=True):
+            response.add_(real - logged, alpha=weight / total)
+            cosine = float(torch.cosine_similarity((real - mean)[own], (logged - mean)[own], 0))
+            agreement += weight / total * max(0.0, cosine)
         if self._response is not None:
             cosine = float(torch.cosine_similarity(response[own], self._response[own], 0))
             self._persistence = MEMORY * self._persistence + (1 - MEMORY) * cosine
@@ -86,14 +91,16 @@ class Probes:
         return shift, frozenset[str]().union(*(past.clients for past in known))
 
 
-def typical_error(responses: Tensor, rows: Sequence[int], signs: Tensor) -> Tensor:
-    """Make a random vector as large, in every direction, as one client's response less the mean response.
+def typical_errors(responses: Iterable[Tensor], rows: Sequence[int], signs: Tensor) -> Tensor:
+    """Make random vectors as large, in every direction, as one client's response less the mean response.
 
-    That is the error that one probe makes. The mix hides each client's own, as a model's update does.
+    That is the error that one probe makes. Each row of `signs` mixes the responses in another way. The mix hides each
+    client's own, as a model's update does.
 
-    >>> typical_error(torch.tensor([[1.0], [3.0]]), rows=[5, 5], signs=torch.tensor([1.0, -1.0]))
-    tensor([-1.4142])
+    >>> typical_errors(torch.tensor([[1.0], [3.0]]), rows=[5, 5], signs=torch.tensor([[1.0, -1.0]]))
+    tensor([[-1.4142]])
     """
-    shares = responses.new_tensor(rows) / sum(rows)
-    mix = signs.to(responses) * shares.sqrt()
-    return (mix - mix.sum() * shares) @ responses
+    shares = signs.new_tensor(rows) / sum(rows)
+    mixes = signs * shares.sqrt()
+    parts = zip((mixes - mixes.sum(1, keepdim=True) * shares).T, responses, strict=True)
+    return functools.reduce(Tensor.add_, (torch.outer(mix.to(response), response) for mix, response in parts))

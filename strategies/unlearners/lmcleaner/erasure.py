@@ -15,7 +15,7 @@ from fedunlearn.methods.lmcleaner import quality, schedule
 from fedunlearn.methods.lmcleaner.constants import BLOWN_UP, CALIBRATED_ROUNDS, JUDGES, LOSS_RATIO, MAX_GUESSED
 from fedunlearn.methods.lmcleaner.guessing import Guesses, Responses
 from fedunlearn.methods.lmcleaner.messages import MeasureDivergence
-from fedunlearn.methods.lmcleaner.probes import typical_error
+from fedunlearn.methods.lmcleaner.probes import typical_errors
 from fedunlearn.methods.lmcleaner.settings import CurvatureMode
 from fedunlearn.storage.request import Request
 from fedunlearn.strategies import calls
@@ -111,7 +111,9 @@ class Erasure:
         alone = plan.last == 0 and bool(responses)
         reruns = Reruns(self.strategy, self.backend, plan.cohorts, plan.owners.keys(), alone)
         add_noise = partial(self._earlier.add_noise, self.request) if self.request.epsilon else None
-        return Sweep(self.strategy, plan, reruns, Guesses(responses, plan.rounds) if responses else None, add_noise)
+        return Sweep(
+            self.strategy, self.backend, plan, reruns, Guesses(responses, plan.rounds) if responses else None, add_noise
+        )
 
     def _run(self, sweep: Sweep) -> torch.Tensor:
         try:
@@ -153,22 +155,21 @@ class Erasure:
     def _error_of_a_probe(self, plan: SweepPlan, ending: Ending) -> float | None:
         """Measure how far one probe's typical error moves the outputs, as a KL divergence on retained rows."""
         log, done, replies = self.log, ending.done, ending.replies
-        place = {client: position for position, client in enumerate(log.cohort(done.number))}
         clients = sorted(
             replies.updates.keys() - plan.gone_in(done.number),
             key=lambda client: (-replies.cohort[client].rows, client),
         )
         if len(clients) < 3 or self.strategy.folder.manifest.wrapped:  # with two, each would learn the other's
             return None
-        responses = log.updates(done.number).whole([place[client] for client in clients]).neg_()
-        for response, client in zip(responses, clients, strict=True):
-            response += replies.updates[client]
-        rule, tasks = log.aggregator(done.cohort), {}
-        for client in clients[:JUDGES]:
-            signs = seeding.generator(log.settings.seed, "estimate", client).choice([-1.0, 1.0], len(clients))
-            error = typical_error(responses, [replies.cohort[c].rows for c in clients], torch.from_numpy(signs))
-            other = rule(ending.start, done.updates + error).weights
-            tasks[client] = MeasureDivergence(weights=done.end.weights, other=other)
+        logged, judges, change = log.updates(done.number), clients[:JUDGES], log.change(done)
+        responses = (replies.updates[client]() - logged.one(client) for client in clients)
+        draws = (seeding.generator(log.settings.seed, "estimate", judge) for judge in judges)
+        signs = torch.stack([torch.from_numpy(rng.choice([-1.0, 1.0], len(clients))) for rng in draws])
+        errors = typical_errors(responses, [replies.cohort[client].rows for client in clients], signs)
+        tasks = {
+            judge: MeasureDivergence(weights=done.end.weights, other=log.step(ending.start, change + error).weights)
+            for judge, error in zip(judges, errors, strict=True)
+        }
         scores = calls.ask(self.strategy.folder, self.backend, tasks).usable.values()
         return statistics.fmean(score.kl for score in scores) if scores else None
 

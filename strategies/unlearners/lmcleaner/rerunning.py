@@ -1,8 +1,9 @@
 """Having clients run logged rounds again for one erasure, and keeping count of who cannot."""
 
 from collections import Counter
-from collections.abc import Collection, Set
+from collections.abc import Callable, Collection, Set
 from dataclasses import dataclass, field
+from functools import partial
 
 from torch import Tensor
 
@@ -13,9 +14,13 @@ from fedunlearn.errors import FedUnlearnError
 from fedunlearn.methods.lmcleaner.constants import QUORUM
 from fedunlearn.methods.lmcleaner.schedule import Cohorts
 from fedunlearn.storage.conditions import Conditions
+from fedunlearn.storage.update_writer import Written
 from fedunlearn.strategies import calls
 from fedunlearn.strategies.averaging import Averaging
 from fedunlearn.strategies.backend import Backend
+
+HELD_VALUES = 2**25
+"""The most values of probers' updates that are held in memory. More are written, and read back one at a time."""
 
 
 class CheckFailed(FedUnlearnError):
@@ -27,7 +32,9 @@ class Replies:
     """What came back from the clients that ran one round again."""
 
     cohort: dict[str, ClientStats] = field(default_factory=dict)
-    updates: dict[str, Tensor] = field(default_factory=dict)
+    updates: dict[str, Callable[[], Tensor]] = field(default_factory=dict)
+    """Each reads a client's update, from memory or from a file of `written`."""
+    written: list[Written] = field(default_factory=list)
     emptied: set[str] = field(default_factory=set)
     """Clients that have no rows left for it, or that have asked to be forgotten meanwhile."""
     conditions: Conditions = field(default_factory=Conditions)
@@ -48,14 +55,21 @@ class Reruns:
         self.rows_trained = 0
         self._require_enough()
 
-    def ask(self, number: int, start: TrainState, clients: Collection[str], into: Replies) -> None:
+    def ask(self, number: int, start: TrainState, clients: Collection[str], into: Replies, real: bool = False) -> None:
+        """Have clients run a round. The updates of one that is meant to be `real` go straight to the log's files."""
         if not clients:
             return
         if not finite(start.weights):
             raise CheckFailed("the corrected weights are not finite.")
-        done = self._strategy.collect(number, start, clients=clients).on(self._backend)
+        log, many = self._strategy.log, (len(clients) - 1) * len(start.weights) > HELD_VALUES
+        done = self._strategy.collect(number, start, clients=clients, for_the_log=real or many).on(self._backend)
         into.cohort |= done.cohort
-        into.updates |= zip(done.cohort, done.updates, strict=True)
+        if done.written:
+            into.written.append(done.written)
+            stored = log.read(done.written)
+            into.updates |= {client: partial(stored.one, client) for client in done.cohort}
+        else:
+            into.updates |= {client: partial(done.updates.select, 0, row) for row, client in enumerate(done.cohort)}
         into.emptied |= set(clients).difference(done.cohort, done.failed)
         into.conditions |= Conditions(done.conditions.machines, changed=done.conditions.changed)
         self.rows_trained += sum(stats.rows for stats in done.cohort.values())

@@ -3,11 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor
 
 from fedunlearn.core.trajectory import TrainState
-from fedunlearn.methods.aggregators import weighted_mean
 from fedunlearn.methods.lmcleaner.guessing import Guesses
 from fedunlearn.methods.lmcleaner.probes import Probes
 from fedunlearn.methods.lmcleaner.quality import has_slowed
@@ -15,9 +13,11 @@ from fedunlearn.methods.lmcleaner.schedule import Schedule
 from fedunlearn.storage.rounds import Round, Shifted
 from fedunlearn.storage.store import Staged
 from fedunlearn.strategies.averaging import Averaging
+from fedunlearn.strategies.backend import Backend
 from fedunlearn.strategies.unlearners.lmcleaner.history import Noise
 from fedunlearn.strategies.unlearners.lmcleaner.plan import SweepPlan
 from fedunlearn.strategies.unlearners.lmcleaner.rerunning import Replies, Reruns
+from fedunlearn.strategies.unlearners.lmcleaner.rewriting import Rewriter
 from fedunlearn.system.background import Background
 
 
@@ -35,6 +35,7 @@ class Sweep:
     """One pass over the log, which never reads the target's updates. Any `guesses` take the place of probes."""
 
     strategy: Averaging
+    backend: Backend
     plan: SweepPlan
     reruns: Reruns
     guesses: Guesses | None = None
@@ -55,6 +56,7 @@ class Sweep:
 
     def __post_init__(self) -> None:
         plan, self.log = self.plan, self.strategy.log
+        self._rewriter = Rewriter(self.strategy, self.backend)
         self.probes = Probes(self.log.layout.weights_size, self.strategy.has_momentum)
         self._stale = {number for number in plan.rounds if self._has_erased_data(self.log.shifted(number), number)}
         self._forced = set(plan.rounds) if plan.repair else self._stale
@@ -95,18 +97,25 @@ class Sweep:
             start, self.noise = self.add_noise(start, logged, self.log.layout.weights_size)
         v = start.weights - self.log.checkpoint(number - 1).weights
         if real:
-            self.reruns.ask(number, start, [client for client in rows if client not in self.reruns.away], replies)
+            self.reruns.ask(number, start, [client for client in rows if client not in self.reruns.away], replies, real)
             probers = [client for client in replies.updates if client not in self.plan.owners_in(number)]
         else:
             probers = self._probe(number, start, v, replies) if rows else []
         if rows and rows.keys() <= replies.updates.keys() | replies.emptied:
-            done = self._combined(number, start, replies)
+            done = Round(
+                number, dict(sorted(replies.cohort.items())), v[None][:0], start, conditions=replies.conditions
+            )
+            done = self._rewriter.replied(done, replies)
             self.real_rounds += 1
         else:
             done = self._shifted(number, start, v, replies, probers, real)
             self.updates_redone += len(replies.updates)
-        if probers or (real and replies.updates):
-            self.ending = Ending(start, done, replies) if number == max(self.plan.cohorts) else None
+        done = self.strategy.aggregate(start, done)
+        if (probers or (real and replies.updates)) and number == max(self.plan.cohorts):
+            self.ending = Ending(start, done, replies)
+        else:
+            for written in replies.written:
+                self.log.discard(written)
         if calm and not self.probes.calm and self.plan.budget.calm < self.plan.budget.most:
             self.escalated_at = number
         return done
@@ -129,12 +138,6 @@ class Sweep:
             asked = schedule.next_in_turn(number, failed, free, calm) if failed else []
         return probers
 
-    def _combined(self, number: int, start: TrainState, replies: Replies) -> Round:
-        """Aggregate a round that everyone has run again."""
-        cohort = dict(sorted(replies.cohort.items()))
-        updates = torch.stack([replies.updates[client] for client in cohort]) if cohort else start.weights[None][:0]
-        return self.strategy.aggregate(start, Round(number, cohort, updates, start, conditions=replies.conditions))
-
     def _shifted(
         self, number: int, start: TrainState, v: Tensor, replies: Replies, probers: list[str], real: bool
     ) -> Round:
@@ -143,22 +146,18 @@ class Sweep:
         own = [client for client in replies.updates if client not in probers]
         dropped = self.plan.gone_in(number).union(replies.emptied, own)
         kept = [client for client in logged if client not in dropped]
-        place = {client: position for position, client in enumerate(logged)}
-        updates, rows = self.log.updates(number).whole([place[c] for c in kept]), [logged[c].rows for c in kept]
+        cohort, stored, shift = {client: logged[client] for client in kept}, self.log.updates(number), None
         whole, sources = bool(probers) and (real or number in self._forced), frozenset(probers)
         if probers:
             weights = [float(logged[c].rows) for c in probers] if real else self._schedule.weights(number, probers)
-            again, old = torch.stack([replies.updates[c] for c in probers]), updates[[kept.index(c) for c in probers]]
-            shift = self.probes.measure(again, old, weighted_mean(updates, rows), weights, whole)
+            pairs = ((replies.updates[client](), stored.one(client)) for client in probers)
+            shift = self.probes.measure(pairs, self._rewriter.mean(number, stored, cohort), weights, whole)
             if number not in self._forced:  # that shift cancels data that must not come back in a prediction
                 self.probes.remember(v, shift, sources | before.probers)
-            updates += shift
             self.probed_rounds += 1
         elif kept and number <= self.plan.horizon:
             shift, sources = (self.guesses.shift(number, v), sources) if self.guesses else self.probes.predict(v)
-            updates += shift
-        cohort = {client: logged[client] for client in kept} | {client: replies.cohort[client] for client in own}
-        updates = torch.cat([updates, *(replies.updates[client][None] for client in own)]) if own else updates
+        cohort |= {client: replies.cohort[client] for client in own}
         apart = before.apart.intersection(kept)
         if not kept or (whole and not apart):
             before = Shifted()
@@ -166,8 +165,8 @@ class Sweep:
         shifted = Shifted((before.probers - before.probed_by(self.plan.gone, number)) | sources, apart.union(own), owed)
         self.shifted_rounds += bool(kept)
         self.exact, self.owed_rounds = self.exact and not kept, self.owed_rounds + owed
-        done = Round(number, cohort, updates, start, conditions=replies.conditions, shifted=shifted)
-        return self.strategy.aggregate(start, done)
+        done = Round(number, cohort, v[None][:0], start, conditions=replies.conditions, shifted=shifted)
+        return self._rewriter.shifted(done, stored, shift, replies, own)
 
     def _has_erased_data(self, shifted: Shifted, number: int) -> bool:
         return shifted.owed or bool(shifted.probed_by(self.plan.gone, number))

@@ -1,0 +1,1 @@
+"""Small clients trained side by side, each in a lane of one batched computation."""
