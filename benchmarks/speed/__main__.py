@@ -1,6 +1,6 @@
 """FedUnlearn beside its peers, in one run: python benchmarks/speed --data FOLDER [PART ...]
 
-FOLDER holds mnist.npz. `simulation` needs `pip install pfl`, and `deployment` needs nginx. Run it on an idle machine.
+FOLDER holds mnist.npz and ag-news-7600.csv. `simulation` needs pfl, and `deployment` needs nginx. Use an idle machine.
 """
 
 import argparse

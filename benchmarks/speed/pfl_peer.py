@@ -1,5 +1,6 @@
 """FedAvg in `pfl`, on exported work. It prints the time at which each round ended. `torchrun` starts several."""
 
+import asyncio
 import itertools
 import json
 import sys
@@ -29,6 +30,7 @@ class Clock(TrainingProcessCallback):
 
 def main(path, threads):
     torch.set_num_threads(int(threads))
+    asyncio.set_event_loop(asyncio.new_event_loop())  # pfl counts on one that Python 3.14 no longer makes
     work = torch.load(path, weights_only=False)
     module, rounds, clock = work["model"].train(), len(work["cohorts"]), Clock()
     module.loss, module.metrics = lambda x, y: F.cross_entropy(module(x), y), lambda x, y: {}

@@ -1,4 +1,4 @@
-"""Simulation against pfl, and what the round log costs. Seconds a round."""
+"""Simulation against pfl, with our round log on. Seconds a round."""
 
 import json
 import os
@@ -15,7 +15,7 @@ from fedunlearn.system.processes import free_port
 
 UNEVEN, ADAM = {"data.partition": "dirichlet"}, {"local.optimizer": "adam", "local.lr": 0.002}
 WORK = {
-    "MLP, 100 of 1,000": ("mlp", 1000, 100, 60, {}),
+    "MLP, 100 of 1,000": ("mlp", 1000, 100, 100, {}),
     "LeNet, 100 of 1,000": ("lenet", 1000, 100, 15, {}),
     "MLP, 10 large": ("mlp", 10, 10, 10, {}),
     "LeNet, 10 large": ("lenet", 10, 10, 5, {"data.limit": 30_000}),
@@ -48,8 +48,4 @@ def measure(mnist, scratch):
         # By turns, and with a process for each core, which is how pfl is fastest.
         pairs = [(our_pace(settings, scratch / "run"), pfl_pace(work, cores, 1)) for _ in range(REPEATS)]
         ours, theirs = map(statistics.median, zip(*pairs, strict=True))
-        unlogged = our_pace(settings | {"log.precision": "none"}, scratch / "run")
-        print(
-            f"{name}: ours {ours:.3f}, pfl {theirs:.3f}: {theirs / ours:.2f} times. With no log {unlogged:.3f}.",
-            flush=True,
-        )
+        print(f"{name}: ours {ours:.3f}, pfl {theirs:.3f}: {theirs / ours:.2f} times", flush=True)

@@ -34,7 +34,7 @@ class Limits:
     """The most weights outside linear layers. Lanes copy those at each step."""
 
 
-LIMITS = {"cpu": Limits(range(1, 9), 2, 2**20, 2**16), "cuda": Limits(range(16, 17), 16, 2**22, 2**22)}
+LIMITS = {"cpu": Limits(range(1, 17), 2, 2**20, 2**16), "cuda": Limits(range(16, 17), 16, 2**22, 2**22)}
 ROWS = 8
 """Batches are padded to a multiple of this, so that clients of near sizes can share lanes."""
 TRIAL_RATE, TOLERANCE = 1000.0, 0.01
