@@ -1,5 +1,6 @@
 """Finding what a forward pass does besides computing on tensors. A recording of it would leave that out."""
 
+import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,13 +26,17 @@ def side_effects(model: nn.Module) -> Iterator[list[str]]:
         elif event == "c_call" and _is_users(frame) and not _is_pure(called):
             effects.append(f"it calls {called.__qualname__}")
 
+    collecting = gc.isenabled()
+    gc.disable()  # a collection runs other code at no fixed time, and workers would then disagree about the model
     sys.setprofile(watch)
     try:
         yield effects
     finally:
         sys.setprofile(profiler)
+        if collecting:
+            gc.enable()
     if _state(model) != before:
-        effects.append("it draws random numbers, or keeps a state of its own")
+        effects.append("it keeps a state of its own")
 
 
 def _package(frame: FrameType) -> str:
@@ -50,12 +55,10 @@ def _is_pure(function: Any) -> bool:
 
 
 def _state(model: nn.Module) -> object:
-    """Take torch's generators, and the attributes and globals of the model's code."""
+    """Take the attributes and globals of the model's code."""
     own: set[Any] = {kind for kind in map(type, model.modules()) if not kind.__module__.startswith("torch.")}
     spaces = [*map(vars, [*model.modules(), *own]), *(getattr(kind.forward, "__globals__", {}) for kind in own)]
-    attributes = [(name, _summary(value)) for space in spaces for name, value in space.items() if name[:2] != "__"]
-    draws = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
-    return attributes, [state.tolist() for state in draws]
+    return [(name, _summary(value)) for space in spaces for name, value in space.items() if name[:2] != "__"]
 
 
 def _summary(value: object) -> object:

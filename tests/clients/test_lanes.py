@@ -1,5 +1,7 @@
 """Clients that train side by side get the model's own steps, and bytes that owe nothing to each other."""
 
+import gc
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -128,3 +130,17 @@ def test_a_number_of_lanes_that_rounds_in_another_way_is_not_used(rounds, monkey
     lanes = work.site.lanes
     assert {lanes.width(work.lane_sizes, clients) for clients in range(1, 9)}.isdisjoint({1, 7, 8})
     assert lanes.width(work.lane_sizes, 1) == lanes.limits.reference
+
+
+def test_a_garbage_collection_during_the_recording_is_not_taken_for_the_models_doing(rounds):
+    def timed(phase, info):
+        time.perf_counter()
+
+    threshold = gc.get_threshold()
+    gc.callbacks.append(timed)
+    gc.set_threshold(5)
+    try:
+        assert rounds("mlp", **EQUAL)[0].lane_sizes and gc.isenabled()
+    finally:
+        gc.set_threshold(*threshold)
+        gc.callbacks.remove(timed)
